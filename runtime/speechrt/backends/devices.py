@@ -1,0 +1,29 @@
+"""Which device a backend runs on, and how much of it a cache may take."""
+
+from __future__ import annotations
+
+import os
+
+import torch
+
+_CPU_CACHE_LIMIT_BYTES = 6 << 30
+
+
+def device_for(backend: str) -> torch.device:
+    """The first visible GPU where the backend can use it; otherwise the CPU."""
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    if backend == "onnx":
+        from speechrt.backends.onnx_runner import has_cuda_provider
+
+        if not has_cuda_provider():
+            return torch.device("cpu")
+    # cuDNN would round FP32 convolutions to TF32, which is not the precision that was asked for or verified.
+    torch.backends.cudnn.allow_tf32 = False
+    return torch.device("cuda", 0)
+
+
+def default_cache_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(0.4 * torch.cuda.mem_get_info(device)[0])
+    return min(_CPU_CACHE_LIMIT_BYTES, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4)

@@ -1,0 +1,108 @@
+"""Executes a TensorRT or TensorRT-RTX plan on torch's device memory."""
+
+from __future__ import annotations
+
+import importlib
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from speechrt.errors import ModelError, SynthesisError
+
+#: Module names, in order of preference. Both have the same API.
+LIBRARIES = ("tensorrt", "tensorrt_rtx")
+
+
+class TensorRTRunner:
+    """Inputs whose first axis is dynamic are per row, as are all outputs; the other inputs are shared by the rows."""
+
+    def __init__(self, plan: Path, library: str, device: torch.device) -> None:
+        trt = importlib.import_module(library)
+        self._device = device
+        self._logger = trt.Logger(trt.Logger.WARNING)
+        self._runtime = trt.Runtime(self._logger)
+        self._engine = self._runtime.deserialize_cuda_engine(plan.read_bytes())
+        if self._engine is None:
+            raise ModelError(f"{library} cannot load {plan} on this GPU; delete its folder and run `speechrt build`")
+        # Scratch memory then follows the real shapes, and not the profiles' largest.
+        self._strategy = trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        self._contexts: dict[int, Any] = {}
+        # On the default stream TensorRT adds synchronisations of its own.
+        self._stream = torch.cuda.Stream(device)
+
+        names = [self._engine.get_tensor_name(index) for index in range(self._engine.num_io_tensors)]
+        types = {trt.float32: torch.float32, trt.float16: torch.float16, trt.bool: torch.bool}
+        self._dtypes = {name: types[self._engine.get_tensor_dtype(name)] for name in names}
+        inputs = [name for name in names if self._engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT]
+        self._per_row = [name for name in inputs if self._engine.get_tensor_shape(name)[0] == -1]
+        self._profiles = [
+            {
+                name: [tuple(dims) for dims in self._engine.get_tensor_profile_shape(name, index)]
+                for name in self._per_row
+            }
+            for index in range(self._engine.num_optimization_profiles)
+        ]
+
+    def run(self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> None:
+        held = {name: tensor.contiguous() for name, tensor in inputs.items()}
+        if {name: tensor.dtype for name, tensor in {**held, **outputs}.items()} != self._dtypes:
+            raise ModelError("the plan's inputs and outputs are not this release's; run `speechrt build` again")
+        profile, max_rows = self._choose_profile(held)
+        for start in range(0, len(held[self._per_row[0]]), max_rows):
+            rows = slice(start, start + max_rows)
+            # A slice may start off the 256-byte alignment that TensorRT needs, so later parts are copies.
+            part_in = {n: _aligned(t[rows]) if n in self._per_row else _aligned(t) for n, t in held.items()}
+            part_out = {name: _aligned(tensor[rows]) for name, tensor in outputs.items()}
+            self._execute(profile, part_in, part_out)
+            for name, tensor in part_out.items():
+                if tensor.data_ptr() != outputs[name][rows].data_ptr():
+                    outputs[name][rows] = tensor
+
+    def _choose_profile(self, inputs: Mapping[str, Tensor]) -> tuple[int, int]:
+        """The first profile that fits every axis but the batch, and the rows that it takes at once."""
+        for index, profile in enumerate(self._profiles):
+            if all(
+                least <= size <= most
+                for name, (low, _, high) in profile.items()
+                for least, size, most in zip(low[1:], inputs[name].shape[1:], high[1:], strict=True)
+            ):
+                return index, profile[self._per_row[0]][2][0]
+        name = max(self._per_row, key=lambda name: math.prod(inputs[name].shape))
+        raise SynthesisError(f"{name} of shape {list(inputs[name].shape)} is outside the plan's limits; split the text")
+
+    def _execute(self, profile: int, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> None:
+        if profile not in self._contexts:
+            context = self._engine.create_execution_context(self._strategy)
+            _check(context is not None, "create a context")
+            _check(context.set_optimization_profile_async(profile, self._stream.cuda_stream), "select a profile")
+            self._contexts[profile] = context
+        context = self._contexts[profile]
+        for name, tensor in inputs.items():
+            _check(context.set_input_shape(name, tuple(tensor.shape)), f"accept {name} {list(tensor.shape)}")
+        for name, tensor in outputs.items():
+            _check(tuple(context.get_tensor_shape(name)) == tuple(tensor.shape), f"produce {name} {list(tensor.shape)}")
+        for name, tensor in {**inputs, **outputs}.items():
+            _check(context.set_tensor_address(name, tensor.data_ptr()), f"bind {name}")
+        size = context.update_device_memory_size_for_shapes()
+        scratch = torch.empty(max(size, 256), dtype=torch.uint8, device=self._device)
+        context.set_device_memory(scratch.data_ptr(), len(scratch))
+
+        # The caller's stream waits for ours, so torch cannot reuse these buffers too early.
+        caller = torch.cuda.current_stream(self._device)
+        self._stream.wait_stream(caller)
+        started = context.execute_async_v3(self._stream.cuda_stream)
+        caller.wait_stream(self._stream)
+        _check(started, "run the plan")
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    return tensor.clone() if tensor.data_ptr() % 256 else tensor
+
+
+def _check(succeeded: bool, action: str) -> None:
+    if not succeeded:
+        raise SynthesisError(f"TensorRT could not {action}; its log line above has the reason")

@@ -1,0 +1,128 @@
+"""Every size and id of a CosyVoice model, as the converter stores them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from speechrt.audio.features import MelConfig
+from speechrt.sampling import RasConfig
+
+LLM_FILE = "llm.safetensors"
+FLOW_FILE = "flow.safetensors"
+VOCODER_FILE = "vocoder.safetensors"
+TOKENIZER_FILE = "tokenizer.json"
+SPEECH_TOKENIZER_FILE = "speech_tokenizer.onnx"
+SPEAKER_ENCODER_FILE = "speaker_encoder.onnx"
+
+#: A segment's limit, prompt included: 30 s of prompt and 60 s of speech.
+MAX_SEGMENT_FRAMES = 4500
+
+
+@dataclass(frozen=True)
+class LlmConfig:
+    hidden: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    intermediate: int
+    norm_eps: float
+    rope_theta: float
+    text_vocab: int
+    #: Rows of the head. The first `speech_tokens` are sounds, and any later id stops decoding.
+    speech_vocab: int
+    speech_tokens: int
+    start_id: int
+    task_id: int
+    fill_id: int
+    end_of_prompt_id: int
+    silent_tokens: list[int]
+    sampling: RasConfig
+
+    @property
+    def kv_width(self) -> int:
+        return self.kv_heads * self.head_dim
+
+
+@dataclass(frozen=True)
+class FlowConfig:
+    vocab: int
+    mel_bins: int
+    speaker_dim: int
+    frames_per_token: int
+    lookahead_tokens: int
+    lookahead_channels: int
+    block_frames: int
+    dim: int
+    depth: int
+    heads: int
+    head_dim: int
+    ff_dim: int
+    position_kernel: int
+    position_groups: int
+    time_dim: int
+    steps: int
+    guidance: float
+
+    @property
+    def block_tokens(self) -> int:
+        return self.block_frames // self.frames_per_token
+
+    @property
+    def inner_dim(self) -> int:
+        return self.heads * self.head_dim
+
+    def settled_tokens(self, known_tokens: int) -> int:
+        """How many of the known tokens lie in blocks whose look-ahead is known too."""
+        return max(0, known_tokens - self.lookahead_tokens) // self.block_tokens * self.block_tokens
+
+
+@dataclass(frozen=True)
+class VocoderConfig:
+    mel_bins: int
+    channels: int
+    lookahead_frames: int
+    upsample_rates: list[int]
+    upsample_kernels: list[int]
+    block_kernels: list[int]
+    block_dilations: list[list[int]]
+    source_kernels: list[int]
+    source_dilations: list[list[int]]
+    fft_size: int
+    hop: int
+    slope: float
+    limit: float
+    f0_channels: int
+    harmonics: int
+    sine_amplitude: float
+    voiced_noise: float
+    voiced_above_hz: float
+
+    @property
+    def frame_samples(self) -> int:
+        return math.prod(self.upsample_rates) * self.hop
+
+
+@dataclass(frozen=True)
+class Config:
+    sample_rate: int
+    mel: MelConfig
+    llm: LlmConfig
+    flow: FlowConfig
+    vocoder: VocoderConfig
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> Config:
+        return cls(
+            data["sample_rate"],
+            MelConfig(**data["mel"]),
+            LlmConfig(**{**data["llm"], "sampling": RasConfig(**data["llm"]["sampling"])}),
+            FlowConfig(**data["flow"]),
+            VocoderConfig(**data["vocoder"]),
+        )
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.sample_rate / self.vocoder.frame_samples / self.flow.frames_per_token

@@ -1,0 +1,145 @@
+"""The vocoder's convolution stack: mel and excitation to samples."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import conv1d, leaky_relu, pad
+
+from speechrt.cosyvoice.config import VocoderConfig
+from speechrt.cosyvoice.tails import CausalConv, Tails
+
+#: For rows of up to T frames, with `margin` = fft_size / 2:
+#: (mel [B, bins, T + lookahead], source [B, T * frame_samples + 2 * margin], frames [B], is_first [B], tails [B, size])
+#: -> (samples [B, T * frame_samples + margin], tails). Source and samples both start `margin` before the chunk.
+#: A row's last `margin` samples hold only if the utterance ends there.
+HiftNetwork = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+class _Unit(nn.Module):
+    """A snake activation, then a causal convolution."""
+
+    def __init__(self, channels: int, kernel: int, dilation: int) -> None:
+        super().__init__()
+        self.alpha = nn.Parameter(torch.empty(channels))
+        self.conv = CausalConv(channels, channels, kernel, dilation=dilation)
+
+    def forward(self, x: Tensor, tails: Tails, per_frame: int) -> Tensor:
+        alpha = self.alpha[:, None]
+        return self.conv.after(tails, x + torch.sin(x * alpha).square() * (1 / (alpha + 1e-9)), per_frame)
+
+
+class _ResBlock(nn.Module):
+    def __init__(self, channels: int, kernel: int, dilations: list[int]) -> None:
+        super().__init__()
+        self.dilated = nn.ModuleList(_Unit(channels, kernel, dilation) for dilation in dilations)
+        self.plain = nn.ModuleList(_Unit(channels, kernel, 1) for _ in dilations)
+
+    def forward(self, x: Tensor, tails: Tails, per_frame: int) -> Tensor:
+        for dilated, plain in zip(self.dilated, self.plain, strict=True):
+            x = x + plain(dilated(x, tails, per_frame), tails, per_frame)
+        return x
+
+
+class _Level(nn.Module):
+    """One upsampling, with the excitation's spectrum mixed in at the new rate."""
+
+    def __init__(self, config: VocoderConfig, index: int) -> None:
+        super().__init__()
+        channels = config.channels >> (index + 1)
+        self.rate = config.upsample_rates[index]
+        self.per_frame = math.prod(config.upsample_rates[: index + 1])
+        self.stride = math.prod(config.upsample_rates[index + 1 :])
+        self.is_last = index == len(config.upsample_rates) - 1
+        self.up = nn.Conv1d(config.channels >> index, channels, config.upsample_kernels[index])
+        self.source = nn.Conv1d(config.fft_size + 2, channels, 1 if self.is_last else 2 * self.stride, self.stride)
+        self.source_block = _ResBlock(channels, config.source_kernels[index], config.source_dilations[index])
+        self.blocks = nn.ModuleList(
+            _ResBlock(channels, kernel, dilations)
+            for kernel, dilations in zip(config.block_kernels, config.block_dilations, strict=True)
+        )
+
+    def forward(self, x: Tensor, spectrum: Tensor, is_first: Tensor, tails: Tails) -> Tensor:
+        x = x[..., None].expand(-1, -1, -1, self.rate).flatten(2)
+        x = self.up(tails.prepend(x, self.up.kernel_size[0] - 1 + self.is_last, self.per_frame))
+        if self.is_last:
+            # A centred spectrum has one more column than the mel gives. An utterance fills it by reflection; a later
+            # chunk has just recomputed the previous one's last column, so both kinds of row have the same shape.
+            x = torch.cat([torch.where(is_first[:, None, None], x[:, :, 2:3], x[:, :, :1]), x[:, :, 1:]], 2)
+        source = self.source(tails.prepend(spectrum, self.stride - 1, self.per_frame * self.stride))
+        x = x + self.source_block(source, tails, self.per_frame)
+        return torch.stack([block(x, tails, self.per_frame) for block in self.blocks]).mean(0)
+
+
+class Hift(nn.Module):
+    """A `HiftNetwork`. Both Fourier transforms are convolutions, so they stream and export like the rest."""
+
+    analysis: Tensor
+    synthesis: Tensor
+
+    def __init__(self, config: VocoderConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.first = nn.Conv1d(config.mel_bins, config.channels, config.lookahead_frames + 1)
+        self.levels = nn.ModuleList(_Level(config, index) for index in range(len(config.upsample_rates)))
+        self.last = CausalConv(config.channels >> len(self.levels), config.fft_size + 2, 7)
+        with torch.device("cpu"):
+            for name, kernel in zip(("analysis", "synthesis"), _fourier_kernels(config), strict=True):
+                self.register_buffer(name, kernel.float(), persistent=False)
+
+    def forward(
+        self, mel: Tensor, source: Tensor, frames: Tensor, is_first: Tensor, packed: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        config, tails = self.config, Tails(packed, frames)
+        per_frame = config.frame_samples // config.hop
+        spectrum = conv1d(source[:, None], self.analysis, stride=config.hop)
+        x = self.first(mel)
+        for level in self.levels:
+            x = level(leaky_relu(x, config.slope), spectrum, is_first, tails)
+        level, angle = self.last.after(tails, leaky_relu(x), per_frame).chunk(2, 1)
+        magnitude, phase = level.exp().clamp(max=100), angle.sin()
+
+        # The channel of ones overlap-adds the squared window, which differs at both ends of an utterance.
+        columns = torch.cat([magnitude * phase.cos(), magnitude * phase.sin(), torch.ones_like(phase[:, :1])], 1)
+        is_real = torch.arange(columns.shape[2], device=mel.device) <= frames[:, None, None] * per_frame
+        overlap = self.synthesis.shape[2]
+        columns = tails.prepend(pad(torch.where(is_real, columns, 0), (0, overlap // 2 - 1)), overlap - 1, per_frame)
+        signal, envelope = conv1d(columns, self.synthesis).chunk(2, 1)
+        samples = (signal / envelope.clamp(min=1e-6)).transpose(1, 2).flatten(1)
+        return samples.clamp(-config.limit, config.limit), tails.pack()
+
+
+def tail_size(config: VocoderConfig) -> int:
+    """The length of `Hift`'s packed state."""
+
+    def block(kernel: int, dilations: list[int]) -> int:
+        return (kernel - 1) * (sum(dilations) + len(dilations))
+
+    size = 0
+    for index, kernel in enumerate(config.upsample_kernels):
+        is_last = index == len(config.upsample_rates) - 1
+        steps = block(config.source_kernels[index], config.source_dilations[index])
+        steps += sum(map(block, config.block_kernels, config.block_dilations))
+        size += (config.channels >> index) * (kernel - 1 + is_last) + (config.channels >> (index + 1)) * steps
+        size += (config.fft_size + 2) * (math.prod(config.upsample_rates[index + 1 :]) - 1)
+    last = (config.channels >> len(config.upsample_rates)) * 6
+    return size + last + (config.fft_size + 3) * (config.fft_size // config.hop - 1)
+
+
+def _fourier_kernels(config: VocoderConfig) -> tuple[Tensor, Tensor]:
+    """Samples to real and imaginary parts; and those, with a channel of ones, to `hop` samples and their envelope."""
+    size, hop = config.fft_size, config.hop
+    window = torch.hann_window(size, dtype=torch.float64)
+    forward = torch.fft.rfft(torch.diag(window)).T
+    bins = torch.eye(size // 2 + 1, dtype=torch.complex128)
+    inverse = torch.fft.irfft(torch.cat([bins, 1j * bins]), size) * window
+
+    def overlap_add(pieces: Tensor) -> Tensor:
+        """[channels, size] -> [hop, channels, size / hop]: the newest column gives its first samples."""
+        return pieces.unflatten(1, (-1, hop)).flip(1).permute(2, 0, 1)
+
+    signal, envelope = pad(inverse, (0, 0, 0, 1)), pad(window[None] ** 2, (0, 0, len(inverse), 0))
+    return torch.cat([forward.real, forward.imag])[:, None], torch.cat([overlap_add(signal), overlap_add(envelope)])

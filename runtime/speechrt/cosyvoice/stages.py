@@ -1,0 +1,47 @@
+"""The family's stages, in pipeline order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from speechrt.backends.devices import default_cache_bytes
+from speechrt.cosyvoice.config import Config
+from speechrt.cosyvoice.flow_stage import FlowStage
+from speechrt.cosyvoice.frontend_stage import FrontendStage
+from speechrt.cosyvoice.llm_stage import LlmStage
+from speechrt.cosyvoice.parts import Parts
+from speechrt.cosyvoice.vocoder_stage import VocoderStage
+from speechrt.deployment import Deployment
+from speechrt.stage import Stage
+
+
+def parts_of(deployment: Deployment) -> Parts:
+    return Parts(deployment.model, deployment.device, deployment.manifest.precision, deployment.runner)
+
+
+def _frontend(deployment: Deployment) -> FrontendStage:
+    return FrontendStage(deployment.model, Config.from_dict(deployment.model.config))
+
+
+def _llm(deployment: Deployment) -> LlmStage:
+    parts = parts_of(deployment)
+    return LlmStage(parts.llm(), parts.config)
+
+
+def _flow(deployment: Deployment) -> FlowStage:
+    parts, budget = parts_of(deployment), deployment.cache_bytes
+    solver = parts.flow_solver(default_cache_bytes(parts.device) if budget is None else budget)
+    return FlowStage(parts.flow_encoder(), solver)
+
+
+def _vocoder(deployment: Deployment) -> VocoderStage:
+    return VocoderStage(parts_of(deployment).vocoder(), deployment.sample_rate)
+
+
+STAGES: dict[str, Callable[[Deployment], Stage[Any]]] = {
+    "frontend": _frontend,
+    "llm": _llm,
+    "flow": _flow,
+    "vocoder": _vocoder,
+}

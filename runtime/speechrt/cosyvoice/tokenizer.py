@@ -1,0 +1,28 @@
+"""The text tokenizer, with control tokens off unless asked for."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from speechrt.errors import ModelError, first_line
+
+
+class TextTokenizer:
+    """Control tokens such as `<|endofprompt|>` are the file's special tokens; tags such as `[breath]` are not."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            self._tokenizer = Tokenizer.from_file(str(path))
+        except Exception as error:  # the library raises nothing narrower
+            raise ModelError(f"cannot read {path} ({first_line(error)}); convert the model again") from None
+        added = self._tokenizer.get_added_tokens_decoder().values()
+        self.tags = re.compile(
+            "({})".format("|".join(re.escape(token.content) for token in added if not token.special))
+        )
+
+    def encode(self, text: str, markup: bool = False) -> list[int]:
+        self._tokenizer.encode_special_tokens = not markup
+        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)

@@ -1,0 +1,75 @@
+"""Mel to audio, for a batch of requests."""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from speechrt.batching import similar_lengths
+from speechrt.cosyvoice.config import MAX_SEGMENT_FRAMES
+from speechrt.cosyvoice.vocoder import Vocoder, VocoderState
+from speechrt.messages import Audio, Begin, Mel, Message
+from speechrt.speech import Speech
+from speechrt.stage import Stage, non_finite
+
+MAX_BATCH = 16
+
+
+@dataclass
+class _Request:
+    begin: Begin
+    vocoder: VocoderState
+    waiting: deque[Mel] = field(default_factory=deque)
+
+
+class VocoderStage(Stage[_Request]):
+    name = "vocoder"
+
+    def __init__(self, vocoder: Vocoder, sample_rate: int) -> None:
+        super().__init__(MAX_BATCH)
+        self._vocoder = vocoder
+        self._sample_rate = sample_rate
+
+    def open(self, message: Message) -> tuple[_Request, list[Message]]:
+        assert isinstance(message, Begin)
+        return _Request(message, self._vocoder.new_state()), []
+
+    def accept(self, state: _Request, message: Message) -> None:
+        if isinstance(message, Mel):
+            state.waiting.append(message)
+
+    def can_run(self, state: _Request) -> bool:
+        return bool(state.waiting)
+
+    def is_drained(self, state: _Request) -> bool:
+        return not state.waiting
+
+    def run(self, batch: list[_Request]) -> list[Message]:
+        out: list[Message] = []
+        for group in similar_lengths(batch, lambda request: len(request.waiting[0].mel), MAX_SEGMENT_FRAMES):
+            pieces = [request.waiting.popleft() for request in group]
+            mels = [_at_speed(torch.from_numpy(p.mel), r.begin.speed) for p, r in zip(pieces, group, strict=True)]
+            waves = self._vocoder.feed([r.vocoder for r in group], mels, [piece.ends_segment for piece in pieces])
+            self.count_batch(len(group))
+            out += [self._audio(*row) for row in zip(group, pieces, waves, strict=True)]
+        return out
+
+    def _audio(self, request: _Request, piece: Mel, wave: Tensor) -> Message:
+        if piece.ends_segment:
+            request.vocoder = self._vocoder.new_state()
+        wave = wave.cpu()
+        if not wave.isfinite().all():
+            return non_finite(piece.request_id, "the vocoder's audio")
+        tokens, mel = (piece.tokens, piece.mel.T.copy()) if request.begin.trace else (None, None)
+        speech = Speech(wave.numpy().copy(), self._sample_rate, tokens, mel, piece.truncated)
+        return Audio(piece.request_id, speech, len(piece.tokens))
+
+
+def _at_speed(mel: Tensor, speed: float) -> Tensor:
+    """Stretches a whole segment. Requests with another speed are never streamed."""
+    if speed == 1 or not len(mel):
+        return mel
+    return torch.nn.functional.interpolate(mel.T[None], size=max(1, int(len(mel) / speed)), mode="linear")[0].T

@@ -1,0 +1,76 @@
+"""A reference clip to speech tokens, mel and a speaker vector."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from speechrt.audio.features import ENCODER_RATE, kaldi_fbank, log_mel, whisper_log_mel
+from speechrt.audio.resample import resample
+from speechrt.cosyvoice.config import SPEAKER_ENCODER_FILE, SPEECH_TOKENIZER_FILE, Config
+from speechrt.errors import ModelError
+from speechrt.request import Conditioning, Voice
+
+CACHE_BYTES = 256 << 20
+
+
+class VoiceEncoder:
+    """Keeps the most recently used results within a byte budget."""
+
+    def __init__(self, folder: Path, config: Config, budget_bytes: int = CACHE_BYTES) -> None:
+        self._folder = folder
+        self._config = config
+        self._budget_bytes = budget_bytes
+        self._cache: OrderedDict[str, Conditioning] = OrderedDict()
+        self.cached_bytes = 0
+
+    def no_voice(self) -> Conditioning:
+        flow = self._config.flow
+        mel, speaker = np.zeros((0, flow.mel_bins), np.float32), np.zeros(flow.speaker_dim, np.float32)
+        return Conditioning("no voice", np.zeros(0, np.int64), mel, speaker)
+
+    def encode(self, voice: Voice) -> Conditioning:
+        key = voice.digest
+        if key not in self._cache:
+            self._cache[key] = self._encode(voice, key)
+            self.cached_bytes += self._cache[key].nbytes
+        self._cache.move_to_end(key)
+        conditioning = self._cache[key]
+        while self.cached_bytes > self._budget_bytes:
+            self.cached_bytes -= self._cache.popitem(last=False)[1].nbytes
+        return conditioning
+
+    def speech_tokens(self, samples_16k: torch.Tensor) -> NDArray[np.int64]:
+        features = whisper_log_mel(samples_16k).T[None].contiguous().numpy()
+        return _run(self._sessions[0], features, np.array([features.shape[2]], np.int32)).astype(np.int64)
+
+    def _encode(self, voice: Voice, key: str) -> Conditioning:
+        config, samples = self._config, torch.from_numpy(voice.samples)
+        narrow = resample(samples, voice.sample_rate, ENCODER_RATE)
+        tokens, fbank = self.speech_tokens(narrow), kaldi_fbank(narrow)
+        speaker = _run(self._sessions[1], (fbank - fbank.mean(0))[None].numpy()).astype(np.float32)
+        if len(speaker) != config.flow.speaker_dim or not 0 <= tokens.min() <= tokens.max() < config.flow.vocab:
+            raise ModelError("the speech tokenizer or speaker encoder is not this checkpoint's; restore the originals")
+        mel = log_mel(resample(samples, voice.sample_rate, config.sample_rate), config.sample_rate, config.mel)
+        count = min(len(mel) // config.flow.frames_per_token, len(tokens))
+        return Conditioning(key, tokens[:count], mel[: count * config.flow.frames_per_token].numpy().copy(), speaker)
+
+    @cached_property
+    def _sessions(self) -> list[Any]:
+        """Opened for the first clip: the published tokenizer takes a gigabyte."""
+        from speechrt.backends.onnx_runner import has_cuda_provider, open_session
+
+        files = (SPEECH_TOKENIZER_FILE, SPEAKER_ENCODER_FILE)
+        return [open_session(self._folder / file, has_cuda_provider()) for file in files]
+
+
+def _run(session: Any, *inputs: NDArray[Any]) -> NDArray[Any]:
+    """By position, because the names differ between exports."""
+    feed = {declared.name: value for declared, value in zip(session.get_inputs(), inputs, strict=True)}
+    return session.run(None, feed)[0].reshape(-1)

@@ -1,0 +1,101 @@
+"""The in-process way to synthesise. It runs the same stage objects as the Triton ensemble."""
+
+from __future__ import annotations
+
+import threading
+import uuid
+import weakref
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from speechrt.errors import SynthesisError
+from speechrt.messages import Cancel, Done, Failed, Message, Start
+from speechrt.request import Options, Request
+from speechrt.speech import Speech
+from speechrt.stage import Stage
+from speechrt.stream import Mailbox, Stream
+from speechrt.worker import Pipeline
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class Engine:
+    """Get one from `speechrt_app.load`. It is thread-safe, and batches whatever requests overlap."""
+
+    def __init__(self, stages: Sequence[Stage[Any]], sample_rate: int, backend: str, precision: str) -> None:
+        self.sample_rate = sample_rate
+        self.backend = backend
+        self.precision = precision
+        self._router = _Router()
+        # The first stage encodes new voices, which must not stall streams that are playing.
+        self._pipeline = Pipeline([stages[:1], stages[1:]], self._router.deliver)
+        self._router.pipeline = self._pipeline
+        # Runs at exit too: a thread that is still inside torch would abort the interpreter.
+        self._close = weakref.finalize(self, self._router.close)
+
+    def synthesize(self, text: str, **options: Unpack[Options]) -> Speech:
+        """Block until the whole utterance is ready. The flow uses full attention."""
+        with self._submit(Request(text, **options)) as stream:
+            return Speech.join(stream)
+
+    def stream(self, text: str = "", *, live: bool = False, **options: Unpack[Options]) -> Stream:
+        """Start a stream, to read with `for` or `async for`. With `live`, more text may be appended to it."""
+        return self._submit(Request(text, stream=True, live=live, **options))
+
+    def close(self) -> None:
+        """Stop the stages. Streams that have not ended raise `SynthesisError`."""
+        self._close()
+
+    def __enter__(self) -> Engine:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _submit(self, request: Request) -> Stream:
+        request_id = uuid.uuid4().hex
+        stream = Stream(request_id, self._router.open(request_id), self._send, request.live)
+        self._send(Start(request_id, request))
+        return stream
+
+    def _send(self, message: Message) -> None:
+        # A bound method, so that an open stream keeps its engine alive.
+        self._pipeline.submit(message)
+
+    def _gauges(self) -> dict[str, dict[str, float]]:
+        return {stage.name: stage.gauges() for stage in self._pipeline.stages}
+
+
+class _Router:
+    """Hands the last stage's output to the stream that waits for it."""
+
+    pipeline: Pipeline
+
+    def __init__(self) -> None:
+        self._mailboxes: dict[str, Mailbox] = {}
+        self._lock = threading.RLock()
+        self._closed = False
+
+    def open(self, request_id: str) -> Mailbox:
+        with self._lock:
+            if self._closed:
+                raise SynthesisError("the engine is closed; load the model again")
+            return self._mailboxes.setdefault(request_id, Mailbox())
+
+    def deliver(self, messages: list[Message]) -> None:
+        for message in messages:
+            with self._lock:
+                take = self._mailboxes.pop if isinstance(message, Done | Failed) else self._mailboxes.get
+                mailbox = take(message.request_id, None)
+            if isinstance(message, Failed):
+                # Stages before the one that failed are still working.
+                self.pipeline.submit(Cancel(message.request_id))
+            if mailbox is not None:
+                mailbox.put(message)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        self.pipeline.close()
+        self.deliver([Failed(key, "internal", "the engine was closed mid-request") for key in list(self._mailboxes)])

@@ -1,0 +1,110 @@
+"""The converted-model format. docs/formats.md describes it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from speechrt.errors import InputError, ModelError, first_line
+from speechrt.files import read_text
+from speechrt.request import Voice
+
+if TYPE_CHECKING:
+    from torch import Tensor, device, nn
+
+FORMAT = "speechrt-model"
+FORMAT_VERSION = 1
+CONFIG_FILE = "config.json"
+VOICES_FOLDER = "voices"
+
+Network = TypeVar("Network", bound="nn.Module")
+
+
+def read_versioned(path: Path, kind: str, newest: int) -> dict[str, Any] | None:
+    """The JSON in `path`, or None if it is missing or is not of this kind."""
+    try:
+        data = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return None
+    if not isinstance(data, dict) or data.get("format") != kind:
+        return None
+    if data["version"] > newest:
+        raise ModelError(f"{path} has format version {data['version']}, but {newest} is the newest known; upgrade")
+    return data
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    path: Path
+    family: str
+    config: dict[str, Any]
+    weights_hash: str
+    #: Sizes of the converted files, by name.
+    files: dict[str, int]
+    #: Identifies what was converted, so that an unchanged source is skipped.
+    source: str
+    #: The weights are random, and the output is not speech.
+    seeded: bool
+
+    @classmethod
+    def find(cls, path: Path) -> ModelFolder | None:
+        data = read_versioned(path / CONFIG_FILE, FORMAT, FORMAT_VERSION)
+        return None if data is None else cls(path, **{k: v for k, v in data.items() if k not in ("format", "version")})
+
+    @classmethod
+    def open(cls, path: Path) -> ModelFolder:
+        folder = cls.find(path)
+        if folder is None:
+            raise ModelError(f"{path} is not a converted model; run `speechrt convert` first")
+        if damaged := folder.damaged_files():
+            raise ModelError(f"{path / damaged[0]} is missing or cut short; copy or convert the model again")
+        return folder
+
+    def to_json(self) -> str:
+        fields = {name: value for name, value in vars(self).items() if name != "path"}
+        return json.dumps({"format": FORMAT, "version": FORMAT_VERSION, **fields}, indent=2) + "\n"
+
+    def damaged_files(self) -> list[str]:
+        return damaged_files(self.path, self.files)
+
+    def tensors(self, file: str, prefix: str) -> dict[str, Tensor]:
+        """The tensors under `prefix`, named without it."""
+        from safetensors import SafetensorError, safe_open
+
+        try:
+            with safe_open(self.path / file, "pt") as stored:
+                names = stored.keys()
+                return {name.removeprefix(prefix): stored.get_tensor(name) for name in names if name.startswith(prefix)}
+        except (OSError, SafetensorError) as error:
+            raise ModelError(f"cannot read {self.path / file} ({first_line(error)}); convert the model again") from None
+
+    def network(self, make: Callable[[], Network], file: str, prefix: str, on: device | str) -> Network:
+        """A network with exactly the tensors under `prefix`."""
+        import torch
+
+        with torch.device("meta"):
+            network = make()
+        try:
+            network.load_state_dict(self.tensors(file, prefix + "."), assign=True)
+        except RuntimeError as error:
+            detail = " ".join(str(error).split())[:300]
+            raise ModelError(f"{self.path / file} does not fit {CONFIG_FILE} ({detail}); convert again") from None
+        return network.requires_grad_(False).eval().to(on)
+
+    def voice_names(self) -> list[str]:
+        return sorted(clip.stem for clip in (self.path / VOICES_FOLDER).glob("*.wav"))
+
+    def voice(self, name: str) -> Voice:
+        names = self.voice_names()
+        if name not in names:
+            choice = f"use one of {', '.join(names)}, or" if names else "it has none, so"
+            raise InputError(f"this model has no voice called {name!r}; {choice} give a reference clip")
+        transcript = self.path / VOICES_FOLDER / f"{name}.txt"
+        return Voice.from_file(transcript.with_suffix(".wav"), read_text(transcript) if transcript.exists() else None)
+
+
+def damaged_files(folder: Path, sizes: dict[str, int]) -> list[str]:
+    return [n for n, size in sizes.items() if not (folder / n).is_file() or (folder / n).stat().st_size != size]

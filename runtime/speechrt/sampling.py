@@ -1,0 +1,45 @@
+"""Repetition-aware sampling (RAS), for a batch, without leaving the device."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class RasConfig:
+    top_p: float
+    top_k: int
+    window: int
+    # A first draw that fills this share of the window is thrown away.
+    repeat_share: float
+
+
+def draw_noise(generator: torch.Generator, vocab: int, config: RasConfig) -> Tensor:
+    """One step's randomness for one request. It never depends on the logits or on the rest of the batch."""
+    return torch.empty(config.top_k + vocab, device=generator.device).exponential_(generator=generator)
+
+
+def sample(logits: Tensor, temperature: Tensor, recent: Tensor, noise: Tensor, config: RasConfig) -> Tensor:
+    """Pick one id per row.
+
+    logits [rows, vocab] has banned ids at -inf. temperature [rows] is 0 for plain argmax. recent [rows, window]
+    holds the last generated ids, padded with -1. noise [rows, top_k + vocab] is from `draw_noise`.
+
+    Each draw is an exponential race, argmax(p / noise), which picks an id with probability p. Unlike an inverse
+    CDF it changes only on a near tie, so rounding that differs with the batch size leaves the tokens alone.
+    """
+    best = logits.max(dim=-1, keepdim=True)
+    scaled = (logits - best.values) / temperature.clamp(min=1e-6)[:, None]
+    ranked, ids = scaled.softmax(-1).sort(dim=-1, descending=True, stable=True)
+    ranked, ids = ranked[:, : config.top_k], ids[:, : config.top_k]
+    nucleus = ranked * (ranked.cumsum(-1) - ranked < config.top_p)
+    noise = noise.clamp(min=1e-30)
+    first = ids.gather(1, (nucleus / noise[:, : nucleus.shape[1]]).argmax(-1, keepdim=True))
+
+    # The second draw is from the whole distribution, in logs: after a confident step the rest can underflow.
+    second = (scaled.scatter(1, first, -torch.inf) - noise[:, config.top_k :].log()).argmax(-1, keepdim=True)
+    repeats = (recent == first).sum(-1, keepdim=True) >= config.window * config.repeat_share
+    return torch.where(temperature[:, None] == 0, best.indices, torch.where(repeats, second, first))[:, 0]

@@ -1,0 +1,50 @@
+"""Synthesised audio, whole or one chunk of a stream."""
+
+from __future__ import annotations
+
+import os
+import wave
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from speechrt.files import replacing
+
+
+@dataclass(frozen=True, eq=False)
+class Speech:
+    samples: NDArray[np.float32]
+    sample_rate: int
+    #: With `trace=True`: the speech tokens as the flow got them, and the mel as [bins, frames].
+    speech_tokens: NDArray[np.int64] | None = None
+    mel: NDArray[np.float32] | None = None
+    #: The model reached its token limit before it ended a segment, so words may be missing.
+    truncated: bool = False
+
+    @property
+    def seconds(self) -> float:
+        return len(self.samples) / self.sample_rate
+
+    @classmethod
+    def join(cls, chunks: Iterable[Speech]) -> Speech:
+        """One or more chunks as a single piece."""
+        parts = list(chunks)
+        tokens = [part.speech_tokens for part in parts if part.speech_tokens is not None]
+        mels = [part.mel for part in parts if part.mel is not None]
+        return cls(
+            np.concatenate([part.samples for part in parts]),
+            parts[0].sample_rate,
+            np.concatenate(tokens) if tokens else None,
+            np.concatenate(mels, axis=1) if mels else None,
+            any(part.truncated for part in parts),
+        )
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write 16-bit WAV. The file appears whole or not at all."""
+        with replacing(path) as scratch, wave.open(str(scratch), "wb") as file:
+            file.setnchannels(1)
+            file.setsampwidth(2)
+            file.setframerate(self.sample_rate)
+            file.writeframes(np.rint(np.clip(self.samples, -1, 1) * 32767).astype("<i2").tobytes())

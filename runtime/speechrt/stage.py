@@ -1,0 +1,174 @@
+"""The life of a request inside one stage. Subclasses add the arithmetic."""
+
+from __future__ import annotations
+
+import logging
+import time
+from abc import ABC, abstractmethod
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from speechrt.errors import InputError, SpeechError, first_line
+from speechrt.messages import Cancel, Control, Done, Failed, Message
+
+log = logging.getLogger(__name__)
+
+State = TypeVar("State")
+
+IDLE_TIMEOUT_SECONDS = 1800.0
+# Messages that were in flight when a request ended must not open it again.
+_REMEMBERED_ENDINGS = 16_384
+
+
+@dataclass
+class StageStats:
+    steps: int = 0
+    rows: int = 0
+    largest_batch: int = 0
+    seconds: float = 0.0
+
+
+@dataclass
+class _Entry(Generic[State]):
+    state: State
+    active_at: float
+    input_ended: bool = False
+
+
+class Stage(ABC, Generic[State]):
+    """Owns each request's state, and frees it on finish, cancel, error or timeout. Used by one thread."""
+
+    name: str
+
+    def __init__(self, max_batch: int) -> None:
+        self.max_batch = max_batch
+        self.stats = StageStats()
+        self.clock: Callable[[], float] = time.monotonic
+        self._entries: OrderedDict[str, _Entry[State]] = OrderedDict()  # least recently served first
+        self._ended: OrderedDict[str, None] = OrderedDict()
+
+    @abstractmethod
+    def open(self, message: Message) -> tuple[State, list[Message]]:
+        """State for a request's first message, and what to pass on at once."""
+
+    @abstractmethod
+    def accept(self, state: State, message: Message) -> None:
+        """Take note of a later data or control message."""
+
+    @abstractmethod
+    def can_run(self, state: State) -> bool:
+        """Whether `run` would advance this request now."""
+
+    @abstractmethod
+    def run(self, batch: list[State]) -> list[Message]:
+        """Advance a batch by one unit of work. A Done or Failed in the result ends that request."""
+
+    @abstractmethod
+    def is_drained(self, state: State) -> bool:
+        """Whether everything received so far has been passed on."""
+
+    def release(self, state: State) -> None:
+        """Return what the request holds outside its state object."""
+
+    def gauges(self) -> dict[str, float]:
+        """Figures for metrics, benchmarks and leak checks."""
+        return {"requests": len(self._entries), **vars(self.stats)}
+
+    def holds(self, request_id: str) -> bool:
+        return request_id in self._entries
+
+    def receive(self, messages: Iterable[Message]) -> list[Message]:
+        out: list[Message] = []
+        for message in messages:
+            if message.request_id in self._ended:
+                continue
+            try:
+                out += self._receive(message)
+            except Exception as error:
+                out += self._fail([message.request_id], error)
+        return out
+
+    def has_work(self) -> bool:
+        return any(self.can_run(entry.state) for entry in self._entries.values())
+
+    def step(self) -> list[Message]:
+        """Run one batch of the requests that have waited longest."""
+        ids = [key for key, entry in self._entries.items() if self.can_run(entry.state)][: self.max_batch]
+        if not ids:
+            return []
+        started = time.perf_counter()
+        try:
+            out = self.run([self._entries[key].state for key in ids])
+        except Exception as error:
+            return self._fail(ids, error)
+        self.stats.seconds += time.perf_counter() - started
+        for message in out:
+            if isinstance(message, Done | Failed):
+                self._end(message)
+        for key in filter(self.holds, ids):
+            self._entries.move_to_end(key)
+            self._entries[key].active_at = self.clock()
+            out += self._finish_if_drained(key)
+        return out
+
+    def count_batch(self, rows: int) -> None:
+        """Called for each real network call, so that the figures show batches and not intentions."""
+        self.stats.steps += 1
+        self.stats.rows += rows
+        self.stats.largest_batch = max(self.stats.largest_batch, rows)
+
+    def expire(self) -> list[Message]:
+        """Fail requests whose sender or listener went away without a word."""
+        oldest = self.clock() - IDLE_TIMEOUT_SECONDS
+        reason = f"the request was idle for {IDLE_TIMEOUT_SECONDS:g} s in the {self.name} stage; send it again"
+        stale = [key for key, e in self._entries.items() if e.active_at < oldest and not self.can_run(e.state)]
+        return [self._end(Failed(key, "timeout", reason)) for key in stale]
+
+    def _receive(self, message: Message) -> list[Message]:
+        key = message.request_id
+        entry = self._entries.get(key)
+        if isinstance(message, Cancel):
+            return [self._end(Failed(key, "cancelled", "the request was cancelled"))]
+        if isinstance(message, Failed):
+            return [self._end(message)]
+        if entry is None:
+            if isinstance(message, Control):
+                return []
+            state, out = self.open(message)
+            self._entries[key] = _Entry(state, self.clock())
+            return out
+        entry.active_at = self.clock()
+        if isinstance(message, Done):
+            entry.input_ended = True
+        else:
+            self.accept(entry.state, message)
+        return self._finish_if_drained(key)
+
+    def _finish_if_drained(self, key: str) -> list[Message]:
+        entry = self._entries[key]
+        return [self._end(Done(key))] if entry.input_ended and self.is_drained(entry.state) else []
+
+    def _fail(self, ids: list[str], error: Exception) -> list[Message]:
+        if isinstance(error, InputError):
+            return [self._end(Failed(key, "input", str(error))) for key in ids]
+        if not isinstance(error, SpeechError):
+            log.error("the %s stage failed", self.name, exc_info=error)
+        reason = f"the {self.name} stage failed: {first_line(error)}"
+        return [self._end(Failed(key, "internal", reason)) for key in ids]
+
+    def _end(self, last: Done | Failed) -> Message:
+        entry = self._entries.pop(last.request_id, None)
+        if entry is not None:
+            self.release(entry.state)
+        self._ended[last.request_id] = None
+        if len(self._ended) > _REMEMBERED_ENDINGS:
+            self._ended.popitem(last=False)
+        return last
+
+
+def non_finite(request_id: str, what: str) -> Failed:
+    return Failed(
+        request_id, "internal", f"{what} holds NaN or infinity; check the weights, or rebuild with --precision fp32"
+    )

@@ -1,0 +1,1 @@
+"""From written text to segments that a model can speak."""

@@ -1,0 +1,85 @@
+"""The thread that drives a run of consecutive stages."""
+
+from __future__ import annotations
+
+import queue
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from speechrt.messages import Control, Message
+from speechrt.stage import Stage
+
+Sink = Callable[[list[Message]], None]
+
+_SWEEP_SECONDS = 1.0
+
+
+class Worker:
+    """Stages that share a thread take turns, the last one first: that is the shortest way to audio."""
+
+    def __init__(self, stages: Sequence[Stage[Any]], sink: Sink) -> None:
+        self._stages = stages
+        self._sink = sink
+        self._inbox: queue.SimpleQueue[list[Message] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._loop, name=f"speechrt-{stages[0].name}", daemon=True)
+        self._thread.start()
+
+    def submit(self, messages: list[Message]) -> None:
+        self._inbox.put(messages)
+
+    def close(self) -> None:
+        """Stop after the step in progress."""
+        self._inbox.put(None)
+        if threading.current_thread() is not self._thread:  # the garbage collector may close from any thread
+            self._thread.join()
+
+    def _loop(self) -> None:
+        while self._read_inbox():
+            for index, stage in enumerate(self._stages):
+                self._pass_on(index, stage.expire())
+            for index, stage in reversed(list(enumerate(self._stages))):
+                if stage.has_work():
+                    self._pass_on(index, stage.step())
+                    break
+
+    def _read_inbox(self) -> bool:
+        """Deliver everything that is waiting; False when closed."""
+        block = not any(stage.has_work() for stage in self._stages)
+        while True:
+            try:
+                messages = self._inbox.get(block, _SWEEP_SECONDS)
+            except queue.Empty:
+                return True
+            if messages is None:
+                return False
+            block = False
+            for message in messages:
+                receivers = self._stages if isinstance(message, Control) else self._stages[:1]
+                for index, stage in enumerate(receivers):
+                    self._pass_on(index, stage.receive([message]))
+
+    def _pass_on(self, index: int, messages: list[Message]) -> None:
+        for stage in self._stages[index + 1 :]:
+            messages = stage.receive(messages)
+        if messages:
+            self._sink(messages)
+
+
+class Pipeline:
+    """Workers in a row, with a control channel that reaches all of them past any backlog."""
+
+    def __init__(self, groups: Sequence[Sequence[Stage[Any]]], sink: Sink) -> None:
+        self.stages = [stage for group in groups for stage in group]
+        self._workers: list[Worker] = []
+        for group in reversed(groups):
+            self._workers.insert(0, Worker(group, sink))
+            sink = self._workers[0].submit
+
+    def submit(self, message: Message) -> None:
+        for worker in self._workers if isinstance(message, Control) else self._workers[:1]:
+            worker.submit([message])
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.close()
