@@ -1,0 +1,69 @@
+"""Strict reading of PyTorch checkpoints."""
+
+from __future__ import annotations
+
+import pickle
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from speechrt.errors import ModelError
+
+_TRAINING_ENTRIES = ("epoch", "step")
+#: The suffixes of a weight-normalised tensor's magnitude and direction. The first is how PyTorch saves it today.
+WEIGHT_NORM_SPELLINGS = (
+    ("parametrizations.weight.original0", "parametrizations.weight.original1"),
+    ("weight_g", "weight_v"),
+)
+
+
+def read_checkpoint(path: Path) -> dict[str, Tensor]:
+    """Never runs code from the file."""
+    try:
+        entries = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # damage surfaces as many types
+        refused = re.search(r"Unsupported global: GLOBAL (\S+)", str(error))
+        if refused and isinstance(error, pickle.UnpicklingError):
+            raise ModelError(f"{path} holds {refused[1]}, which is not a tensor; save the state_dict alone") from None
+        raise ModelError(f"{path} is truncated or is not a PyTorch checkpoint; download or copy it again") from None
+    if not isinstance(entries, Mapping):
+        raise ModelError(f"{path} holds a {type(entries).__name__}; save the model's state_dict instead")
+    tensors = {str(name): value for name, value in entries.items() if name not in _TRAINING_ENTRIES}
+    for name, value in tensors.items():
+        if not isinstance(value, Tensor):
+            raise ModelError(f"{path}: {name} is not a tensor; save the model's state_dict alone")
+    return tensors
+
+
+def fold_weight_norm(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Each magnitude and direction pair becomes a plain `weight`."""
+    folded = dict(tensors)
+    for suffixes in WEIGHT_NORM_SPELLINGS:
+        for layer in sorted({name.removesuffix(s) for name in tensors for s in suffixes if name.endswith("." + s)}):
+            names = [layer + suffix for suffix in suffixes]
+            if missing := [name for name in names if name not in folded]:
+                raise ModelError(f"{path} lacks the tensor {missing[0]}; use a complete checkpoint")
+            if layer + "weight" in folded:
+                raise ModelError(f"{path} has the extra tensor {names[1]} beside {layer}weight; keep one of them")
+            magnitude, direction = (folded.pop(name).float() for name in names)
+            if magnitude.shape != (*direction.shape[:1], *[1] * (direction.ndim - 1)):
+                shapes = f"{names[0]} has shape {list(magnitude.shape)} and {names[1]} {list(direction.shape)}"
+                raise ModelError(f"{path}: {shapes}, which do not match; use an intact checkpoint")
+            folded[layer + "weight"] = direction * (magnitude / direction.flatten(1).norm(dim=1).view_as(magnitude))
+    return folded
+
+
+def check_tensors(path: Path, tensors: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]]) -> None:
+    remedy = "use the config files that this checkpoint was trained with"
+    for verb, names in (("lacks the", shapes.keys() - tensors), ("has the extra", tensors.keys() - shapes)):
+        if names:
+            more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+            raise ModelError(f"{path} {verb} tensor {min(names)}{more}; {remedy}")
+    for name, shape in shapes.items():
+        if tensors[name].shape != shape:
+            raise ModelError(f"{path}: {name} has shape {list(tensors[name].shape)}, not {list(shape)}; {remedy}")
+        if not tensors[name].isfinite().all():
+            raise ModelError(f"{path}: {name} holds NaN or infinity; use a checkpoint from before training diverged")

@@ -1,0 +1,153 @@
+"""Brings a converted folder up to date with its source."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from types import ModuleType
+
+from filelock import FileLock
+
+from speechrt.deployment import FAMILY_PACKAGES, family_module
+from speechrt.errors import ModelError
+from speechrt.model_folder import CONFIG_FILE, VOICES_FOLDER, ModelFolder
+from speechrt_convert import hub
+from speechrt_convert.sources import SEEDED, Source
+
+log = logging.getLogger(__name__)
+
+_LOCK_FILE = ".speechrt.lock"
+_SCRATCH_FOLDER = ".speechrt.partial"
+
+
+def convert(source: Source, out: Path) -> ModelFolder:
+    """Does nothing if `out` is current. If it fails, what was in `out` stays as it was."""
+    location = Path(source.location)
+    if source.kind == "converted":
+        model = ModelFolder.open(location)
+        return model if out.resolve() == location else _update(out, model.source, lambda to: _copy(model, to))
+    if source.kind == "seeded":
+        seeded = family_module(__package__, SEEDED[source.location], "seeded")
+        stamp = f"{source.location} revision {seeded.REVISION}"
+        return _update(out, stamp, lambda to: _convert_seeded(source.location, to, stamp))
+    if source.kind == "hub":
+        patterns = [name for family in FAMILY_PACKAGES for name in _converter(family).wanted_files(source.rl)]
+        location = hub.download(source.location, patterns)
+    family = _family_of(location)
+    stamp = _stamp(location, _converter(family).wanted_files(source.rl))
+    return _update(out, stamp, lambda to: _convert(family, location, to, source.rl, stamp))
+
+
+@contextmanager
+def scratch_folder(out: Path) -> Iterator[Path]:
+    """Exclusive use of `out`, and an empty folder inside it that is removed afterwards."""
+    scratch = out / _SCRATCH_FOLDER
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        with FileLock(out / _LOCK_FILE):
+            shutil.rmtree(scratch, ignore_errors=True)
+            scratch.mkdir()
+            try:
+                yield scratch
+            finally:
+                shutil.rmtree(scratch, ignore_errors=True)
+    except OSError as error:
+        raise ModelError(f"cannot write the model to {out} ({error}); free some space or use another --out") from None
+
+
+def _update(out: Path, stamp: str, make: Callable[[Path], ModelFolder]) -> ModelFolder:
+    if model := _current(out, stamp):
+        log.info("the converted model in %s is current", out)
+        return model
+    is_new = not out.exists()
+    if not is_new and not _is_ours(out):
+        raise ModelError(f"{out} already holds something else; give --out a new or empty folder")
+    try:
+        with scratch_folder(out) as scratch:
+            # Another process may have done the work while this one waited for the lock.
+            return _current(out, stamp) or _install(make(scratch), out)
+    finally:
+        if is_new and out.is_dir() and all(entry.name == _LOCK_FILE for entry in out.iterdir()):
+            shutil.rmtree(out)
+
+
+def _current(out: Path, stamp: str) -> ModelFolder | None:
+    model = ModelFolder.find(out)
+    return model if model and model.source == stamp and not model.damaged_files() else None
+
+
+def _is_ours(out: Path) -> bool:
+    return out.is_dir() and (bool(ModelFolder.find(out)) or (out / _LOCK_FILE).exists() or not any(out.iterdir()))
+
+
+def _install(model: ModelFolder, out: Path) -> ModelFolder:
+    """The config goes last, so an interrupted move never looks like a model. Voices added to `out` stay."""
+    (out / CONFIG_FILE).unlink(missing_ok=True)
+    for name in model.files:
+        (model.path / name).replace(out / name)
+    for voice in (model.path / VOICES_FOLDER).glob("*"):
+        (out / VOICES_FOLDER).mkdir(exist_ok=True)
+        voice.replace(out / VOICES_FOLDER / voice.name)
+    (out / CONFIG_FILE).write_text(model.to_json())
+    log.info("converted the model into %s", out)
+    return replace(model, path=out)
+
+
+def _convert(family: str, checkpoint: Path, to: Path, rl: bool, stamp: str) -> ModelFolder:
+    log.info("converting %s", checkpoint)
+    config = _converter(family).convert(checkpoint, to, rl)
+    files = sorted(to.iterdir())
+    digest = hashlib.sha256(repr(config).encode())
+    for file in files:
+        with file.open("rb") as stream:
+            while piece := stream.read(1 << 24):
+                digest.update(piece)
+    _copy_voices(checkpoint, to)
+    sizes = {file.name: file.stat().st_size for file in files}
+    return ModelFolder(to, family, config, digest.hexdigest(), sizes, stamp, seeded=False)
+
+
+def _convert_seeded(name: str, to: Path, stamp: str) -> ModelFolder:
+    """Through a real checkpoint folder, so that seeded models take the path that published ones do."""
+    with tempfile.TemporaryDirectory(dir=to.parent, prefix=_SCRATCH_FOLDER) as checkpoint:
+        family_module(__package__, SEEDED[name], "seeded").write_named(name, Path(checkpoint))
+        return replace(_convert(SEEDED[name], Path(checkpoint), to, False, stamp), seeded=True)
+
+
+def _copy(model: ModelFolder, to: Path) -> ModelFolder:
+    for name in model.files:
+        shutil.copyfile(model.path / name, to / name)
+    _copy_voices(model.path, to)
+    return replace(model, path=to)
+
+
+def _copy_voices(source: Path, to: Path) -> None:
+    for file in (source / VOICES_FOLDER).glob("*"):
+        if file.suffix in (".wav", ".txt"):
+            (to / VOICES_FOLDER).mkdir(exist_ok=True)
+            shutil.copyfile(file, to / VOICES_FOLDER / file.name)
+
+
+def _converter(family: str) -> ModuleType:
+    return family_module(__package__, family, "converter")
+
+
+def _family_of(checkpoint: Path) -> str:
+    markers = {_converter(family).MARKER_FILE: family for family in FAMILY_PACKAGES}
+    for marker, family in markers.items():
+        if (checkpoint / marker).is_file():
+            return family
+    raise ModelError(f"{checkpoint} has no {' or '.join(markers)}; give the folder of a supported checkpoint")
+
+
+def _stamp(checkpoint: Path, patterns: list[str]) -> str:
+    """Changes with any source file, without reading gigabytes. Engines outlive a change that alters no weight."""
+    files = sorted(file for pattern in patterns for file in checkpoint.glob(pattern) if file.is_file())
+    facts = [(str(file), (s := file.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for file in files]
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()

@@ -1,0 +1,1 @@
+"""CosyVoice checkpoints."""

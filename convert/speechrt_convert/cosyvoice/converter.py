@@ -1,0 +1,83 @@
+"""A CosyVoice3 checkpoint folder to our files."""
+
+from __future__ import annotations
+
+import re
+import shutil
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from speechrt.backends.onnx_runner import open_session
+from speechrt.cosyvoice.config import SPEAKER_ENCODER_FILE, SPEECH_TOKENIZER_FILE, TOKENIZER_FILE, Config
+from speechrt.cosyvoice.prompt import END_OF_PROMPT
+from speechrt.errors import ModelError
+from speechrt_convert.checkpoint import check_tensors, fold_weight_norm, read_checkpoint
+from speechrt_convert.cosyvoice.layout import Layout, layouts
+from speechrt_convert.cosyvoice.read_config import QWEN_FOLDER, YAML_FILE, read_config
+from speechrt_convert.cosyvoice.tokenizer import build_tokenizer
+
+MARKER_FILE = YAML_FILE
+ENCODER_FILES = {"speech_tokenizer_v3.onnx": SPEECH_TOKENIZER_FILE, "campplus.onnx": SPEAKER_ENCODER_FILE}
+_QWEN_FILES = ("config.json", "vocab.json", "merges.txt", "tokenizer_config.json")
+
+
+def wanted_files(rl: bool) -> list[str]:
+    """All that `convert` reads. Names with a star are optional."""
+    qwen = [f"{QWEN_FOLDER}/{name}" for name in _QWEN_FILES]
+    return [YAML_FILE, _llm_file(rl), "flow.pt", "hift.pt", *ENCODER_FILES, *qwen, "voices/*"]
+
+
+def convert(checkpoint: Path, out: Path, rl: bool) -> dict[str, Any]:
+    """Writes the model's files, and returns its config."""
+    for name in wanted_files(rl):
+        if "*" not in name and not (checkpoint / name).is_file():
+            raise ModelError(f"{checkpoint} has no {name}; download or copy the whole checkpoint")
+    tokenizer = build_tokenizer(checkpoint / QWEN_FOLDER)
+    config = read_config(checkpoint, tokenizer.token_to_id(END_OF_PROMPT))
+    if tokenizer.get_vocab_size() > config.llm.text_vocab:
+        raise ModelError(
+            f"the tokenizer in {checkpoint} has {tokenizer.get_vocab_size()} ids, but vocab_size is "
+            f"{config.llm.text_vocab}; use the tokenizer that the LLM was trained with"
+        )
+    tokenizer.save(str(out / TOKENIZER_FILE))
+    for name, layout in layouts(config).items():
+        _convert_weights(checkpoint / (_llm_file(rl) if name == "llm.pt" else name), layout, config, out)
+    for name, ours in ENCODER_FILES.items():
+        open_session(checkpoint / name, cuda=False)  # a damaged file should fail here, not at the first new voice
+        shutil.copyfile(checkpoint / name, out / ours)
+    return asdict(config)
+
+
+def _llm_file(rl: bool) -> str:
+    return "llm.rl.pt" if rl else "llm.pt"
+
+
+def _convert_weights(path: Path, layout: Layout, config: Config, out: Path) -> None:
+    tensors = fold_weight_norm(path, _generator_only(read_checkpoint(path)))
+    check_tensors(path, tensors, layout.shapes)
+    ours = {}
+    for name, published in layout.names.items():
+        # A copy, because published tensors may be tied or be views of one another.
+        tensor = tensors.pop(published).detach().to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+        is_rotated = re.fullmatch(r"estimator\.blocks\.\d+\.[qk]\.\w+", name)
+        ours[name] = _half_split(tensor, config.flow.head_dim) if is_rotated else tensor
+    save_file(ours, out / layout.converted_file)
+    # The library creates its file for the owner alone, which a server running as another user could not read.
+    shutil.copymode(out / TOKENIZER_FILE, out / layout.converted_file)
+
+
+def _generator_only(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A vocoder saved by GAN training has a prefix, and the discriminator beside it."""
+    if not any(name.startswith("generator.") for name in tensors):
+        return tensors
+    return {n.removeprefix("generator."): t for n, t in tensors.items() if not n.startswith("discriminator.")}
+
+
+def _half_split(tensor: Tensor, head_dim: int) -> Tensor:
+    """Reorders the first head's interleaved rotary pairs. Done to queries and keys alike, it changes no score."""
+    return torch.cat([tensor[0:head_dim:2], tensor[1:head_dim:2], tensor[head_dim:]])

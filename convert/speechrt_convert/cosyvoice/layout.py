@@ -1,0 +1,133 @@
+"""Which published tensor is which of ours. Shapes come from the runtime's own networks."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from speechrt.cosyvoice.config import FLOW_FILE, LLM_FILE, VOCODER_FILE, Config
+from speechrt.cosyvoice.dit import Estimator, Timing
+from speechrt.cosyvoice.excitation import Excitation
+from speechrt.cosyvoice.flow_encoder import FlowEncoder
+from speechrt.cosyvoice.hift import Hift
+from speechrt.cosyvoice.qwen2 import Embeddings, Qwen2
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Of one published file."""
+
+    converted_file: str
+    #: Published name -> shape, with weight norm folded.
+    shapes: dict[str, tuple[int, ...]]
+    #: Our name -> published name.
+    names: dict[str, str]
+
+
+def layouts(config: Config) -> dict[str, Layout]:
+    """By published file name."""
+    with torch.device("meta"):
+        llm = {"embeddings": Embeddings(config.llm), "decoder": Qwen2(config.llm)}
+        flow = {"encoder": FlowEncoder(config.flow), "timing": Timing(config.flow), "estimator": Estimator(config.flow)}
+        vocoder = {"excitation": Excitation(config.vocoder, config.sample_rate), "hift": Hift(config.vocoder)}
+    result = {
+        "llm.pt": _layout(LLM_FILE, nn.ModuleDict(llm), _llm_prefixes(config)),
+        "flow.pt": _layout(FLOW_FILE, nn.ModuleDict(flow), _flow_prefixes(config)),
+        "hift.pt": _layout(VOCODER_FILE, nn.ModuleDict(vocoder), _vocoder_prefixes(config)),
+    }
+    # Qwen2's text head is saved with the rest, and never used.
+    result["llm.pt"].shapes["llm.model.lm_head.weight"] = (config.llm.text_vocab, config.llm.hidden)
+    return result
+
+
+def has_weight_norm(published_name: str) -> bool:
+    """Of a tensor in hift.pt."""
+    return re.fullmatch(r"(conv_p\w+|ups\.\d+|.*\.convs\d\.\d+|.*\.condnet\.\d+)\.weight", published_name) is not None
+
+
+def _layout(file: str, networks: nn.Module, prefixes: dict[str, str]) -> Layout:
+    layout = Layout(file, {}, {})
+    for name, tensor in networks.state_dict().items():
+        layer, _, leaf = name.rpartition(".")
+        layout.names[name] = prefixes.get(name) or f"{prefixes[layer]}.{leaf}"
+        layout.shapes[layout.names[name]] = tuple(tensor.shape)
+    return layout
+
+
+def _llm_prefixes(config: Config) -> dict[str, str]:
+    layer = {
+        "attention_norm": "input_layernorm",
+        "out": "self_attn.o_proj",
+        "mlp_norm": "post_attention_layernorm",
+        **{name: f"self_attn.{name}_proj" for name in "qkv"},
+        **{name: f"mlp.{name}_proj" for name in ("gate", "up", "down")},
+    }
+    return {
+        "embeddings.speech": "speech_embedding.weight",
+        "embeddings.text": "llm.model.model.embed_tokens.weight",
+        "decoder.norm": "llm.model.model.norm",
+        "decoder.head": "llm_decoder",
+        **{
+            f"decoder.layers.{index}.{ours}": f"llm.model.model.layers.{index}.{theirs}"
+            for index in range(config.llm.layers)
+            for ours, theirs in layer.items()
+        },
+    }
+
+
+def _flow_prefixes(config: Config) -> dict[str, str]:
+    block = {
+        "out": "attn.to_out.0",
+        "up": "ff.ff.0.0",
+        "down": "ff.ff.2",
+        **{name: f"attn.to_{name}" for name in "qkv"},
+    }
+    dit = {
+        "timing.first": "time_embed.time_mlp.0",
+        "timing.second": "time_embed.time_mlp.2",
+        "timing.final": "norm_out.linear",
+        "timing.frequencies": "rotary_embed.inv_freq",
+        "estimator.embed": "input_embed.proj",
+        "estimator.position.0": "input_embed.conv_pos_embed.conv1.0",
+        "estimator.position.1": "input_embed.conv_pos_embed.conv2.0",
+        "estimator.project": "proj_out",
+    }
+    for index in range(config.flow.depth):
+        dit[f"timing.blocks.{index}"] = f"transformer_blocks.{index}.attn_norm.linear"
+        dit |= {f"estimator.blocks.{index}.{a}": f"transformer_blocks.{index}.{b}" for a, b in block.items()}
+    return {
+        "encoder.tokens": "input_embedding.weight",
+        "encoder.ahead": "pre_lookahead_layer.conv1",
+        "encoder.behind": "pre_lookahead_layer.conv2",
+        "encoder.speaker": "spk_embed_affine_layer",
+        **{ours: f"decoder.estimator.{theirs}" for ours, theirs in dit.items()},
+    }
+
+
+def _vocoder_prefixes(config: Config) -> dict[str, str]:
+    vocoder = config.vocoder
+    prefixes = {
+        "excitation.ahead": "f0_predictor.condnet.0",
+        **{f"excitation.behind.{index}": f"f0_predictor.condnet.{2 * index + 2}" for index in range(4)},
+        "excitation.pitch": "f0_predictor.classifier",
+        "excitation.mix": "m_source.l_linear",
+        "hift.first": "conv_pre",
+        "hift.last": "conv_post",
+    }
+
+    def add_block(ours: str, theirs: str, dilations: list[int]) -> None:
+        for unit in range(len(dilations)):
+            for number, kind in enumerate(("dilated", "plain"), 1):
+                prefixes[f"{ours}.{kind}.{unit}"] = f"{theirs}.activations{number}.{unit}"
+                prefixes[f"{ours}.{kind}.{unit}.conv"] = f"{theirs}.convs{number}.{unit}"
+
+    for index, source_dilations in enumerate(vocoder.source_dilations):
+        level = f"hift.levels.{index}"
+        prefixes |= {f"{level}.up": f"ups.{index}", f"{level}.source": f"source_downs.{index}"}
+        add_block(f"{level}.source_block", f"source_resblocks.{index}", source_dilations)
+        for block, dilations in enumerate(vocoder.block_dilations):
+            add_block(f"{level}.blocks.{block}", f"resblocks.{index * len(vocoder.block_kernels) + block}", dilations)
+    return prefixes

@@ -1,0 +1,145 @@
+"""A checkpoint's YAML and Qwen2 config to our `Config`."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+from speechrt.audio.features import MelConfig
+from speechrt.cosyvoice.config import Config, FlowConfig, LlmConfig, VocoderConfig
+from speechrt.errors import ModelError
+from speechrt.sampling import RasConfig
+from speechrt_convert.hyperyaml import HyperYaml
+
+YAML_FILE = "cosyvoice3.yaml"
+QWEN_FOLDER = "CosyVoice-BlankEN"
+
+# These are fixed by the architecture, and appear in none of its files.
+_CONTROL_IDS = 200
+_SILENT_TOKENS = [1, 2, 28, 29, 55, 248, 494, 2241, 2242, 2322, 2323]
+_POSITION_KERNEL, _POSITION_GROUPS = 31, 16
+_TIME_DIM = 256
+_EULER_STEPS = 10
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (TypeError, ValueError) as error:
+        raise ModelError(f"{path} is not a JSON object ({error}); download or copy it again") from None
+
+
+def read_config(folder: Path, end_of_prompt_id: int) -> Config:
+    yaml = HyperYaml(folder / YAML_FILE)
+    rate = yaml.size("sample_rate")
+    mel = MelConfig(
+        bins=yaml.size("feat_extractor.num_mels"),
+        fft_size=yaml.size("feat_extractor.n_fft"),
+        window=yaml.size("feat_extractor.win_size"),
+        hop=yaml.size("feat_extractor.hop_size"),
+        low_hz=yaml.number("feat_extractor.fmin"),
+        high_hz=yaml.number("feat_extractor.fmax") if yaml.get("feat_extractor.fmax") else rate / 2,
+    )
+    llm = _llm(yaml, folder / QWEN_FOLDER / "config.json", end_of_prompt_id)
+    config = Config(rate, mel, llm, _flow(yaml), _vocoder(yaml))
+    flow, vocoder = config.flow, config.vocoder
+    per_level = (vocoder.upsample_rates, vocoder.upsample_kernels, vocoder.source_kernels, vocoder.source_dilations)
+    for holds, rule in (
+        (yaml.get("flow.decoder.cfm_params.content.t_scheduler") == "cosine", "t_scheduler is cosine"),
+        (rate != 22_050, "sample_rate is not 22050, where HiFT has another excitation"),
+        (llm.speech_tokens == flow.vocab, "llm.speech_token_size equals flow.vocab_size"),
+        (llm.heads % llm.kv_heads == 0, "the LLM's key-value heads divide its heads"),
+        (mel.bins == flow.mel_bins == vocoder.mel_bins, "the mel has the same number of bins throughout"),
+        (mel.hop == vocoder.frame_samples, "hop_size equals the product of upsample_rates and hop_len"),
+        (flow.block_frames % flow.frames_per_token == 0, "static_chunk_size is a multiple of token_mel_ratio"),
+        (flow.dim % flow.position_groups == 0, f"the estimator's dim is a multiple of {flow.position_groups}"),
+        (vocoder.fft_size % (2 * vocoder.hop) == 0, "hift's n_fft is a multiple of twice hop_len"),
+        (len(set(map(len, per_level))) == 1, "hift's lists have one entry per upsampling"),
+        (len(vocoder.block_kernels) == len(vocoder.block_dilations), "hift has dilations for each resblock kernel"),
+    ):
+        if not holds:
+            raise ModelError(f"{yaml.path} is not supported; speechrt needs a model in which {rule}")
+    return config
+
+
+def _llm(yaml: HyperYaml, path: Path, end_of_prompt_id: int) -> LlmConfig:
+    qwen, sounds = read_json(path), yaml.size("llm.speech_token_size")
+    rope = qwen.get("rope_parameters") or qwen.get("rope_scaling") or {}
+    if rope.get("rope_type", rope.get("type", "default")) != "default" or qwen.get("use_sliding_window"):
+        raise ModelError(f"{path} asks for scaled rotary or a sliding window; only plain Qwen2 is supported")
+    if qwen.get("hidden_act", "silu") != "silu":
+        raise ModelError(f"{path} asks for the activation {qwen['hidden_act']}; only plain Qwen2 is supported")
+    try:
+        return LlmConfig(
+            hidden=qwen["hidden_size"],
+            layers=qwen["num_hidden_layers"],
+            heads=qwen["num_attention_heads"],
+            kv_heads=qwen["num_key_value_heads"],
+            head_dim=qwen.get("head_dim") or qwen["hidden_size"] // qwen["num_attention_heads"],
+            intermediate=qwen["intermediate_size"],
+            norm_eps=qwen["rms_norm_eps"],
+            rope_theta=rope.get("rope_theta") or qwen["rope_theta"],
+            text_vocab=qwen["vocab_size"],
+            speech_vocab=sounds + _CONTROL_IDS,
+            speech_tokens=sounds,
+            start_id=sounds,
+            task_id=sounds + 2,
+            fill_id=sounds + 3,
+            end_of_prompt_id=end_of_prompt_id,
+            silent_tokens=[token for token in _SILENT_TOKENS if token < sounds],
+            sampling=RasConfig(
+                top_p=yaml.number("llm.sampling.top_p", 0.8),
+                top_k=yaml.size("llm.sampling.top_k", 25),
+                window=yaml.size("llm.sampling.win_size", 10),
+                repeat_share=yaml.number("llm.sampling.tau_r", 0.1),
+            ),
+        )
+    except KeyError as error:
+        raise ModelError(f"{path} has no {error.args[0]}; use the Qwen2 config that the LLM was trained with") from None
+
+
+def _flow(yaml: HyperYaml) -> FlowConfig:
+    dit = "flow.decoder.estimator."
+    return FlowConfig(
+        vocab=yaml.size("flow.vocab_size"),
+        mel_bins=yaml.size("flow.output_size"),
+        speaker_dim=yaml.size("flow.spk_embed_dim"),
+        frames_per_token=yaml.size("flow.token_mel_ratio"),
+        lookahead_tokens=yaml.size("flow.pre_lookahead_layer.pre_lookahead_len"),
+        lookahead_channels=yaml.size("flow.pre_lookahead_layer.channels"),
+        block_frames=yaml.size(dit + "static_chunk_size"),
+        dim=yaml.size(dit + "dim"),
+        depth=yaml.size(dit + "depth"),
+        heads=yaml.size(dit + "heads"),
+        head_dim=yaml.size(dit + "dim_head"),
+        ff_dim=int(yaml.size(dit + "dim") * yaml.number(dit + "ff_mult")),
+        position_kernel=_POSITION_KERNEL,
+        position_groups=_POSITION_GROUPS,
+        time_dim=_TIME_DIM,
+        steps=_EULER_STEPS,
+        guidance=yaml.number("flow.decoder.cfm_params.content.inference_cfg_rate"),
+    )
+
+
+def _vocoder(yaml: HyperYaml) -> VocoderConfig:
+    return VocoderConfig(
+        mel_bins=yaml.size("hift.in_channels"),
+        channels=yaml.size("hift.base_channels"),
+        lookahead_frames=yaml.size("hift.conv_pre_look_right"),
+        upsample_rates=yaml.sizes("hift.upsample_rates"),
+        upsample_kernels=yaml.sizes("hift.upsample_kernel_sizes"),
+        block_kernels=yaml.sizes("hift.resblock_kernel_sizes"),
+        block_dilations=yaml.sizes("hift.resblock_dilation_sizes"),
+        source_kernels=yaml.sizes("hift.source_resblock_kernel_sizes"),
+        source_dilations=yaml.sizes("hift.source_resblock_dilation_sizes"),
+        fft_size=yaml.size("hift.istft_params.n_fft"),
+        hop=yaml.size("hift.istft_params.hop_len"),
+        slope=yaml.number("hift.lrelu_slope"),
+        limit=yaml.number("hift.audio_limit"),
+        f0_channels=yaml.size("hift.f0_predictor.cond_channels"),
+        harmonics=yaml.size("hift.nb_harmonics") + 1,
+        sine_amplitude=yaml.number("hift.nsf_alpha"),
+        voiced_noise=yaml.number("hift.nsf_sigma"),
+        voiced_above_hz=yaml.number("hift.nsf_voiced_threshold"),
+    )

@@ -1,0 +1,49 @@
+"""What `--model` can name."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from speechrt.errors import ModelError
+from speechrt.model_folder import ModelFolder
+
+ALIASES = {"cosyvoice3": "FunAudioLLM/Fun-CosyVoice3-0.5B-2512"}
+#: Seeded models, and their families.
+SEEDED = {"random:cosyvoice3": "cosyvoice3", "random:cosyvoice3-tiny": "cosyvoice3"}
+
+
+@dataclass(frozen=True)
+class Source:
+    kind: Literal["converted", "checkpoint", "hub", "seeded"]
+    location: str
+    #: A folder name for the result, unique to this source.
+    name: str
+    #: Take the LLM that was tuned with reinforcement learning.
+    rl: bool
+
+
+def resolve(model: str | os.PathLike[str], rl: bool = False) -> Source:
+    """Reads no weights and downloads nothing. A folder wins over a name that it shadows."""
+    text, suffix = os.fspath(model), "-rl" if rl else ""
+    path = Path(text).expanduser()
+    if text and path.is_dir():
+        path = path.resolve()
+        name = f"{path.name[:64]}-{hashlib.sha256(os.fsencode(path)).hexdigest()[:8]}{suffix}"
+        source = Source("converted" if ModelFolder.find(path) else "checkpoint", str(path), name, rl)
+    elif text in SEEDED:
+        source = Source("seeded", text, text.replace(":", "-"), rl)
+    elif text in ALIASES or (re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text) and not path.parent.is_dir()):
+        source = Source("hub", ALIASES.get(text, text), text.replace("/", "--") + suffix, rl)
+    else:
+        raise ModelError(
+            f"the model {text!r} is not a folder; give a checkpoint or built folder, a Hugging Face id, "
+            f"or one of {', '.join([*ALIASES, *SEEDED])}"
+        )
+    if rl and source.kind in ("converted", "seeded"):
+        raise ModelError(f"--rl picks a file of a published checkpoint, which {text} is not; leave it out")
+    return source
