@@ -1,0 +1,1 @@
+"""Converted models to verified engines. Internal: use `speechrt build`."""

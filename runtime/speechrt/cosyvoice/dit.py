@@ -68,13 +68,13 @@ class Timing(nn.Module):
 
 
 def _modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
-    return layer_norm(x, x.shape[-1:], eps=NORM_EPS) * (1 + scale) + shift
+    return layer_norm(x, (int(x.shape[-1]),), eps=NORM_EPS) * (1 + scale) + shift
 
 
 class _Block(nn.Module):
     def __init__(self, config: FlowConfig, index: int) -> None:
         super().__init__()
-        self.index, self.head_dim = index, config.head_dim
+        self.index, self.heads, self.head_dim = index, config.heads, config.head_dim
         self.q, self.k, self.v = (nn.Linear(config.dim, config.inner_dim) for _ in range(3))
         self.out = nn.Linear(config.inner_dim, config.dim)
         self.up = nn.Linear(config.dim, config.ff_dim)
@@ -87,7 +87,7 @@ class _Block(nn.Module):
         h = _modulate(x, shift, scale)
         keys, values = history.join(self.index, self._rotate_first_head(self.k(h), inputs), self.v(h))
         queries = self._rotate_first_head(self.q(h), inputs)
-        x = x + gate * self.out(attend(queries, keys, values, inputs.mask, self.head_dim))
+        x = x + gate * self.out(attend(queries, keys, values, inputs.mask, self.heads))
         return x + ff_gate * self.down(gelu(self.up(_modulate(x, ff_shift, ff_scale)), approximate="tanh"))
 
     def _rotate_first_head(self, x: Tensor, inputs: EstimatorInputs) -> Tensor:

@@ -16,6 +16,10 @@ GUIDANCE_ROWS = 2  # conditional, unconditional
 _MAX_BLOCKS = 4096
 
 
+def block_bytes(config: FlowConfig, dtype: torch.dtype) -> int:
+    return config.steps * config.depth * 2 * GUIDANCE_ROWS * config.block_frames * config.inner_dim * dtype.itemsize
+
+
 @dataclass
 class BlockTable:
     """The cached start of one segment."""
@@ -31,8 +35,7 @@ class FlowCache:
     def __init__(self, config: FlowConfig, budget_bytes: int, dtype: torch.dtype, device: torch.device) -> None:
         self.config = config
         slots = GUIDANCE_ROWS * config.block_frames
-        self.block_bytes = config.steps * config.depth * 2 * slots * config.inner_dim * dtype.itemsize
-        self.pool = BlockPool(min(budget_bytes // self.block_bytes, _MAX_BLOCKS))
+        self.pool = BlockPool(min(budget_bytes // block_bytes(config, dtype), _MAX_BLOCKS))
         # [steps, depth, keys or values, slot, width]. A slot is a frame of a guidance row of a block.
         shape = (config.steps, config.depth, 2, (self.pool.capacity + 1) * slots, config.inner_dim)
         self.storage = torch.empty(shape, dtype=dtype, device=device)

@@ -105,7 +105,7 @@ class Hift(nn.Module):
         # The channel of ones overlap-adds the squared window, which differs at both ends of an utterance.
         columns = torch.cat([magnitude * phase.cos(), magnitude * phase.sin(), torch.ones_like(phase[:, :1])], 1)
         is_real = torch.arange(columns.shape[2], device=mel.device) <= frames[:, None, None] * per_frame
-        overlap = self.synthesis.shape[2]
+        overlap = config.fft_size // config.hop
         columns = tails.prepend(pad(torch.where(is_real, columns, 0), (0, overlap // 2 - 1)), overlap - 1, per_frame)
         signal, envelope = conv1d(columns, self.synthesis).chunk(2, 1)
         samples = (signal / envelope.clamp(min=1e-6)).transpose(1, 2).flatten(1)

@@ -23,16 +23,28 @@ class Embeddings(nn.Module):
         return torch.where((ids < split)[..., None], speech, text)
 
 
+class _RmsNorm(nn.Module):
+    """`nn.RMSNorm` does not export to ONNX."""
+
+    def __init__(self, config: LlmConfig) -> None:
+        super().__init__()
+        self.eps = config.norm_eps
+        self.weight = nn.Parameter(torch.empty(config.hidden))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + self.eps) * self.weight
+
+
 class _Layer(nn.Module):
     def __init__(self, config: LlmConfig) -> None:
         super().__init__()
-        self.head_dim = config.head_dim
-        self.attention_norm = nn.RMSNorm(config.hidden, config.norm_eps)
+        self.head_dim, self.kv_heads, self.group = config.head_dim, config.kv_heads, config.heads // config.kv_heads
+        self.attention_norm = _RmsNorm(config)
         self.q = nn.Linear(config.hidden, config.heads * config.head_dim)
         self.k = nn.Linear(config.hidden, config.kv_width)
         self.v = nn.Linear(config.hidden, config.kv_width)
         self.out = nn.Linear(config.heads * config.head_dim, config.hidden, bias=False)
-        self.mlp_norm = nn.RMSNorm(config.hidden, config.norm_eps)
+        self.mlp_norm = _RmsNorm(config)
         self.gate = nn.Linear(config.hidden, config.intermediate, bias=False)
         self.up = nn.Linear(config.hidden, config.intermediate, bias=False)
         self.down = nn.Linear(config.intermediate, config.hidden, bias=False)
@@ -41,9 +53,11 @@ class _Layer(nn.Module):
         self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor, past_keys: Tensor, past_values: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         h = self.attention_norm(x)
-        q, k = (rotate(linear(h).unflatten(2, (-1, self.head_dim)), cos, sin).flatten(2) for linear in (self.q, self.k))
+        by_head = (*x.shape[:2], -1, self.head_dim)
+        q, k = (rotate(linear(h).reshape(by_head), cos, sin).flatten(2) for linear in (self.q, self.k))
         v = self.v(h)
-        x = x + self.out(attend(q, torch.cat([past_keys, k], 1), torch.cat([past_values, v], 1), mask, self.head_dim))
+        keys, values = torch.cat([past_keys, k], 1), torch.cat([past_values, v], 1)
+        x = x + self.out(attend(q, keys, values, mask, self.kv_heads, self.group))
         h = self.mlp_norm(x)
         return x + self.down(nn.functional.silu(self.gate(h)) * self.up(h)), k, v
 
@@ -54,7 +68,7 @@ class Qwen2(nn.Module):
     def __init__(self, config: LlmConfig) -> None:
         super().__init__()
         self.layers = nn.ModuleList(_Layer(config) for _ in range(config.layers))
-        self.norm = nn.RMSNorm(config.hidden, config.norm_eps)
+        self.norm = _RmsNorm(config)
         self.head = nn.Linear(config.hidden, config.speech_vocab, bias=False)
         self.frequencies: Tensor
         exponents = torch.arange(0, config.head_dim, 2, device="cpu") / config.head_dim

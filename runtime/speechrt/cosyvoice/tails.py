@@ -23,11 +23,11 @@ class Tails:
         """[B, C, T] -> [B, C, length + T], for a signal with `per_frame` steps to a mel frame."""
         if not length:
             return x
-        channels = x.shape[1]
+        channels = int(x.shape[1])  # a plain number, also while tracing
         if self._packed is None:
             tail = x.new_zeros(x.shape[0], channels, length)
         else:
-            tail = self._packed[:, self._offset : self._offset + channels * length].unflatten(1, (channels, length))
+            tail = self._packed[:, self._offset : self._offset + channels * length].reshape(-1, channels, length)
         self._offset += channels * length
         x = torch.cat([tail, x], 2)
         steps = self._frames[:, None, None] * per_frame + torch.arange(length, device=x.device)

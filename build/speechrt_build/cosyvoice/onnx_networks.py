@@ -1,0 +1,102 @@
+"""The runtime's three networks, exported with the tensor names that `speechrt.cosyvoice.compiled` feeds."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from speechrt.cosyvoice import compiled
+from speechrt.cosyvoice.dit import Estimator, EstimatorInputs
+from speechrt.cosyvoice.hift import tail_size
+from speechrt.cosyvoice.parts import Parts
+from speechrt_build.onnx_export import Example, export_onnx
+
+# Example sizes: all different, and above 1 so that nothing broadcasts by accident.
+_ROWS, _NEW, _PAST = 2, 5, 7
+
+
+def export_networks(parts: Parts, folder: Path) -> None:
+    _export_llm(parts, folder / "llm.onnx")
+    _export_estimator(parts, folder / "estimator.onnx")
+    _export_hift(parts, folder / "hift.onnx")
+
+
+def _export_llm(parts: Parts, path: Path) -> None:
+    config = parts.config.llm
+    examples: list[Example] = [
+        (torch.zeros(_ROWS, _NEW, config.hidden), (0, 1)),
+        (torch.zeros(_ROWS, _NEW, dtype=torch.int64), (0, 1)),
+        _mask(),
+        (torch.zeros(_ROWS, dtype=torch.int64), (0,)),
+        (torch.zeros(2 * config.layers, _ROWS, _PAST, config.kv_width), (1, 2)),
+    ]
+    export_onnx(parts.torch_llm(), dict(zip(compiled.LLM_INPUTS, examples, strict=True)), compiled.LLM_OUTPUTS, path)
+
+
+def _export_estimator(parts: Parts, path: Path) -> None:
+    config = parts.config.flow
+
+    def per_frame(width: int, frames: int = _NEW) -> Example:
+        return torch.zeros(_ROWS, frames, width), (0, 1)
+
+    inputs = {
+        "x": per_frame(config.mel_bins),
+        "context": per_frame(3 * config.mel_bins),
+        "modulation": (torch.zeros(6 * config.depth + 2, config.dim), ()),
+        "cos": per_frame(config.head_dim // 2),
+        "sin": per_frame(config.head_dim // 2),
+        "mask": _mask(),
+        "tails": (torch.zeros(_ROWS, config.position_kernel - 1, 2 * config.dim), (0,)),
+    }
+    outputs = list(compiled.ESTIMATOR_OUTPUTS)
+    for layer in range(config.depth):
+        inputs |= {name: per_frame(config.inner_dim, _PAST) for name in compiled.cache_names("past", layer)}
+        outputs += compiled.cache_names("new", layer)
+    export_onnx(_ExplicitCache(parts.torch_estimator()), inputs, outputs, path)
+
+
+def _export_hift(parts: Parts, path: Path) -> None:
+    config = parts.config.vocoder
+    examples: list[Example] = [
+        (torch.zeros(_ROWS, config.mel_bins, _NEW + config.lookahead_frames), (0, 2)),
+        (torch.zeros(_ROWS, _NEW * config.frame_samples + config.fft_size), (0, 1)),
+        (torch.full((_ROWS,), _NEW), (0,)),
+        (torch.ones(_ROWS, dtype=torch.bool), (0,)),
+        (torch.zeros(_ROWS, tail_size(config)), (0,)),
+    ]
+    export_onnx(parts.torch_hift(), dict(zip(compiled.HIFT_INPUTS, examples, strict=True)), compiled.HIFT_OUTPUTS, path)
+
+
+def _mask() -> Example:
+    return torch.ones(_ROWS, _NEW, _PAST + _NEW, dtype=torch.bool), (0, 1, 2)
+
+
+class _ExplicitCache(nn.Module):
+    def __init__(self, estimator: Estimator) -> None:
+        super().__init__()
+        self.estimator = estimator
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        count = len(EstimatorInputs._fields)
+        history = _TensorHistory(tensors[count:])
+        return *self.estimator(EstimatorInputs(*tensors[:count]), history), *history.new
+
+
+class _TensorHistory:
+    def __init__(self, past: Sequence[Tensor]) -> None:
+        self._past = past
+        self.new: list[Tensor] = []
+
+    def read(self, layer: int) -> tuple[Tensor, Tensor]:
+        return self._past[2 * layer], self._past[2 * layer + 1]
+
+    def write(self, layer: int, keys: Tensor, values: Tensor) -> None:
+        self.new += [keys, values]
+
+    def join(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        self.write(layer, keys, values)
+        past_keys, past_values = self.read(layer)
+        return torch.cat([past_keys, keys], 1), torch.cat([past_values, values], 1)
