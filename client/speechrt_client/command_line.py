@@ -1,0 +1,77 @@
+"""What `speechrt say` and `speechrt-stream` share: the flags of one utterance, and how a command fails."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from speechrt.errors import InputError, SpeechError, SynthesisError
+from speechrt.files import check_writable, read_text
+from speechrt.request import Options, Voice
+from speechrt.speech import Speech
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}; see `{self.prog} --help`")
+
+
+def exit_code(command: Callable[[], None]) -> int:
+    """2 for bad input and 1 for a failure, each with one line and no traceback."""
+    try:
+        command()
+    except SpeechError as error:
+        print("error:", *str(error).splitlines(), file=sys.stderr)
+        return 1 if isinstance(error, SynthesisError) else 2
+    except OSError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def add_utterance_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("text", nargs="?", help="what to say")
+    parser.add_argument("--file", type=Path, help="a UTF-8 text file to say instead")
+    voice = parser.add_mutually_exclusive_group()
+    voice.add_argument("--voice", metavar="NAME", help="one of the model's voices")
+    voice.add_argument("--ref-audio", type=Path, metavar="FILE", help="a clip of the voice to clone, up to 30 s")
+    parser.add_argument("--ref-text", metavar="TEXT", help="the clip's transcript; without it cloning is cross-lingual")
+    parser.add_argument("--instruct", metavar="TEXT", help='how to speak, such as "Speak slowly."')
+    parser.add_argument("--seed", type=int, help="repeat an earlier result")
+    parser.add_argument("--temperature", type=float, default=1.0, help="0 is plain argmax (default: 1)")
+    parser.add_argument("--no-normalize", action="store_true", help="neither normalise nor split the text")
+
+
+def read_utterance(args: argparse.Namespace) -> tuple[str, Options]:
+    if (args.text is None) == (args.file is None):
+        raise InputError("give the text either as an argument or with --file")
+    if args.ref_text and args.ref_audio is None:
+        raise InputError("--ref-text is the transcript of a clip; add --ref-audio")
+    return read_text(args.file) if args.file else args.text, Options(
+        voice=Voice.from_file(args.ref_audio, args.ref_text) if args.ref_audio else args.voice,
+        instruct=args.instruct,
+        seed=args.seed,
+        temperature=args.temperature,
+        normalize=not args.no_normalize,
+    )
+
+
+def check_wav_output(path: Path, args: argparse.Namespace) -> None:
+    if path.suffix.lower() not in ("", ".wav"):
+        raise InputError(f"cannot write {path}: the output is WAV; end the name in .wav")
+    check_output(path, args.ref_audio, args.file)
+
+
+def check_output(path: Path, *others: Path | None) -> None:
+    if check_writable(path).resolve() in [other.resolve() for other in others if other]:
+        raise InputError(f"writing {path} would replace another file of this command; pick another name")
+
+
+def warn_if_truncated(speech: Speech) -> None:
+    if speech.truncated:
+        print("warning: the model hit its token limit, so words may be missing; try another seed", file=sys.stderr)

@@ -1,0 +1,68 @@
+"""Streamed and whole synthesis over Triton's gRPC port."""
+
+from __future__ import annotations
+
+import queue
+import uuid
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Any
+
+from speechrt.request import Options, Request
+from speechrt.speech import Speech
+from speechrt_client import contract
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class GrpcClient:
+    """Thread-safe: each call has a gRPC stream of its own, so cancelling one leaves the others alone."""
+
+    def __init__(
+        self, url: str = "127.0.0.1:8001", *, model: str = contract.DEFAULT_MODEL, timeout: float = 1800
+    ) -> None:
+        """`timeout` is the longest wait, in seconds, for the next audio."""
+        self._url = url.removeprefix("grpc://")
+        self._model = model
+        self._timeout = timeout
+
+    def synthesize(self, text: str, **options: Unpack[Options]) -> Speech:
+        return Speech.join(self._call(self._model + contract.OFFLINE_SUFFIX, Request(text, **options)))
+
+    def stream(self, text: str, **options: Unpack[Options]) -> Generator[Speech, None, None]:
+        """The request is sent when the first chunk is asked for. Closing the generator cancels it."""
+        return self._call(self._model, Request(text, stream=True, **options))
+
+    def _call(self, model: str, request: Request) -> Generator[Speech, None, None]:
+        import tritonclient.grpc as triton
+
+        responses: queue.SimpleQueue[tuple[Any, Any]] = queue.SimpleQueue()
+        client = triton.InferenceServerClient(self._url)
+        try:
+            client.start_stream(lambda result, error: responses.put((result, error)))
+            try:
+                inputs = contract.triton_inputs(triton, request)
+                client.async_stream_infer(model, inputs, request_id=uuid.uuid4().hex, enable_empty_final_response=True)
+            except triton.InferenceServerException as error:  # the stream has already failed
+                raise contract.unreachable(self._url, "gRPC") from error
+            while True:
+                result = self._next(responses)
+                response = result.get_response()
+                if response.outputs:
+                    yield contract.speech_from_tensors(result.as_numpy)
+                if response.parameters["triton_final_response"].bool_param:
+                    return
+        finally:
+            client.stop_stream(cancel_requests=True)
+            client.close()
+
+    def _next(self, responses: queue.SimpleQueue[tuple[Any, Any]]) -> Any:
+        try:
+            result, error = responses.get(timeout=self._timeout)
+        except queue.Empty:
+            raise contract.server_error(self._url, f"no audio came for {self._timeout:g} s") from None
+        if error is None:
+            return result
+        if error.status() == "StatusCode.UNAVAILABLE":
+            raise contract.unreachable(self._url, "gRPC")
+        raise contract.server_error(self._url, error.message())

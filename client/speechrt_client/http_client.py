@@ -1,0 +1,39 @@
+"""Whole-utterance synthesis over Triton's HTTP port."""
+
+from __future__ import annotations
+
+from http.client import HTTPException
+from typing import TYPE_CHECKING
+
+from speechrt.request import Options, Request
+from speechrt.speech import Speech
+from speechrt_client import contract
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class HttpClient:
+    """Thread-safe. Triton streams binary audio over gRPC only."""
+
+    def __init__(
+        self, url: str = "127.0.0.1:8000", *, model: str = contract.DEFAULT_MODEL, timeout: float = 1800
+    ) -> None:
+        self._url = url
+        self._model = model + contract.OFFLINE_SUFFIX
+        self._timeout = timeout
+
+    def synthesize(self, text: str, **options: Unpack[Options]) -> Speech:
+        import tritonclient.http as triton
+
+        inputs = contract.triton_inputs(triton, Request(text, **options))
+        scheme, _, address = self._url.rpartition("://")
+        try:
+            with triton.InferenceServerClient(address, ssl=scheme == "https", network_timeout=self._timeout) as client:
+                return contract.speech_from_tensors(client.infer(self._model, inputs).as_numpy)
+        except triton.InferenceServerException as error:
+            raise contract.server_error(self._url, error.message()) from None
+        except TimeoutError:
+            raise contract.server_error(self._url, f"no audio came for {self._timeout:g} s") from None
+        except (OSError, HTTPException, ValueError):
+            raise contract.unreachable(self._url, "HTTP") from None
