@@ -11,10 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from speechrt.errors import InputError
+from speechrt.text.split import is_speakable
 
 MIN_CLIP_SECONDS = 0.25
 MAX_CLIP_SECONDS = 30.0
 MIN_CLIP_RATE, MAX_CLIP_RATE = 8_000, 384_000
+NOTHING_TO_SAY = "the text has nothing to say; it needs at least one letter or digit"
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,8 +109,9 @@ class Request:
     exact_tokens: int | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        if _clean("the text", self.text) is None and not self.live:
-            raise InputError("the text is empty; give something to say")
+        text = _clean("the text", self.text)
+        if not self.live and not is_speakable(text or ""):
+            raise InputError(NOTHING_TO_SAY if text else "the text is empty; give something to say")
         object.__setattr__(self, "instruct", _clean("the instruction", self.instruct))
         if not 0.25 <= self.speed <= 4:
             raise InputError(f"speed is {self.speed}; use 0.25 to 4")

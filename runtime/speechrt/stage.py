@@ -18,8 +18,22 @@ log = logging.getLogger(__name__)
 State = TypeVar("State")
 
 IDLE_TIMEOUT_SECONDS = 1800.0
-# Messages that were in flight when a request ended must not open it again.
-_REMEMBERED_ENDINGS = 16_384
+
+
+class RecentIds:
+    """The latest requests that ended. Messages that were in flight must not open them again."""
+
+    def __init__(self, capacity: int = 16_384) -> None:
+        self._capacity = capacity
+        self._ids: OrderedDict[str, None] = OrderedDict()
+
+    def add(self, request_id: str) -> None:
+        self._ids[request_id] = None
+        if len(self._ids) > self._capacity:
+            self._ids.popitem(last=False)
+
+    def __contains__(self, request_id: str) -> bool:
+        return request_id in self._ids
 
 
 @dataclass
@@ -47,7 +61,7 @@ class Stage(ABC, Generic[State]):
         self.stats = StageStats()
         self.clock: Callable[[], float] = time.monotonic
         self._entries: OrderedDict[str, _Entry[State]] = OrderedDict()  # least recently served first
-        self._ended: OrderedDict[str, None] = OrderedDict()
+        self._ended = RecentIds()
 
     @abstractmethod
     def open(self, message: Message) -> tuple[State, list[Message]]:
@@ -71,6 +85,9 @@ class Stage(ABC, Generic[State]):
 
     def release(self, state: State) -> None:
         """Return what the request holds outside its state object."""
+
+    def warm_up(self) -> None:
+        """Load now what the first request would otherwise wait for."""
 
     def gauges(self) -> dict[str, float]:
         """Figures for metrics, benchmarks and leak checks."""
@@ -162,9 +179,7 @@ class Stage(ABC, Generic[State]):
         entry = self._entries.pop(last.request_id, None)
         if entry is not None:
             self.release(entry.state)
-        self._ended[last.request_id] = None
-        if len(self._ended) > _REMEMBERED_ENDINGS:
-            self._ended.popitem(last=False)
+        self._ended.add(last.request_id)
         return last
 
 

@@ -76,9 +76,11 @@ class Pipeline:
             self._workers.insert(0, Worker(group, sink))
             sink = self._workers[0].submit
 
-    def submit(self, message: Message) -> None:
-        for worker in self._workers if isinstance(message, Control) else self._workers[:1]:
-            worker.submit([message])
+    def submit(self, *messages: Message) -> None:
+        self._workers[0].submit(list(messages))
+        if control := [message for message in messages if isinstance(message, Control)]:
+            for worker in self._workers[1:]:
+                worker.submit(list(control))
 
     def close(self) -> None:
         for worker in self._workers:

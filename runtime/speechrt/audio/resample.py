@@ -1,4 +1,4 @@
-"""The resampler for prompts. Speech tokens change with the filter, so this is the one that the models were trained with."""
+"""The resampler for prompts. Speech tokens change with the filter, so this is the one used in training."""
 
 from __future__ import annotations
 

@@ -62,7 +62,7 @@ class FlowCache:
         return self._share(self._prompts[key])
 
     def gauges(self) -> dict[str, float]:
-        prompts = sum(len(table.blocks) for table in self._prompts.values())
+        prompts = sum(len(table.blocks) for table in list(self._prompts.values()))  # from another thread
         return {"prompt_blocks": prompts, "stream_blocks": self.pool.capacity - self.pool.num_free - prompts}
 
     def slots(self, blocks: Sequence[int]) -> Tensor:

@@ -99,8 +99,8 @@ class Hift(nn.Module):
         x = self.first(mel)
         for level in self.levels:
             x = level(leaky_relu(x, config.slope), spectrum, is_first, tails)
-        level, angle = self.last.after(tails, leaky_relu(x), per_frame).chunk(2, 1)
-        magnitude, phase = level.exp().clamp(max=100), angle.sin()
+        log_magnitude, angle = self.last.after(tails, leaky_relu(x), per_frame).chunk(2, 1)
+        magnitude, phase = log_magnitude.exp().clamp(max=100), angle.sin()
 
         # The channel of ones overlap-adds the squared window, which differs at both ends of an utterance.
         columns = torch.cat([magnitude * phase.cos(), magnitude * phase.sin(), torch.ones_like(phase[:, :1])], 1)

@@ -1,0 +1,3 @@
+from speechrt_triton.front import StreamingFront
+
+TritonPythonModel = StreamingFront

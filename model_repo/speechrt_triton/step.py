@@ -1,0 +1,69 @@
+"""A step of the ensemble: stages behind a decoupled Triton model."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any
+
+import triton_python_backend_utils as pb
+
+from speechrt.errors import first_line
+from speechrt.messages import Control, Done, Failed, Message
+from speechrt.stage import RecentIds
+from speechrt.worker import Pipeline
+from speechrt_triton import codec, settings
+from speechrt_triton.metrics import StageMetrics
+
+_FINAL = pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL
+
+
+class StepModel:
+    """Each message arrives as a Triton request, but a stage answers when it is ready, not once per message.
+
+    So the latest Triton request of each speech request stays open, and carries whatever the stage sends next.
+    """
+
+    def initialize(self, args: dict[str, str]) -> None:
+        deployment = settings.from_environment()
+        self._senders: dict[str, Any] = {}
+        self._ended = RecentIds()
+        self._lock = threading.Lock()
+        names = settings.parameter(args, "stages").split()
+        self._pipeline = Pipeline([[deployment.stage(name)] for name in names], self._deliver)
+        for stage in self._pipeline.stages:
+            stage.warm_up()
+        self._metrics = StageMetrics(self._pipeline.stages)
+
+    def execute(self, requests: list[Any]) -> None:
+        messages = []
+        for request in requests:
+            sender = request.get_response_sender()
+            try:
+                message = codec.decode(pb.get_input_tensor_by_name(request, "message_in").as_numpy())
+            except Exception as error:
+                reason = f"this model is internal, and cannot read the message ({first_line(error)})"
+                sender.send(pb.InferenceResponse(error=pb.TritonError(reason, pb.TritonError.INVALID_ARG)), _FINAL)
+                continue
+            with self._lock:
+                if not isinstance(message, Control) and message.request_id not in self._ended:
+                    sender, self._senders[message.request_id] = self._senders.get(message.request_id), sender
+            if sender is not None:
+                sender.send(flags=_FINAL)
+            messages.append(message)
+        self._pipeline.submit(*messages)
+
+    def finalize(self) -> None:
+        self._pipeline.close()
+        self._deliver([Failed(key, "internal", "the server is shutting down") for key in list(self._senders)])
+        self._metrics.close()
+
+    def _deliver(self, messages: list[Message]) -> None:
+        for message in messages:
+            is_last = isinstance(message, Done | Failed)
+            response = pb.InferenceResponse([pb.Tensor("message_out", codec.encode(message))])
+            with self._lock:
+                if sender := self._senders.get(message.request_id):
+                    sender.send(response, _FINAL if is_last else 0)
+                if is_last:
+                    self._senders.pop(message.request_id, None)
+                    self._ended.add(message.request_id)
