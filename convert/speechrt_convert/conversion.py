@@ -68,6 +68,7 @@ def _update(out: Path, stamp: str, make: Callable[[Path], ModelFolder]) -> Model
     is_new = not out.exists()
     if not is_new and not _is_ours(out):
         raise ModelError(f"{out} already holds something else; give --out a new or empty folder")
+    log.info("converting the model")
     try:
         with scratch_folder(out) as scratch:
             # Another process may have done the work while this one waited for the lock.
@@ -100,9 +101,8 @@ def _install(model: ModelFolder, out: Path) -> ModelFolder:
 
 
 def _convert(family: str, checkpoint: Path, to: Path, rl: bool, stamp: str) -> ModelFolder:
-    log.info("converting %s", checkpoint)
     config = _converter(family).convert(checkpoint, to, rl)
-    files = sorted(to.iterdir())
+    files = sorted(filter(Path.is_file, to.iterdir()))
     digest = hashlib.sha256(repr(config).encode())
     for file in files:
         with file.open("rb") as stream:
@@ -115,7 +115,7 @@ def _convert(family: str, checkpoint: Path, to: Path, rl: bool, stamp: str) -> M
 
 def _convert_seeded(name: str, to: Path, stamp: str) -> ModelFolder:
     """Through a real checkpoint folder, so that seeded models take the path that published ones do."""
-    with tempfile.TemporaryDirectory(dir=to.parent, prefix=_SCRATCH_FOLDER) as checkpoint:
+    with tempfile.TemporaryDirectory(dir=to) as checkpoint:
         family_module(__package__, SEEDED[name], "seeded").write_named(name, Path(checkpoint))
         return replace(_convert(SEEDED[name], Path(checkpoint), to, False, stamp), seeded=True)
 

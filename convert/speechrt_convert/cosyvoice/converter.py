@@ -38,7 +38,7 @@ def convert(checkpoint: Path, out: Path, rl: bool) -> dict[str, Any]:
         if "*" not in name and not (checkpoint / name).is_file():
             raise ModelError(f"{checkpoint} has no {name}; download or copy the whole checkpoint")
     tokenizer = build_tokenizer(checkpoint / QWEN_FOLDER)
-    config = read_config(checkpoint, tokenizer.token_to_id(END_OF_PROMPT))
+    config = read_config(checkpoint, tokenizer.get_vocab()[END_OF_PROMPT])
     if tokenizer.get_vocab_size() > config.llm.text_vocab:
         raise ModelError(
             f"the tokenizer in {checkpoint} has {tokenizer.get_vocab_size()} ids, but vocab_size is "

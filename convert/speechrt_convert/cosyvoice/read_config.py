@@ -44,7 +44,12 @@ def read_config(folder: Path, end_of_prompt_id: int) -> Config:
     llm = _llm(yaml, folder / QWEN_FOLDER / "config.json", end_of_prompt_id)
     config = Config(rate, mel, llm, _flow(yaml), _vocoder(yaml))
     flow, vocoder = config.flow, config.vocoder
-    per_level = (vocoder.upsample_rates, vocoder.upsample_kernels, vocoder.source_kernels, vocoder.source_dilations)
+    per_level: tuple[list[Any], ...] = (
+        vocoder.upsample_rates,
+        vocoder.upsample_kernels,
+        vocoder.source_kernels,
+        vocoder.source_dilations,
+    )
     for holds, rule in (
         (yaml.get("flow.decoder.cfm_params.content.t_scheduler") == "cosine", "t_scheduler is cosine"),
         (rate != 22_050, "sample_rate is not 22050, where HiFT has another excitation"),
@@ -55,7 +60,7 @@ def read_config(folder: Path, end_of_prompt_id: int) -> Config:
         (flow.block_frames % flow.frames_per_token == 0, "static_chunk_size is a multiple of token_mel_ratio"),
         (flow.dim % flow.position_groups == 0, f"the estimator's dim is a multiple of {flow.position_groups}"),
         (vocoder.fft_size % (2 * vocoder.hop) == 0, "hift's n_fft is a multiple of twice hop_len"),
-        (len(set(map(len, per_level))) == 1, "hift's lists have one entry per upsampling"),
+        (len({len(values) for values in per_level}) == 1, "hift's lists have one entry per upsampling"),
         (len(vocoder.block_kernels) == len(vocoder.block_dilations), "hift has dilations for each resblock kernel"),
     ):
         if not holds:

@@ -1,0 +1,5 @@
+import sys
+
+from speechrt_app.cli import main
+
+sys.exit(main())

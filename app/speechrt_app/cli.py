@@ -1,0 +1,43 @@
+"""The `speechrt` command."""
+
+from __future__ import annotations
+
+import logging
+import signal
+import sys
+from collections.abc import Sequence
+from typing import TextIO
+
+from speechrt_app.commands import bench, build, convert, say, serve
+from speechrt_client.command_line import Parser, exit_code
+
+_COMMANDS = {"convert": convert, "build": build, "serve": serve, "say": say, "bench": bench}
+_PACKAGES = ("speechrt", "speechrt_app", "speechrt_build", "speechrt_convert")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return exit_code(lambda: _run(argv))
+
+
+def set_up_process(progress: TextIO) -> None:
+    """Progress goes to `progress` and warnings to stderr. Being told to stop unwinds like Ctrl-C, which cleans up."""
+    notes, warnings = logging.StreamHandler(progress), logging.StreamHandler(sys.stderr)
+    notes.addFilter(lambda record: record.levelno < logging.WARNING)
+    warnings.setLevel(logging.WARNING)
+    warnings.setFormatter(logging.Formatter("warning: %(message)s"))
+    for logger in map(logging.getLogger, _PACKAGES):
+        logger.setLevel(logging.INFO)
+        logger.handlers, logger.propagate = [notes, warnings], False
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, signal.default_int_handler)
+
+
+def _run(argv: Sequence[str] | None) -> None:
+    parser = Parser(prog="speechrt", description="Build speech models into verified engines, and serve them.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in _COMMANDS.items():
+        module.add_flags(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+    args = parser.parse_args(argv)
+    set_up_process(sys.stderr if getattr(args, "json", False) else sys.stdout)
+    _COMMANDS[args.command].run(args)

@@ -1,0 +1,23 @@
+"""Convert, build and verify engines, skipping what is current."""
+
+from __future__ import annotations
+
+import argparse
+
+from speechrt_app.commands.model_flags import add_backend_flags, add_model_flags, add_out_flag
+from speechrt_app.loading import converted
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add_model_flags(parser)
+    add_out_flag(parser)
+    add_backend_flags(parser)
+    parser.add_argument("--target", metavar="SM", help="build a TensorRT-RTX plan for another GPU, such as sm89")
+
+
+def run(args: argparse.Namespace) -> None:
+    from speechrt_build.builder import build
+    from speechrt_build.recipe import choose_recipes
+
+    recipe = choose_recipes(args.backend, args.precision, args.target)[0]
+    print(f"engines: {build(converted(args.model, args.rl, args.out), recipe)}")

@@ -1,0 +1,40 @@
+"""The flags that pick a model and how it runs."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from speechrt.deployment import Deployment
+from speechrt_app.loading import deploy
+
+
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--model",
+        default="cosyvoice3",
+        help="a checkpoint or built folder, a Hugging Face id, cosyvoice3 (the default), random:cosyvoice3 "
+        "or random:cosyvoice3-tiny",
+    )
+    parser.add_argument("--rl", action="store_true", help="take the checkpoint's llm.rl.pt in place of llm.pt")
+
+
+def add_out_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--out", type=Path, metavar="DIR", help="default: a folder in $SPEECHRT_HOME or ~/.cache/speechrt"
+    )
+
+
+def add_backend_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--backend", default="auto", choices=["auto", "torch", "onnx", "tensorrt"])
+    parser.add_argument("--precision", default="auto", choices=["auto", "fp32", "mixed", "int8"])
+
+
+def add_run_flags(parser: argparse.ArgumentParser) -> None:
+    add_model_flags(parser)
+    add_backend_flags(parser)
+    parser.add_argument("--cache-gib", type=float, metavar="GIB", help="the flow cache's budget (default: by memory)")
+
+
+def deployment_from(args: argparse.Namespace) -> Deployment:
+    return deploy(args.model, args.backend, args.precision, args.rl, None, args.cache_gib)

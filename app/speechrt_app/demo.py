@@ -1,0 +1,32 @@
+"""`make demo`: build, start Triton, stream a sentence to a WAV file, stop."""
+
+from __future__ import annotations
+
+import sys
+
+from speechrt_app.cli import set_up_process
+from speechrt_app.commands.model_flags import add_run_flags, deployment_from
+from speechrt_app.triton.addresses import Addresses
+from speechrt_app.triton.server import TritonServer
+from speechrt_client import stream_script
+from speechrt_client.command_line import Parser, exit_code
+
+_SENTENCE = "Hello! This sentence was streamed from Triton."
+
+
+def _run() -> None:
+    parser = Parser(prog="make demo")
+    add_run_flags(parser)
+    args, client_flags = parser.parse_known_args()
+    set_up_process(sys.stdout)
+    deployment, addresses = deployment_from(args), Addresses.unused()
+    with TritonServer(deployment, addresses):
+        stream_script.run([_SENTENCE, "--url", addresses.of("grpc"), "--seed", "0", "-o", "demo.wav", *client_flags])
+    if deployment.model.seeded:
+        print(
+            "The model has seeded random weights, so the file is noise, not speech. Try `make demo MODEL=cosyvoice3`."
+        )
+
+
+if __name__ == "__main__":
+    sys.exit(exit_code(_run))

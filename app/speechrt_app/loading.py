@@ -1,0 +1,76 @@
+"""From a model's name to verified engines: resolve, convert, build, verify."""
+
+from __future__ import annotations
+
+import logging
+import os
+from pathlib import Path
+
+from speechrt.deployment import Deployment
+from speechrt.engine import Engine
+from speechrt.errors import InputError, ModelError
+from speechrt.model_folder import ModelFolder
+from speechrt_convert.conversion import convert
+from speechrt_convert.sources import resolve
+
+log = logging.getLogger(__name__)
+
+PathName = str | os.PathLike[str]
+
+
+def load(
+    model: PathName = "cosyvoice3",
+    *,
+    backend: str = "auto",
+    precision: str = "auto",
+    rl: bool = False,
+    out: PathName | None = None,
+    cache_gib: float | None = None,
+) -> Engine:
+    """An engine for a checkpoint folder, a built folder, a Hugging Face id, an alias or a `random:` model.
+
+    Whatever has to be converted or built goes to `out`, by default a folder in `SPEECHRT_HOME`, and is reused.
+    `rl` takes the checkpoint's `llm.rl.pt`. `cache_gib` is the flow cache's budget.
+    """
+    return deploy(model, backend, precision, rl, out, cache_gib).engine()
+
+
+def deploy(
+    model: PathName, backend: str, precision: str, rl: bool, out: PathName | None, cache_gib: float | None
+) -> Deployment:
+    """The fastest path that passes verification."""
+    import torch
+
+    from speechrt_build.builder import build
+    from speechrt_build.recipe import choose_recipes
+
+    if cache_gib is not None and not 0 <= cache_gib < 2**20:
+        raise InputError(f"the cache budget is {cache_gib} GiB; use 0 or more")
+    resolve(model, rl)
+    *faster, last = choose_recipes(backend, precision)
+    folder = converted(model, rl, out)
+    for recipe in faster:
+        try:
+            engines = build(folder, recipe)
+            break
+        except ModelError as error:
+            log.warning("not using %s: %s", recipe.name, error)
+    else:
+        engines = build(folder, last)
+    torch.cuda.empty_cache()  # what verification used, which Triton's processes could not reach
+
+    deployment = Deployment.open(engines, None if cache_gib is None else int(cache_gib * 2**30))
+    manifest = deployment.manifest
+    log.info("using the %s backend in %s on %s", manifest.backend, manifest.precision, manifest.gpu or "the CPU")
+    return deployment
+
+
+def converted(model: PathName, rl: bool, out: PathName | None) -> ModelFolder:
+    source = resolve(model, rl)
+    if out is None:
+        home = Path(os.environ.get("SPEECHRT_HOME") or "~/.cache/speechrt").expanduser()
+        out = source.location if source.kind == "converted" else home / source.name
+    folder = convert(source, Path(out))
+    if folder.seeded:
+        log.warning("%s has seeded random weights: its output is not speech", model)
+    return folder

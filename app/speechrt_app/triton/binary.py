@@ -1,0 +1,44 @@
+"""Finding a `tritonserver`, and the environment in which its Python backend sees our packages."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import shutil
+import sys
+import sysconfig
+from pathlib import Path
+
+import numpy as np
+
+from speechrt.errors import ModelError
+
+
+def triton_command(run_folder: Path) -> tuple[list[str], dict[str, str]]:
+    """The `tritonserver` on PATH, or else the one in the nvidia-pytriton wheel; and its environment."""
+    # The backend picks its site-packages by the first Python on PATH, and ignores PYTHONPATH.
+    environment = _prepend(dict(os.environ), "PATH", str(Path(sys.executable).parent))
+    # Three processes share the cores, and threads that spin while they wait would hold them.
+    environment.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    if installed := shutil.which("tritonserver"):
+        return [installed], environment
+
+    package = importlib.util.find_spec("pytriton")
+    if package is None or package.origin is None:
+        raise ModelError("there is no tritonserver on PATH; run `pip install nvidia-pytriton`, which needs Linux")
+    if int(np.__version__.split(".")[0]) >= 2:
+        raise ModelError(f"nvidia-pytriton corrupts tensors with numpy {np.__version__}; run `pip install 'numpy<2'`")
+    root = Path(package.origin).parent / "tritonserver"
+    stub = root / "python_backend_stubs" / sysconfig.get_python_version() / "triton_python_backend_stub"
+    # The wheel keeps its stubs apart from its backend. Links join them, and keep their relative library paths working.
+    backend = run_folder / "backends" / "python"
+    backend.mkdir(parents=True)
+    for file in (stub, *(root / "backends" / "python").glob("*.*")):
+        (backend / file.name).symlink_to(file)
+    # Without this the stub would load the system's libpython.
+    environment = _prepend(environment, "LD_LIBRARY_PATH", sysconfig.get_config_var("LIBDIR"))
+    return [str(root / "bin" / "tritonserver"), f"--backend-directory={backend.parent}"], environment
+
+
+def _prepend(environment: dict[str, str], name: str, folder: str) -> dict[str, str]:
+    return environment | {name: os.pathsep.join(filter(None, (folder, environment.get(name))))}
