@@ -12,8 +12,6 @@ from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 
-from filelock import FileLock
-
 from speechrt.deployment import FAMILY_PACKAGES, family_module
 from speechrt.errors import ModelError
 from speechrt.model_folder import CONFIG_FILE, VOICES_FOLDER, ModelFolder
@@ -47,6 +45,8 @@ def convert(source: Source, out: Path) -> ModelFolder:
 @contextmanager
 def scratch_folder(out: Path) -> Iterator[Path]:
     """Exclusive use of `out`, and an empty folder inside it that is removed afterwards."""
+    from filelock import FileLock
+
     scratch = out / _SCRATCH_FOLDER
     try:
         out.mkdir(parents=True, exist_ok=True)

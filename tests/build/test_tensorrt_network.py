@@ -1,0 +1,71 @@
+"""The real TensorRT-RTX network, evaluated layer by layer on the CPU."""
+
+import pytest
+import torch
+
+from speechrt.cosyvoice.parts import Parts
+from speechrt_build.cosyvoice.engines import estimator_network
+from speechrt_build.cosyvoice.probes import check_flow
+from speechrt_build.tensorrt_evaluator import NetworkEvaluator
+from speechrt_build.tensorrt_network import TensorRTNetwork
+from tests.reference_flow import call_estimator, reference_voice
+from tests.support import CPU, assert_close, flow_stage, mel_of, relative_error, run_flow
+
+trt = pytest.importorskip("tensorrt_rtx")
+
+
+def evaluated(model, precision):
+    evaluator = NetworkEvaluator(estimator_network(model, "tensorrt_rtx", precision))
+    return Parts(model, CPU, precision, lambda network: evaluator)
+
+
+def assert_meets(precision, actual, expected, tolerance):
+    if precision == "fp32":
+        assert_close(actual, expected, tolerance)
+    else:
+        # The lower bound shows that FP16 rounding is really evaluated.
+        assert 1e-5 < relative_error(actual, expected) < 2e-3
+
+
+@pytest.mark.parametrize("precision", ["fp32", "mixed"])
+@pytest.mark.parametrize(("chunked", "name"), [(False, "out_full"), (True, "out_streaming")])
+def test_estimator_vectors(reference_model, vectors, precision, chunked, name):
+    velocity = call_estimator(evaluated(reference_model, precision), vectors, chunked)
+    assert_meets(precision, velocity, vectors[f"estimator.{name}"], 1e-4)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "mixed"])
+@pytest.mark.parametrize(("stream", "name"), [(False, "offline"), (True, "chunk_masked")])
+def test_ten_steps_on_the_cache(reference_model, vectors, precision, stream, name):
+    stage = flow_stage(evaluated(reference_model, precision))
+    mel = mel_of(run_flow(stage, "a", reference_voice(vectors), vectors["flow.tokens"][0], stream=stream))
+    assert_meets(precision, mel.T, vectors[f"flow.{name}.mel"][0], 2e-4)
+
+
+def test_other_sizes_in_a_ragged_batch(odd_model):
+    assert max(check.error for check in check_flow(evaluated(odd_model, "fp32"), Parts(odd_model, CPU))) < 1e-5
+
+
+def test_mixed_has_fp16_projections_and_fp32_scores_softmax_and_norms(seeded_model):
+    definition = estimator_network(seeded_model, "tensorrt_rtx", "mixed")
+    layers = [definition.network.get_layer(index) for index in range(definition.network.num_layers)]
+    types = {
+        kind: [layer.get_output(0).dtype for layer in layers if layer.type.name == kind]
+        for kind in ("MATRIX_MULTIPLY", "SOFTMAX", "NORMALIZATION")
+    }
+    half, full = trt.float16, trt.float32
+    # q, k, v, Q·K, weights·V, out, up, down
+    assert types["MATRIX_MULTIPLY"] == [full, *[half, half, half, full, half, half, half, half] * 2, full]
+    assert (types["SOFTMAX"], types["NORMALIZATION"]) == ([full] * 2, [full] * 5)
+
+
+def test_the_evaluator_overflows_as_fp16_does_and_checks_its_inputs():
+    ops = TensorRTNetwork("tensorrt_rtx")
+    x = ops.input("x", torch.float32, ("rows", 1))
+    half = ops.cast(x, torch.float16)
+    ops.output("y", ops.cast(ops.mul(half, half), torch.float32))
+    evaluator, y = NetworkEvaluator(ops), torch.empty(2, 1)
+    evaluator.run({"x": torch.tensor([[3.0], [300.0]])}, {"y": y})
+    assert y.tolist() == [[9], [torch.inf]]
+    with pytest.raises(ValueError, match="declared"):
+        evaluator.run({"x": torch.ones(2, 2)}, {"y": y})

@@ -1,0 +1,33 @@
+import subprocess
+import sys
+from types import SimpleNamespace
+from unittest.mock import MagicMock
+
+import numpy as np
+import pytest
+
+from speechrt import Speech, SynthesisError
+from speechrt_app.triton.addresses import Addresses
+from speechrt_client import GrpcClient, HttpClient, stream_script
+
+
+def test_the_client_imports_no_torch():
+    code = "import sys, speechrt_client.stream_script, speechrt.audio.decode; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize("kind", [GrpcClient, HttpClient])
+def test_an_absent_server_is_one_clear_error(kind):
+    with pytest.raises(SynthesisError, match=r"no \w+ server answers at 127\.0\.0\.1"):
+        kind(Addresses.unused().of("grpc")).synthesize("Hello.")
+
+
+def test_each_chunk_is_played_as_it_comes(monkeypatch):
+    """Against a stand-in for sounddevice."""
+    speaker = MagicMock()
+    monkeypatch.setitem(sys.modules, "sounddevice", SimpleNamespace(OutputStream=lambda *_, **__: speaker))
+    chunks = stream_script._played(Speech(np.zeros(size, np.float32), 24_000) for size in (3, 4))
+    next(chunks)
+    assert [len(call.args[0]) for call in speaker.write.call_args_list] == [3]
+    list(chunks)
+    assert [call[0] for call in speaker.method_calls] == ["start", "write", "write", "stop", "close"]

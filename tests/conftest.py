@@ -1,0 +1,102 @@
+import json
+import logging
+import os
+import shutil
+import signal
+
+import pytest
+from safetensors.torch import load_file
+
+from speechrt.cosyvoice.parts import Parts
+from speechrt_app import cli, load
+from speechrt_app.loading import converted, deploy
+from speechrt_convert.cosyvoice.seeded import TINY, write_checkpoint
+from tests.support import CPU, ODD, REFERENCE, SEEDED
+
+
+@pytest.fixture(scope="session", autouse=True)
+def home(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        folder = tmp_path_factory.mktemp("home")
+        patch.setenv("SPEECHRT_HOME", str(folder))
+        yield folder
+
+
+@pytest.fixture(scope="session")
+def reference():
+    if not REFERENCE.is_dir():
+        stop = pytest.fail if os.environ.get("SPEECHRT_REQUIRE_REFERENCE") else pytest.skip
+        stop("upstream's reference data is not in ../shared/reference")
+    return REFERENCE
+
+
+@pytest.fixture(scope="session")
+def vectors(reference):
+    return load_file(reference / "vectors.safetensors")
+
+
+@pytest.fixture(scope="session")
+def text_cases(reference):
+    return json.loads((reference / "text.json").read_bytes())
+
+
+@pytest.fixture(scope="session")
+def reference_model(reference):
+    return converted(reference / "tiny", False, None)
+
+
+@pytest.fixture(scope="session", params=["torch", "onnx"])
+def reference_deployment(request, reference):
+    return deploy(reference / "tiny", request.param, "fp32", False, None, 0.5)
+
+
+@pytest.fixture(scope="session")
+def seeded_model():
+    return converted(SEEDED, False, None)
+
+
+@pytest.fixture(scope="session")
+def parts(seeded_model):
+    return Parts(seeded_model, CPU)
+
+
+@pytest.fixture(scope="session")
+def engine():
+    with load(SEEDED, backend="torch") as loaded:
+        yield loaded
+
+
+@pytest.fixture(scope="session")
+def odd_model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("odd")
+    write_checkpoint(folder, ODD)
+    return converted(folder, False, None)
+
+
+@pytest.fixture(scope="session")
+def pristine_checkpoint(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("checkpoint")
+    write_checkpoint(folder, TINY)
+    return folder
+
+
+@pytest.fixture
+def checkpoint(pristine_checkpoint, tmp_path):
+    """A checkpoint folder in the published layout, free to be damaged."""
+    return shutil.copytree(pristine_checkpoint, tmp_path / "checkpoint")
+
+
+@pytest.fixture
+def speechrt(capsys, monkeypatch, tmp_path):
+    """Runs the command in this process, from an empty folder. Gives the exit code, stdout and stderr."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    for logger in map(logging.getLogger, cli._PACKAGES):
+        monkeypatch.setattr(logger, "handlers", [])
+        monkeypatch.setattr(logger, "propagate", True)
+
+    def run(*args):
+        capsys.readouterr()
+        return cli.main([str(arg) for arg in args]), *capsys.readouterr()
+
+    return run

@@ -1,0 +1,27 @@
+"""The reference's flow inputs, in the form that our networks take."""
+
+import torch
+
+from speechrt.cosyvoice.dit import EstimatorInputs
+from speechrt.cosyvoice.flow_cache import PagedHistory
+from speechrt.request import Conditioning
+
+
+def reference_voice(vectors):
+    tokens, mel, speaker = (vectors[f"prompt.{name}"][0] for name in ("tokens", "mel", "speaker"))
+    return Conditioning("reference", tokens.long().numpy(), mel.numpy(), speaker.numpy())
+
+
+def call_estimator(parts, vectors, chunked):
+    """The recorded `estimator.*` call: [2, 80, 130]."""
+    solver, timing = parts.flow_solver(0), parts.timing()
+    x, cond, mu = (vectors[f"estimator.{name}"].mT for name in ("x", "cond", "mu"))
+    frames = torch.arange(x.shape[1])
+    history = PagedHistory(solver.cache, [[]], [[]], len(frames))
+    visible = frames // 50 <= frames[:, None] // 50 if chunked else torch.ones(len(frames), len(frames), dtype=bool)
+    mask = torch.nn.functional.pad(visible & vectors["estimator.mask"].bool(), (history.past_frames, 0))
+    angles = (frames[:, None] * timing.frequencies).expand(2, -1, -1)
+    context = torch.cat([cond, mu, vectors["estimator.spks"][:, None].expand_as(mu)], 2)
+    tails = torch.zeros(2, 30, 2 * parts.config.flow.dim)
+    inputs = x, context, timing(vectors["estimator.t"][:1])[0], angles.cos(), angles.sin(), mask, tails
+    return solver.estimator(EstimatorInputs(*(t.to(parts.device) for t in inputs)), history)[0].mT.cpu()

@@ -1,0 +1,47 @@
+import random
+
+import pytest
+import torch
+
+from speechrt.cosyvoice.vocoder import Vocoder
+from tests.support import assert_close
+
+
+def mel(frames, seed):
+    return torch.randn(frames, 80, generator=torch.Generator().manual_seed(seed)) - 3
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_any_chunking_in_a_ragged_batch_equals_the_whole(parts, seed):
+    vocoder, choose = parts.vocoder(), random.Random(seed)
+    mels = [mel(frames, seed) for frames in (1, 4, 9, 37, 61)]
+    states, fed, pieces = [vocoder.new_state() for _ in mels], [0] * len(mels), [[] for _ in mels]
+    running = list(range(len(mels)))
+    while running:
+        sizes = [choose.choice([0, 1, 3, 8, 30]) for _ in running]
+        chunks = [mels[row][fed[row] : fed[row] + size] for row, size in zip(running, sizes, strict=True)]
+        ends = [fed[row] + size > len(mels[row]) for row, size in zip(running, sizes, strict=True)]
+        for row, chunk, wave in zip(
+            running, chunks, vocoder.feed([states[r] for r in running], chunks, ends), strict=True
+        ):
+            fed[row] += len(chunk)
+            pieces[row].append(wave)
+        running = [row for row, end in zip(running, ends, strict=True) if not end]
+    for whole, row in zip(mels, pieces, strict=True):
+        (expected,) = vocoder.feed([vocoder.new_state()], [whole], [True])
+        assert len(expected) == 480 * len(whole)
+        assert_close(torch.cat(row), expected, 2e-5)
+
+
+def test_a_late_chunk_is_the_same_work_as_an_early_one(parts):
+    vocoder, sizes = parts.vocoder(), []
+
+    def spy(*inputs):
+        sizes.append([tensor.shape for tensor in inputs])
+        return vocoder.hift(*inputs)
+
+    watched = Vocoder(vocoder.excitation, spy)
+    state = watched.new_state()
+    for seed in range(6):
+        watched.feed([state], [mel(20, seed)], [False])
+    assert sizes[1:] == [sizes[1]] * 5

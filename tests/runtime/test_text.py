@@ -1,0 +1,52 @@
+import random
+import re
+
+import pytest
+
+from speechrt.text.normalize import normalize
+from speechrt.text.split import split_segments, take_sentences
+
+TAGS = re.compile(r"(\[AA1\]|\[breath\]|</?strong>)")
+
+
+@pytest.mark.parametrize(
+    ("written", "spoken"),
+    [
+        ("I have 3.5 dogs", "I have three point five dogs"),
+        ('He said "stop" 2 times', 'He said "stop" two times'),
+        ("Say [AA1] <strong>5</strong> times", "Say [AA1] <strong>five</strong> times"),
+        ("Two\r\nlines,\tand\u00a0a space", "Two lines, and a space"),
+        ("2026年，\n很好，", "二零二六年，很好。"),
+        ("报道[AA1]予", "报道[AA1]予"),
+    ],
+)
+def test_normalize(written, spoken):
+    assert normalize(written, TAGS) == spoken
+
+
+def test_text_that_wetext_rejects_is_kept():
+    assert normalize("say [AB1] 5 <b>x</b>", TAGS).replace(" ", "").startswith("say[ABone]five")
+
+
+def test_any_run_of_digits_is_spelled():
+    assert normalize("9" * 40 + " ٣", TAGS, lambda text, _: text) == "nine " * 40 + "three"
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_splitting_loses_nothing_and_bounds_every_segment(seed):
+    choose = random.Random(seed)
+    words = choose.choice(
+        [["word ", "no, ", "end. ", '"quoted." ', "wait... ", "x" * 150], ["字", "好，", "。", "“对。”"], ["字"]]
+    )
+    text = "".join(choose.choices(words, k=300)) + "end."
+    segments = split_segments(text, len)
+    assert re.sub(r"\W", "", "".join(segments)) == re.sub(r"\W", "", text)
+    assert max(map(len, segments)) <= 180
+
+
+@pytest.mark.parametrize(
+    ("text", "rest"),
+    [("It costs $3.", "It costs $3."), ("One. Two! Thr", " Thr"), ("你好。再", "再"), ('"Go." He', " He")],
+)
+def test_only_complete_sentences_are_taken(text, rest):
+    assert take_sentences(text) == (text.removesuffix(rest), rest)

@@ -1,0 +1,71 @@
+"""A checkpoint of the published size, from conversion to Triton, within 12 GB."""
+
+import json
+import re
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from speechrt import Speech, Voice
+from speechrt_client import GrpcClient
+from tests.serving import descendants, gauges, serve_command
+
+pytestmark = pytest.mark.slow
+
+LIMIT_BYTES = 12e9
+PROGRAM = [sys.executable, "-m", "speechrt_app"]
+
+
+class PeakMemory(threading.Thread):
+    """Of all this process's descendants together, mapped weights included; shared pages count once."""
+
+    def __init__(self):
+        super().__init__(daemon=True)
+        self.peak, self.stopped = 0, threading.Event()
+        self.start()
+
+    def run(self):
+        while not self.stopped.wait(0.25):
+            try:
+                reports = [Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in descendants("self")]
+            except OSError:  # a process ended meanwhile
+                continue
+            self.peak = max(
+                self.peak, sum(1024 * int(kb) for text in reports for kb in re.findall(r"\nPss: +(\d+)", text))
+            )
+
+    def check(self, phase):
+        print(f"{phase}: peak {self.peak / 1e9:.1f} GB")
+        assert 1e9 < self.peak < LIMIT_BYTES
+        self.peak = 0
+
+
+def test_it_converts_builds_and_streams_through_triton(reference, tmp_path):
+    checkpoint, out, memory = tmp_path / "checkpoint", tmp_path / "built", PeakMemory()
+    write = "import sys, pathlib, speechrt_convert.cosyvoice.seeded as s\n"
+    write += "s.write_checkpoint(pathlib.Path(sys.argv[1]), s.Sizes())"
+    subprocess.run([sys.executable, "-c", write, checkpoint], check=True)
+    for file, keys in json.loads((reference / "manifest.json").read_bytes()).items():
+        tensors = torch.load(checkpoint / file, map_location="meta")
+        assert {name: [list(t.shape), str(t.dtype).removeprefix("torch.")] for name, t in tensors.items()} == keys
+
+    for flags in (["--backend", "torch"], ["--backend", "onnx"], ["--backend", "tensorrt", "--target", "sm89"]):
+        subprocess.run([*PROGRAM, "build", "--model", checkpoint, "--out", out, *flags], check=True)
+        memory.check(" ".join(["build", *flags]))
+    assert (out / "tensorrt-mixed-sm89/estimator.plan").stat().st_size > 350e6
+
+    with serve_command(PROGRAM, "--model", str(out)) as (addresses, _):
+        voice = Voice.from_file(reference / "prompt.wav", "The morning train left the station before the rain began.")
+        chunks = list(
+            GrpcClient(addresses.of("grpc")).stream("A small river runs behind the house.", voice=voice, seed=0)
+        )
+        assert gauges(addresses)["flow", "prompt_blocks"] == 3
+    memory.check("serve")
+    memory.stopped.set()
+    samples = Speech.join(chunks).samples
+    assert len(chunks) > 2 and np.isfinite(samples).all() and samples.std() > 1e-3

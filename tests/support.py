@@ -1,0 +1,89 @@
+"""Helpers that tests of several packages share."""
+
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from speechrt.cosyvoice.flow_stage import FlowStage
+from speechrt.messages import Begin, Done, Mel, Tokens
+from speechrt.request import Conditioning
+from speechrt_convert.cosyvoice.seeded import TINY
+
+ROOT = Path(__file__).parent.parent
+REFERENCE = ROOT.parent / "shared" / "reference" / "cosyvoice3"
+SEEDED = "random:cosyvoice3-tiny"
+CPU = torch.device("cpu")
+MODES = ["zero_shot", "cross_lingual", "instruct"]
+
+# No size is that of the reference or the published model, and heads * head_dim is not the estimator's width.
+ODD = replace(
+    TINY,
+    speech_tokens=2500,
+    llm_hidden=72,
+    llm_layers=3,
+    llm_heads=6,
+    llm_kv_heads=3,
+    llm_intermediate=100,
+    lookahead_channels=24,
+    dit_dim=48,
+    dit_depth=4,
+    dit_heads=3,
+    dit_head_dim=12,
+    block_tokens=10,
+    hift_channels=48,
+    f0_channels=20,
+)
+
+
+def assert_close(actual, expected, tolerance):
+    """The largest absolute difference, which is how the reference states its tolerances."""
+    torch.testing.assert_close(torch.as_tensor(actual), torch.as_tensor(expected), atol=tolerance, rtol=0)
+
+
+def relative_error(actual, expected):
+    return float((actual - expected).norm() / expected.norm())
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+
+
+def made_up_voice(config, count, seed=0):
+    random = np.random.default_rng(seed)
+    mel = random.normal(-4, 1, (count * config.frames_per_token, config.mel_bins)).astype(np.float32)
+    speaker = random.normal(size=config.speaker_dim).astype(np.float32)
+    return Conditioning(f"{count} {seed}", random.integers(config.vocab, size=count), mel, speaker)
+
+
+def flow_stage(parts, cache_bytes=1 << 28):
+    return FlowStage(parts.flow_encoder(), parts.flow_solver(cache_bytes))
+
+
+def drive(stage, messages):
+    """Give a stage messages, and run it until it has nothing to do."""
+    out = stage.receive(messages)
+    while stage.has_work():
+        out += stage.step()
+    return out
+
+
+def flow_messages(name, voice, tokens, stream=True, piece=25):
+    tokens = np.asarray(tokens, np.int64)
+    pieces = [Tokens(name, tokens[start : start + piece], False) for start in range(0, len(tokens), piece)]
+    return [Begin(name, voice, stream), *pieces, Tokens(name, tokens[:0], True), Done(name)]
+
+
+def run_flow(stage, name, voice, tokens, **how):
+    """Each message is worked off before the next comes, as when the LLM is the slower stage."""
+    return [out for message in flow_messages(name, voice, tokens, **how) for out in drive(stage, [message])]
+
+
+def mel_of(messages, name=None):
+    chunks = [m.mel for m in messages if isinstance(m, Mel) and name in (None, m.request_id)]
+    return torch.from_numpy(np.concatenate(chunks))
