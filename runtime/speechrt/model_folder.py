@@ -81,18 +81,22 @@ class ModelFolder:
         except (OSError, SafetensorError) as error:
             raise ModelError(f"cannot read {self.path / file} ({first_line(error)}); convert the model again") from None
 
-    def network(self, make: Callable[[], Network], file: str, prefix: str, on: device | str) -> Network:
-        """A network with exactly the tensors under `prefix`."""
+    def network(self, make: Callable[[], Network], file: str, prefix: str, on: device | None) -> Network:
+        """A network with exactly the tensors under `prefix`. With no device they stay mapped from the file."""
         import torch
 
         with torch.device("meta"):
             network = make()
+        tensors = self.tensors(file, prefix + ".")
+        if on is not None:
+            # A copy on the CPU too: the file's tensors are not aligned, which slows matrix products.
+            tensors = {name: tensor.to(on, copy=True) for name, tensor in tensors.items()}
         try:
-            network.load_state_dict(self.tensors(file, prefix + "."), assign=True)
+            network.load_state_dict(tensors, assign=True)
         except RuntimeError as error:
             detail = " ".join(str(error).split())[:300]
             raise ModelError(f"{self.path / file} does not fit {CONFIG_FILE} ({detail}); convert again") from None
-        return network.requires_grad_(False).eval().to(on)
+        return network.requires_grad_(False).eval().to(on or "cpu")
 
     def voice_names(self) -> list[str]:
         return sorted(clip.stem for clip in (self.path / VOICES_FOLDER).glob("*.wav"))

@@ -49,10 +49,10 @@ class Parts:
         return self.model.network(lambda: Hift(self.config.vocoder), VOCODER_FILE, "hift", self.device)
 
     def embeddings(self) -> Embeddings:
-        return self.model.network(lambda: Embeddings(self.config.llm), LLM_FILE, "embeddings", "cpu")
+        return self.model.network(lambda: Embeddings(self.config.llm), LLM_FILE, "embeddings", None)
 
     def timing(self) -> Timing:
-        return self.model.network(lambda: Timing(self.config.flow), FLOW_FILE, "timing", "cpu")
+        return self.model.network(lambda: Timing(self.config.flow), FLOW_FILE, "timing", None)
 
     def flow_encoder(self) -> FlowEncoder:
         return self.model.network(lambda: FlowEncoder(self.config.flow), FLOW_FILE, "encoder", self.device)
