@@ -52,6 +52,8 @@ class TensorRTNetwork:
         trt, config = self.trt, self._builder.create_builder_config()
         # TF32 would round the operands of the products that the network keeps in FP32.
         config.clear_flag(trt.BuilderFlag.TF32)
+        # Without this, scratch memory is that of a profile's largest shapes, whatever the real ones are.
+        config.set_preview_feature(trt.PreviewFeature.RUNTIME_ACTIVATION_RESIZE_10_10, True)
         if target is not None:
             config.num_compute_capabilities = 1
             config.set_compute_capability(getattr(trt.ComputeCapability, target.upper()), 0)
