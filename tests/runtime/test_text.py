@@ -4,7 +4,7 @@ import re
 import pytest
 
 from speechrt.text.normalize import normalize
-from speechrt.text.split import split_segments, take_sentences
+from speechrt.text.split import paragraphs, split_segments, take_sentences
 
 TAGS = re.compile(r"(\[AA1\]|\[breath\]|</?strong>)")
 
@@ -50,3 +50,10 @@ def test_splitting_loses_nothing_and_bounds_every_segment(seed):
 )
 def test_only_complete_sentences_are_taken(text, rest):
     assert take_sentences(text) == (text.removesuffix(rest), rest)
+
+
+@pytest.mark.parametrize(("unit", "ending"), [("It is 3.5 now.\n", "now."), ("word ", "word"), ("字", "字")])
+def test_a_book_without_blank_lines_comes_in_bounded_pieces(unit, ending):
+    pieces = paragraphs(unit * 3000)
+    assert "".join(pieces) == unit * 3000
+    assert all(len(piece) <= 2000 and piece.strip().endswith(ending) for piece in pieces)

@@ -14,6 +14,8 @@ _MIN_LENGTH = 60
 _MIN_LAST_LENGTH = 20
 _MAX_SENTENCE_LENGTH = 100
 
+_MAX_PARAGRAPH_CHARACTERS = 2000
+
 _STOPS = ".?!;:"
 _CHINESE_STOPS = "。？！；：、.?!;"
 # Where an overlong sentence is cut, best first: clauses, words, anywhere outside a tag.
@@ -21,7 +23,15 @@ _WEAKER_CUTS = (r"(?<=[,，。？！؟।])", r"(?=\s)", r"(?![^\[<]{0,16}[\]>])
 
 
 def paragraphs(text: str) -> list[str]:
-    return [paragraph for paragraph in re.split(r"\n\s*\n", text) if paragraph.strip()]
+    """Pieces that are quick to normalise: a book with no blank lines is cut between sentences."""
+    pieces = []
+    for rest in re.split(r"\n\s*\n", text):
+        while len(rest) > _MAX_PARAGRAPH_CHARACTERS:
+            head = rest[:_MAX_PARAGRAPH_CHARACTERS]
+            pieces.append(take_sentences(head)[0] or head.rpartition(" ")[0] or head)
+            rest = rest[len(pieces[-1]) :]
+        pieces.append(rest)
+    return [piece for piece in pieces if piece.strip()]
 
 
 def take_sentences(text: str) -> tuple[str, str]:
