@@ -40,7 +40,9 @@ ODD = replace(
 
 def assert_close(actual, expected, tolerance):
     """The largest absolute difference, which is how the reference states its tolerances."""
-    torch.testing.assert_close(torch.as_tensor(actual), torch.as_tensor(expected), atol=tolerance, rtol=0)
+    torch.testing.assert_close(
+        *(torch.tensor(x) if isinstance(x, np.ndarray) else x for x in (actual, expected)), atol=tolerance, rtol=0
+    )
 
 
 def relative_error(actual, expected):

@@ -48,7 +48,7 @@ class Voice:
             raise InputError("reference audio holds NaN or infinite samples; export the clip again")
         object.__setattr__(self, "samples", samples.astype(np.float32))
         object.__setattr__(self, "sample_rate", int(self.sample_rate))
-        object.__setattr__(self, "transcript", _clean("the transcript", self.transcript))
+        object.__setattr__(self, "transcript", clean_text("the transcript", self.transcript))
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], transcript: str | None = None) -> Voice:
@@ -109,10 +109,10 @@ class Request:
     exact_tokens: int | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        text = _clean("the text", self.text)
+        text = clean_text("the text", self.text)
         if not self.live and not is_speakable(text or ""):
             raise InputError(NOTHING_TO_SAY if text else "the text is empty; give something to say")
-        object.__setattr__(self, "instruct", _clean("the instruction", self.instruct))
+        object.__setattr__(self, "instruct", clean_text("the instruction", self.instruct))
         if not 0.25 <= self.speed <= 4:
             raise InputError(f"speed is {self.speed}; use 0.25 to 4")
         if self.stream and self.speed != 1:
@@ -123,8 +123,8 @@ class Request:
             raise InputError(f"seed is {self.seed}; use 0 to 2**63 - 1")
 
 
-def _clean(what: str, text: str | None) -> str | None:
-    """Stripped text, or None if there is none."""
+def clean_text(what: str, text: str | None) -> str | None:
+    """Stripped text, or None if there is none. Raises if no tokenizer could take it."""
     try:
         (text or "").encode()
     except UnicodeEncodeError as error:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 from speechrt.errors import InputError
 from speechrt.messages import AppendText, Audio, Cancel, Control, Credit, Done, EndText, Failed, Message
+from speechrt.request import clean_text
 from speechrt.speech import Speech
 
 
@@ -61,6 +62,7 @@ class Stream:
         """Add text to a live stream. Each sentence is spoken once it is complete."""
         if not self._takes_text:
             raise InputError("this stream takes no more text; open it with live=True, and append before end()")
+        clean_text("the text", text)
         self._send(AppendText(self._id, text))
 
     def end(self) -> None:

@@ -88,7 +88,9 @@ class TensorRTRunner:
         for name, tensor in {**inputs, **outputs}.items():
             _check(context.set_tensor_address(name, tensor.data_ptr()), f"bind {name}")
         # The first gives 0 when TensorRT cannot tell.
-        size = context.update_device_memory_size_for_shapes() or self._engine.get_device_memory_size_for_profile_v2(profile)
+        size = context.update_device_memory_size_for_shapes() or self._engine.get_device_memory_size_for_profile_v2(
+            profile
+        )
         scratch = torch.empty(max(size, 256), dtype=torch.uint8, device=self._device)
         context.set_device_memory(scratch.data_ptr(), len(scratch))
 

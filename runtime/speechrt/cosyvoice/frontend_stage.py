@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import logging
 import secrets
 from collections import deque
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -20,6 +21,8 @@ from speechrt.request import NOTHING_TO_SAY, Conditioning, Request, Voice
 from speechrt.stage import Stage
 from speechrt.text.normalize import normalize
 from speechrt.text.split import is_speakable, paragraphs, split_segments, take_sentences
+
+log = logging.getLogger(__name__)
 
 # Speech tokens per text token.
 _MIN_RATIO, _MAX_RATIO = 2, 20
@@ -104,7 +107,14 @@ class FrontendStage(Stage[_Request]):
         if isinstance(voice, Voice):
             return self._encoder.encode(voice), voice.transcript
         # A voice that comes ready-made is the benchmark's, which measures zero-shot mode.
-        return (voice, request.text) if voice else (self._encoder.no_voice(), None)
+        return (voice, request.text) if voice else (self._no_voice, None)
+
+    @cached_property
+    def _no_voice(self) -> Conditioning:
+        log.warning("no voice was given and the model has none, so it speaks unprompted; give a reference clip")
+        flow = self._config.flow
+        mel, speaker = np.zeros((0, flow.mel_bins), np.float32), np.zeros(flow.speaker_dim, np.float32)
+        return Conditioning("no voice", np.zeros(0, np.int64), mel, speaker)
 
     def _add_text(self, state: _Request, text: str, ends: bool) -> None:
         text = state.unfinished + text

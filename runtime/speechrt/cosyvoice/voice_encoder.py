@@ -30,11 +30,6 @@ class VoiceEncoder:
         self._cache: OrderedDict[str, Conditioning] = OrderedDict()
         self.cached_bytes = 0
 
-    def no_voice(self) -> Conditioning:
-        flow = self._config.flow
-        mel, speaker = np.zeros((0, flow.mel_bins), np.float32), np.zeros(flow.speaker_dim, np.float32)
-        return Conditioning("no voice", np.zeros(0, np.int64), mel, speaker)
-
     def encode(self, voice: Voice) -> Conditioning:
         key = voice.digest
         if key not in self._cache:
