@@ -1,5 +1,6 @@
 # MODEL reaches the commands through the environment, so any path works. ARGS holds further flags.
-PYTHON ?= python3
+SUITS := -c 'import sys; sys.exit(not (3, 10) <= sys.version_info < (3, 13))' 2>/dev/null
+PYTHON ?= $(shell for p in python3 python3.12 python3.11 python3.10; do $$p $(SUITS) && echo $$p && break; done)
 BIN := .venv/bin
 export SPEECHRT_HOME ?= $(CURDIR)/engines
 override MODEL := $(value MODEL)
@@ -11,13 +12,14 @@ setup: .venv/.installed
 
 # PyPI's torch for Linux is a CUDA build. The two ONNX Runtimes share files, so one has to go before the other comes.
 .venv/.installed: pyproject.toml
-	@$(PYTHON) -c 'import sys; sys.exit(None if (3, 10) <= sys.version_info < (3, 13) else "error: speechrt needs Python 3.10 to 3.12; run make with PYTHON=python3.12")'
+	@$(or $(PYTHON),false) $(SUITS) || { echo "error: speechrt needs Python 3.10 to 3.12; install one, or set PYTHON=" >&2; exit 2; }
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet torch==2.13.0 -e '.[dev,play,tensorrt-rtx]'
 	@if nvidia-smi -L >/dev/null 2>&1; then \
 		set -ex; \
 		$(BIN)/pip uninstall --quiet --yes onnxruntime onnxruntime-gpu; \
-		$(BIN)/pip install --quiet onnxruntime-gpu 'tensorrt>=10.14' 'numpy<2'; \
+		$(BIN)/pip install --quiet onnxruntime-gpu 'numpy<2'; \
+		$(BIN)/pip install --quiet 'tensorrt>=10.14' || echo "warning: TensorRT did not install, so TensorRT-RTX will be used"; \
 	fi
 	@touch $@
 

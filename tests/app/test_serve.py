@@ -11,7 +11,7 @@ from speechrt_app.triton.addresses import Addresses
 from speechrt_app.triton.binary import triton_command
 from speechrt_app.triton.server import TritonServer
 from tests.serving import descendants, http, serve_command
-from tests.support import SEEDED
+from tests.support import SEEDED, eventually
 
 
 def listening_hosts(port):
@@ -43,6 +43,14 @@ def test_offline_onnx_on_loopback_and_a_clean_stop(odd_model):
     assert process.returncode == 0
     assert len(started) > 5 and not any(map(is_running, started))
     assert regions and not any(map(os.path.exists, regions))
+
+
+def test_triton_stops_when_its_launcher_is_killed(tmp_path):
+    place = os.environ | {"TMPDIR": str(tmp_path)}
+    with serve_command([sys.executable, "-m", "speechrt_app"], "--model", SEEDED, env=place) as (_, process):
+        started = descendants(process.pid)
+        process.kill()
+        eventually(lambda: not any(map(is_running, started)))
 
 
 def test_a_tritonserver_on_path_is_preferred_and_its_failure_is_quoted(tmp_path, monkeypatch):

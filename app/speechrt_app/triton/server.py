@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import http.client
 import logging
 import os
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 
 _START_SECONDS = 900
 _EXIT_SECONDS = 5
+_PR_SET_PDEATHSIG = 1
 # What Triton says on every machine without a GPU.
 _HARMLESS = re.compile(
     r"CudaDriverHelper|CUDA driver|unable to create stream|NVML|DCGM|pinned (system )?memory|CUDA memory pool"
@@ -74,6 +76,7 @@ class TritonServer:
             "--log-info=false",
         ]
         log.info("starting Triton")
+        prctl = ctypes.CDLL(None).prctl
         self._process = subprocess.Popen(
             command,
             env=environment | settings.to_environment(self._deployment),
@@ -82,6 +85,8 @@ class TritonServer:
             stderr=subprocess.STDOUT,
             errors="replace",
             start_new_session=True,
+            # If this thread dies with no chance to clean up, Triton is still told to stop.
+            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM)),
         )
         self._reader = threading.Thread(target=self._read_output, name="speechrt-triton-output", daemon=True)
         self._reader.start()
