@@ -71,11 +71,11 @@ class _Estimator(Generic[Node]):
         queries, keys, values = (self.linear(f"blocks.{layer}.{name}", x, self.low) for name in "qkv")
         queries = ops.mul(self.rotate_first_head(queries), self.scalar(config.head_dim**-0.5, 3))
         # New keys are used as the cache will hold them, so a cached frame and a recomputed one agree.
-        fresh = ops.cast(self.rotate_first_head(keys), self.low), values
+        fresh = self.heads(ops.cast(self.rotate_first_head(keys), self.low)), self.heads(values)
         joined = []
         for past_name, new_name, new in zip(cache_names("past", layer), cache_names("new", layer), fresh, strict=True):
-            past = ops.input(past_name, self.low, ("rows", "past", config.inner_dim))
-            joined.append(self.heads(ops.concat([past, new], 1)))
+            past = ops.input(past_name, self.low, ("rows", config.heads, "past", config.head_dim))
+            joined.append(ops.concat([past, new], 2))
             ops.output(new_name, new)
 
         scores = ops.matmul(self.heads(queries), ops.cast(joined[0], FP32), transpose_b=True)

@@ -39,8 +39,8 @@ def _export_llm(parts: Parts, path: Path) -> None:
 def _export_estimator(parts: Parts, path: Path) -> None:
     config = parts.config.flow
 
-    def per_frame(width: int, frames: int = _NEW) -> Example:
-        return torch.zeros(_ROWS, frames, width), (0, 1)
+    def per_frame(width: int) -> Example:
+        return torch.zeros(_ROWS, _NEW, width), (0, 1)
 
     inputs = {
         "x": per_frame(config.mel_bins),
@@ -53,7 +53,8 @@ def _export_estimator(parts: Parts, path: Path) -> None:
     }
     outputs = list(compiled.ESTIMATOR_OUTPUTS)
     for layer in range(config.depth):
-        inputs |= {name: per_frame(config.inner_dim, _PAST) for name in compiled.cache_names("past", layer)}
+        for name in compiled.cache_names("past", layer):
+            inputs[name] = torch.zeros(_ROWS, config.heads, _PAST, config.head_dim), (0, 2)
         outputs += compiled.cache_names("new", layer)
     export_onnx(_ExplicitCache(parts.torch_estimator()), inputs, outputs, path)
 
@@ -99,4 +100,4 @@ class _TensorHistory:
     def join(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         self.write(layer, keys, values)
         past_keys, past_values = self.read(layer)
-        return torch.cat([past_keys, keys], 1), torch.cat([past_values, values], 1)
+        return torch.cat([past_keys, keys], 2), torch.cat([past_values, values], 2)

@@ -13,13 +13,17 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
 
+def split_heads(x: Tensor, heads: int) -> Tensor:
+    """[B, T, heads * D] -> [B, heads, T, D]."""
+    return x.reshape(x.shape[0], x.shape[1], heads, -1).transpose(1, 2)
+
+
 def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, kv_heads: int, group: int = 1) -> Tensor:
-    """[B, T, kv_heads * group * D] over [B, S, kv_heads * D], where mask [B, T, S] is true.
+    """[B, T, kv_heads * group * D] over [B, kv_heads, S, D], where mask [B, T, S] is true.
 
     Query heads that share keys are laid out as more positions, so the keys are never copied for them.
     """
     rows, length = queries.shape[:2]
     q = queries.reshape(rows, length, kv_heads, group, -1).permute(0, 2, 3, 1, 4).flatten(2, 3)
-    k, v = (x.reshape(rows, x.shape[1], kv_heads, -1).transpose(1, 2) for x in (keys, values))
-    mixed = scaled_dot_product_attention(q, k, v, (mask.repeat(1, group, 1) if group > 1 else mask)[:, None])
+    mixed = scaled_dot_product_attention(q, keys, values, (mask.repeat(1, group, 1) if group > 1 else mask)[:, None])
     return mixed.reshape(rows, kv_heads, group, length, -1).permute(0, 3, 1, 2, 4).flatten(2)

@@ -50,7 +50,10 @@ class CompiledEstimator:
             for past_name, new_name, past in zip(
                 cache_names("past", layer), cache_names("new", layer), history.read(layer), strict=True
             ):
-                feed[past_name], outputs[new_name] = past, past.new_empty(*shape, config.inner_dim)
+                feed[past_name], outputs[new_name] = (
+                    past,
+                    past.new_empty(shape[0], config.heads, shape[1], config.head_dim),
+                )
         self._runner.run(feed, outputs)
         for layer in range(config.depth):
             history.write(layer, *(outputs[name] for name in cache_names("new", layer)))

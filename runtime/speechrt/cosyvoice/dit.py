@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import gelu, layer_norm, mish, silu
 
-from speechrt.cosyvoice.attention import attend, rotate
+from speechrt.cosyvoice.attention import attend, rotate, split_heads
 from speechrt.cosyvoice.config import FlowConfig
 
 NORM_EPS = 1e-6
@@ -29,7 +29,7 @@ class EstimatorInputs(NamedTuple):
 
 
 class History(Protocol):
-    """Keys and values of earlier frames, at one Euler step. All are [B, frames, heads * head_dim]."""
+    """Keys and values of earlier frames, at one Euler step. All are [B, heads, frames, head_dim]."""
 
     def read(self, layer: int) -> tuple[Tensor, Tensor]:
         """The S earlier slots."""
@@ -85,7 +85,8 @@ class _Block(nn.Module):
             6 * self.index : 6 * self.index + 6
         ].unbind()
         h = _modulate(x, shift, scale)
-        keys, values = history.join(self.index, self._rotate_first_head(self.k(h), inputs), self.v(h))
+        keys, values = (split_heads(new, self.heads) for new in (self._rotate_first_head(self.k(h), inputs), self.v(h)))
+        keys, values = history.join(self.index, keys, values)
         queries = self._rotate_first_head(self.q(h), inputs)
         x = x + gate * self.out(attend(queries, keys, values, inputs.mask, self.heads))
         return x + ff_gate * self.down(gelu(self.up(_modulate(x, ff_shift, ff_scale)), approximate="tanh"))

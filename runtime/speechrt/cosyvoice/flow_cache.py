@@ -34,12 +34,13 @@ class FlowCache:
 
     def __init__(self, config: FlowConfig, budget_bytes: int, dtype: torch.dtype, device: torch.device) -> None:
         self.config = config
-        slots = GUIDANCE_ROWS * config.block_frames
         self.pool = BlockPool(min(budget_bytes // block_bytes(config, dtype), _MAX_BLOCKS))
-        # [steps, depth, keys or values, slot, width]. A slot is a frame of a guidance row of a block.
-        shape = (config.steps, config.depth, 2, (self.pool.capacity + 1) * slots, config.inner_dim)
+        # [steps, depth, keys or values, tile, block_frames, head_dim]. A tile is one head of one guidance row of a
+        # block. Attention is much faster when each head's frames lie together.
+        tiles = GUIDANCE_ROWS * config.heads
+        shape = (config.steps, config.depth, 2, (self.pool.capacity + 1) * tiles, config.block_frames, config.head_dim)
         self.storage = torch.empty(shape, dtype=dtype, device=device)
-        self.storage[:, :, :, :slots] = 0
+        self.storage[:, :, :, :tiles] = 0
         self._prompts: OrderedDict[str, BlockTable] = OrderedDict()  # least recently used first
 
     def allocate(self, count: int) -> list[int]:
@@ -65,11 +66,10 @@ class FlowCache:
         prompts = sum(len(table.blocks) for table in list(self._prompts.values()))  # from another thread
         return {"prompt_blocks": prompts, "stream_blocks": self.pool.capacity - self.pool.num_free - prompts}
 
-    def slots(self, blocks: Sequence[int]) -> Tensor:
-        """[GUIDANCE_ROWS, frames] positions in `storage`, on the host."""
-        frames = self.config.block_frames
-        rows = torch.tensor(blocks, dtype=torch.int64) * GUIDANCE_ROWS + torch.arange(GUIDANCE_ROWS)[:, None]
-        return (rows[:, :, None] * frames + torch.arange(frames)).flatten(1)
+    def tiles(self, blocks: Sequence[int]) -> Tensor:
+        """[GUIDANCE_ROWS * heads, blocks] positions in `storage`, on the host."""
+        count = GUIDANCE_ROWS * self.config.heads
+        return torch.tensor(blocks, dtype=torch.int64) * count + torch.arange(count)[:, None]
 
     def _share(self, table: BlockTable) -> BlockTable:
         self.pool.share(table.blocks)
@@ -85,17 +85,21 @@ class PagedHistory:
         """Per span: the blocks to read, and the blocks that its first new frames go to."""
         self.step = 0
         self._storage = cache.storage
+        size = cache.config.block_frames
         # At least one block, masked if unused, so that no runtime meets an empty tensor.
         width = max(1, *map(len, cached))
-        self.past_frames = width * cache.config.block_frames
-        past = torch.cat([cache.slots(blocks + [NULL_BLOCK] * (width - len(blocks))) for blocks in cached])
-        targets = [row for blocks in fresh for row in cache.slots(blocks)]
-        sources = [index * new_frames + torch.arange(len(row)) for index, row in enumerate(targets)]
+        self.past_frames = width * size
+        past = torch.cat([cache.tiles(blocks + [NULL_BLOCK] * (width - len(blocks))) for blocks in cached])
+
+        # Frame by frame, from each head of each row of the new keys to its tiles.
+        targets = [(cache.tiles(blocks)[:, :, None] * size + torch.arange(size)).flatten(1) for blocks in fresh]
+        starts = (torch.arange(len(past)) * new_frames).view(len(fresh), -1, 1)
+        sources = [start + torch.arange(frames.shape[1]) for start, frames in zip(starts, targets, strict=True)]
 
         device = cache.storage.device
-        self._past = past.to(device)
-        self._past_and_room = torch.nn.functional.pad(self._past, (0, new_frames))
-        self._sources, self._targets = torch.cat(sources).to(device), torch.cat(targets).to(device)
+        self._sources, self._targets = (torch.cat([t.flatten() for t in ts]).to(device) for ts in (sources, targets))
+        self._past = past.view(-1, cache.config.heads, width).to(device)
+        self._past_and_room = torch.nn.functional.pad(self._past, (0, -(-new_frames // size)))
         self._buffers: dict[object, Tensor] = {}
 
     def read(self, layer: int) -> tuple[Tensor, Tensor]:
@@ -103,22 +107,25 @@ class PagedHistory:
         return keys, values
 
     def write(self, layer: int, keys: Tensor, values: Tensor) -> None:
-        for stored, new in zip(self._storage[self.step, layer], (keys, values), strict=True):
-            stored.index_copy_(0, self._targets, new.flatten(0, 1)[self._sources])
+        if len(self._targets):
+            for stored, new in zip(self._storage[self.step, layer], (keys, values), strict=True):
+                stored.flatten(0, 1).index_copy_(0, self._targets, new.flatten(0, 2)[self._sources])
 
     def join(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         self.write(layer, keys, values)
         # Gathering with room for the new frames copies the history once; a concatenation would copy it twice.
-        joined = self._gather(layer, self._past_and_room, buffer="any layer")
-        joined[0, :, self.past_frames :] = keys
-        joined[1, :, self.past_frames :] = values
+        joined = self._gather(layer, self._past_and_room, buffer="any layer")[
+            :, :, :, : self.past_frames + keys.shape[2]
+        ]
+        joined[0, :, :, self.past_frames :] = keys
+        joined[1, :, :, self.past_frames :] = values
         return joined[0], joined[1]
 
-    def _gather(self, layer: int, slots: Tensor, buffer: object) -> Tensor:
-        """Into a buffer that the steps reuse: fresh host memory costs more than the copy does."""
+    def _gather(self, layer: int, tiles: Tensor, buffer: object) -> Tensor:
+        """[2, B, heads, frames, head_dim], in a buffer that the steps reuse: fresh memory costs more than the copy."""
         stored = self._storage[self.step, layer]
         if buffer not in self._buffers:
-            self._buffers[buffer] = stored.new_empty(2, *slots.shape, stored.shape[2])
+            self._buffers[buffer] = stored.new_empty(2, *tiles.shape, *stored.shape[2:])
         for source, target in zip(stored, self._buffers[buffer], strict=True):
-            torch.index_select(source, 0, slots.flatten(), out=target.flatten(0, 1))
-        return self._buffers[buffer]
+            torch.index_select(source, 0, tiles.flatten(), out=target.flatten(0, 2))
+        return self._buffers[buffer].flatten(3, 4)

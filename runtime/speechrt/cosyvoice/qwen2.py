@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from speechrt.cosyvoice.attention import attend, rotate
+from speechrt.cosyvoice.attention import attend, rotate, split_heads
 from speechrt.cosyvoice.config import LlmConfig
 
 
@@ -56,7 +56,7 @@ class _Layer(nn.Module):
         by_head = (*x.shape[:2], -1, self.head_dim)
         q, k = (rotate(linear(h).reshape(by_head), cos, sin).flatten(2) for linear in (self.q, self.k))
         v = self.v(h)
-        keys, values = torch.cat([past_keys, k], 1), torch.cat([past_values, v], 1)
+        keys, values = (split_heads(torch.cat(pair, 1), self.kv_heads) for pair in ([past_keys, k], [past_values, v]))
         x = x + self.out(attend(q, keys, values, mask, self.kv_heads, self.group))
         h = self.mlp_norm(x)
         return x + self.down(nn.functional.silu(self.gate(h)) * self.up(h)), k, v
