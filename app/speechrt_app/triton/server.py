@@ -27,7 +27,8 @@ from speechrt_triton.repository import write_repository
 log = logging.getLogger(__name__)
 
 _START_SECONDS = 900
-_EXIT_SECONDS = 5
+# Unloading takes about 6 s. After some client cancels, Triton 2.51 never unloads the model and waits this out.
+_EXIT_SECONDS = 10
 _PR_SET_PDEATHSIG = 1
 # What Triton says on every machine without a GPU.
 _HARMLESS = re.compile(
