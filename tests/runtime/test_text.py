@@ -17,6 +17,8 @@ TAGS = re.compile(r"(\[AA1\]|\[breath\]|</?strong>)")
         ("Say [AA1] <strong>5</strong> times", "Say [AA1] <strong>five</strong> times"),
         ("Two\r\nlines,\tand\u00a0a space", "Two lines, and a space"),
         ("2026年，\n很好，", "二零二六年，很好。"),
+        ("It’s “fine”", 'It\'s "fine"'),
+        ("去 café au lait 吧", "去café au lait吧"),
         ("报道[AA1]予", "报道[AA1]予"),
     ],
 )

@@ -11,6 +11,7 @@ from typing import Any
 Verbalizer = Callable[[str, bool], str]
 
 _CHINESE_REPLACEMENTS = str.maketrans({"²": "平方", "³": "立方", ".": "。"} | dict.fromkeys("（）【】`"))
+_STRAIGHT_QUOTES = str.maketrans("‘’“”", "''\"\"")
 _LONGEST_NUMBER_DIGITS = 30  # inflect runs out of names soon after
 
 
@@ -31,7 +32,7 @@ def wetext_verbalizer(text: str, chinese: bool) -> str:
 def normalize(text: str, tags: re.Pattern[str], verbalize: Verbalizer = wetext_verbalizer) -> str:
     """`tags` has one group, which matches the model's pronunciation and breath tags; they are left as they are."""
     chinese = is_chinese(text)
-    pieces = tags.split(" ".join(text.split()))
+    pieces = tags.split(" ".join((text if chinese else text.translate(_STRAIGHT_QUOTES)).split()))
     for index in range(0, len(pieces), 2):
         if core := pieces[index].strip():
             spoken = verbalize(core, chinese)
@@ -39,7 +40,8 @@ def normalize(text: str, tags: re.Pattern[str], verbalize: Verbalizer = wetext_v
     text = "".join(pieces)
     if not chinese:
         return text
-    text = re.sub(r"(?<![!-~]) | (?![!-~])", "", text)
+    # A space stays only between words in an alphabet.
+    text = re.sub("(?<![!-\u1fff]) | (?![!-\u1fff])", "", text)
     text = text.translate(_CHINESE_REPLACEMENTS).replace(" - ", "，").replace("——", " ")
     return re.sub("[，,、]+$", "。", text)
 
