@@ -95,7 +95,7 @@ def _install(model: ModelFolder, out: Path) -> ModelFolder:
     for voice in (model.path / VOICES_FOLDER).glob("*"):
         (out / VOICES_FOLDER).mkdir(exist_ok=True)
         voice.replace(out / VOICES_FOLDER / voice.name)
-    (out / CONFIG_FILE).write_text(model.to_json())
+    model.write(out)
     log.info("converted the model into %s", out)
     return replace(model, path=out)
 

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from speechrt.files import replacing
-from speechrt.model_folder import read_versioned
+from speechrt.records import read_record, write_record
 
 FORMAT = "speechrt-engines"
 FORMAT_VERSION = 1
@@ -36,9 +34,7 @@ class Manifest:
 
     @classmethod
     def find(cls, folder: Path) -> Manifest | None:
-        data = read_versioned(folder / MANIFEST_FILE, FORMAT, FORMAT_VERSION)
-        return None if data is None else cls(**{k: v for k, v in data.items() if k not in ("format", "version")})
+        return read_record(folder / MANIFEST_FILE, FORMAT, FORMAT_VERSION, cls)
 
     def write(self, folder: Path) -> None:
-        with replacing(folder / MANIFEST_FILE) as scratch:
-            scratch.write_text(json.dumps({"format": FORMAT, "version": FORMAT_VERSION, **asdict(self)}, indent=2))
+        write_record(folder / MANIFEST_FILE, FORMAT, FORMAT_VERSION, asdict(self))

@@ -1,15 +1,16 @@
-"""The converted-model format. docs/formats.md describes it."""
+"""The converted-model format. docs/models.md describes it."""
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from speechrt.errors import InputError, ModelError, first_line
 from speechrt.files import read_text
+from speechrt.records import read_record, write_record
 from speechrt.request import Voice
 
 if TYPE_CHECKING:
@@ -21,19 +22,6 @@ CONFIG_FILE = "config.json"
 VOICES_FOLDER = "voices"
 
 Network = TypeVar("Network", bound="nn.Module")
-
-
-def read_versioned(path: Path, kind: str, newest: int) -> dict[str, Any] | None:
-    """The JSON in `path`, or None if it is missing or is not of this kind."""
-    try:
-        data = json.loads(path.read_bytes())
-    except (OSError, ValueError):
-        return None
-    if not isinstance(data, dict) or data.get("format") != kind:
-        return None
-    if data["version"] > newest:
-        raise ModelError(f"{path} has format version {data['version']}, but {newest} is the newest known; upgrade")
-    return data
 
 
 @dataclass(frozen=True)
@@ -51,8 +39,7 @@ class ModelFolder:
 
     @classmethod
     def find(cls, path: Path) -> ModelFolder | None:
-        data = read_versioned(path / CONFIG_FILE, FORMAT, FORMAT_VERSION)
-        return None if data is None else cls(path, **{k: v for k, v in data.items() if k not in ("format", "version")})
+        return read_record(path / CONFIG_FILE, FORMAT, FORMAT_VERSION, partial(cls, path))
 
     @classmethod
     def open(cls, path: Path) -> ModelFolder:
@@ -63,9 +50,9 @@ class ModelFolder:
             raise ModelError(f"{path / damaged[0]} is missing or cut short; copy or convert the model again")
         return folder
 
-    def to_json(self) -> str:
+    def write(self, folder: Path) -> None:
         fields = {name: value for name, value in vars(self).items() if name != "path"}
-        return json.dumps({"format": FORMAT, "version": FORMAT_VERSION, **fields}, indent=2) + "\n"
+        write_record(folder / CONFIG_FILE, FORMAT, FORMAT_VERSION, fields)
 
     def damaged_files(self) -> list[str]:
         return damaged_files(self.path, self.files)

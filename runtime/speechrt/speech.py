@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from speechrt.errors import InputError
 from speechrt.files import replacing
 
 
@@ -31,6 +32,8 @@ class Speech:
     def join(cls, chunks: Iterable[Speech]) -> Speech:
         """One or more chunks as a single piece."""
         parts = list(chunks)
+        if not parts:
+            raise InputError("there are no chunks to join; the stream was empty, cancelled or already read")
         tokens = [part.speech_tokens for part in parts if part.speech_tokens is not None]
         mels = [part.mel for part in parts if part.mel is not None]
         return cls(

@@ -43,10 +43,13 @@ def test_a_folder_with_other_files_is_refused(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["config.json"]
 
 
-def test_a_newer_format_is_refused(tmp_path):
+@pytest.mark.parametrize(
+    ("change", "message"), [({"version": 2}, "format version 2.*upgrade"), ({"x": 1}, "wrong field")]
+)
+def test_a_newer_or_edited_config_is_refused(tmp_path, change, message):
     path = converted(SEEDED, False, tmp_path / "out").path / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 2}))
-    with pytest.raises(ModelError, match=r"format version 2.*upgrade"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(ModelError, match=message):
         converted(path.parent, False, None)
 
 
