@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from speechrt.cosyvoice import compiled
+from speechrt.cosyvoice.attention import split_heads
 from speechrt.cosyvoice.dit import Estimator, EstimatorInputs
 from speechrt.cosyvoice.hift import tail_size
 from speechrt.cosyvoice.parts import Parts
@@ -97,7 +98,11 @@ class _TensorHistory:
     def write(self, layer: int, keys: Tensor, values: Tensor) -> None:
         self.new += [keys, values]
 
-    def join(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+        """Joins the scores and not the keys: a plain export concatenates, scales and transposes the whole history."""
         self.write(layer, keys, values)
         past_keys, past_values = self.read(layer)
-        return torch.cat([past_keys, keys], 2), torch.cat([past_values, values], 2)
+        q = split_heads(queries * int(keys.shape[3]) ** -0.5, int(keys.shape[1]))
+        scores = torch.cat([q @ past_keys.transpose(2, 3), q @ keys.transpose(2, 3)], 3)
+        weights, past = torch.where(mask[:, None], scores, -torch.inf).softmax(3), past_keys.shape[2]
+        return (weights[..., :past] @ past_values + weights[..., past:] @ values).transpose(1, 2).flatten(2)

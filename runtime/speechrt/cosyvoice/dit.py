@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import gelu, layer_norm, mish, silu
 
-from speechrt.cosyvoice.attention import attend, rotate, split_heads
+from speechrt.cosyvoice.attention import rotate, split_heads
 from speechrt.cosyvoice.config import FlowConfig
 
 NORM_EPS = 1e-6
@@ -37,8 +37,8 @@ class History(Protocol):
     def write(self, layer: int, keys: Tensor, values: Tensor) -> None:
         """Take the T new frames."""
 
-    def join(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """`write`, and return all S + T."""
+    def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+        """`write`, then attention of queries [B, T, heads * head_dim] over all S + T, in the queries' layout."""
 
 
 #: -> (velocity [B, T, mel_bins], what both position convolutions read [B, T, 2 * dim])
@@ -86,9 +86,8 @@ class _Block(nn.Module):
         ].unbind()
         h = _modulate(x, shift, scale)
         keys, values = (split_heads(new, self.heads) for new in (self._rotate_first_head(self.k(h), inputs), self.v(h)))
-        keys, values = history.join(self.index, keys, values)
         queries = self._rotate_first_head(self.q(h), inputs)
-        x = x + gate * self.out(attend(queries, keys, values, inputs.mask, self.heads))
+        x = x + gate * self.out(history.attend(self.index, queries, keys, values, inputs.mask))
         return x + ff_gate * self.down(gelu(self.up(_modulate(x, ff_shift, ff_scale)), approximate="tanh"))
 
     def _rotate_first_head(self, x: Tensor, inputs: EstimatorInputs) -> Tensor:

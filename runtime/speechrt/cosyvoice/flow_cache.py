@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from speechrt.block_pool import NULL_BLOCK, BlockPool
+from speechrt.cosyvoice.attention import attend
 from speechrt.cosyvoice.config import FlowConfig
 
 GUIDANCE_ROWS = 2  # conditional, unconditional
@@ -111,7 +112,7 @@ class PagedHistory:
             for stored, new in zip(self._storage[self.step, layer], (keys, values), strict=True):
                 stored.flatten(0, 1).index_copy_(0, self._targets, new.flatten(0, 2)[self._sources])
 
-    def join(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
         self.write(layer, keys, values)
         # Gathering with room for the new frames copies the history once; a concatenation would copy it twice.
         joined = self._gather(layer, self._past_and_room, buffer="any layer")[
@@ -119,7 +120,7 @@ class PagedHistory:
         ]
         joined[0, :, :, self.past_frames :] = keys
         joined[1, :, :, self.past_frames :] = values
-        return joined[0], joined[1]
+        return attend(queries, joined[0], joined[1], mask, kv_heads=keys.shape[1])
 
     def _gather(self, layer: int, tiles: Tensor, buffer: object) -> Tensor:
         """[2, B, heads, frames, head_dim], in a buffer that the steps reuse: fresh memory costs more than the copy."""
