@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import logging
 import re
 from dataclasses import dataclass
 
@@ -12,6 +13,8 @@ import torch
 from speechrt.backends.devices import device_for
 from speechrt.backends.tensorrt_runner import LIBRARIES
 from speechrt.errors import ModelError, first_line
+
+log = logging.getLogger(__name__)
 
 #: Each backend's precisions, fastest first.
 PRECISIONS = {"torch": ("fp32",), "onnx": ("fp32",), "tensorrt": ("mixed", "fp32")}
@@ -44,17 +47,15 @@ def choose_recipes(backend: str = "auto", precision: str = "auto", target: str |
     if target is not None and backend not in ("auto", "tensorrt"):
         raise ModelError(f"--target is for TensorRT plans, not for the {backend} backend; leave one of them out")
     if backend != "auto" or target is not None:
-        backends = ["tensorrt" if backend == "auto" else backend]
-    else:
-        backends = ["tensorrt", "torch"] if torch.cuda.is_available() and _tensorrt_libraries() else ["torch"]
-    recipes = [
-        _recipe(name, PRECISIONS[name][0] if precision == "auto" else precision, target)
-        for name in backends
-        if precision in ("auto", *PRECISIONS[name])
-    ]
-    if not recipes:
-        offered = "; ".join(f"{name} has {' and '.join(kinds)}" for name, kinds in PRECISIONS.items())
-        raise ModelError(f"the {backends[0]} backend has no precision {precision!r} ({offered}); pick one of those")
+        return [_recipe("tensorrt" if backend == "auto" else backend, precision, target)]
+    recipes = []
+    if torch.cuda.is_available() and _tensorrt_libraries():
+        try:
+            recipes.append(_recipe("tensorrt", precision, None))
+        except ModelError as error:
+            log.warning("not using tensorrt: %s", error)
+    if not recipes or precision in ("auto", *PRECISIONS["torch"]):
+        recipes.append(_recipe("torch", precision, None))
     return recipes
 
 
@@ -63,6 +64,10 @@ def library_version(module: str) -> str | None:
 
 
 def _recipe(backend: str, precision: str, target: str | None) -> Recipe:
+    precision = PRECISIONS[backend][0] if precision == "auto" else precision
+    if precision not in PRECISIONS[backend]:
+        offered = "; ".join(f"{name} has {' and '.join(kinds)}" for name, kinds in PRECISIONS.items())
+        raise ModelError(f"the {backend} backend has no precision {precision!r} ({offered}); pick one of those")
     device = device_for(backend)
     gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else None
     if backend != "tensorrt":
@@ -83,11 +88,15 @@ def _recipe(backend: str, precision: str, target: str | None) -> Recipe:
         trt = importlib.import_module(libraries[0])
     except ImportError as error:
         raise ModelError(f"{libraries[0]} does not import ({first_line(error)}); reinstall or remove it") from None
-    if not is_for_here:
+    target = target or own_target
+    if libraries[0] == RTX:
         known = [name.lower() for name in dir(trt.ComputeCapability) if re.fullmatch(r"SM\d+", name)]
         if target not in known:
-            raise ModelError(f"TensorRT-RTX cannot build for {target!r}; use {', '.join(known)}, or build on that GPU")
-    return Recipe(backend, precision, libraries[0], gpu if is_for_here else None, target or own_target)
+            raise ModelError(
+                f"TensorRT-RTX cannot build for {target!r}, only for {', '.join(known)}; "
+                "on any other GPU, run `pip install tensorrt` and build there"
+            )
+    return Recipe(backend, precision, libraries[0], gpu if is_for_here else None, target)
 
 
 def _tensorrt_libraries() -> list[str]:

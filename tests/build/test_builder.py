@@ -8,7 +8,7 @@ from speechrt import ModelError
 from speechrt.deployment import Deployment
 from speechrt.manifest import Manifest
 from speechrt_app.loading import converted
-from speechrt_build import builder
+from speechrt_build import builder, recipe
 from speechrt_build.cosyvoice import onnx_networks
 from speechrt_build.recipe import Recipe, choose_recipes
 
@@ -109,3 +109,20 @@ def test_fp16_overflow_fails_the_build_even_without_a_gpu(checkpoint):
 def test_a_named_path_that_is_unavailable_is_an_error(flags, message):
     with pytest.raises(ModelError, match=message):
         choose_recipes(*flags)
+
+
+@pytest.mark.parametrize(
+    ("capability", "precision", "names"),
+    [
+        ((8, 9), "auto", ["tensorrt-mixed-sm89", "torch-fp32"]),
+        ((8, 9), "mixed", ["tensorrt-mixed-sm89"]),
+        ((9, 0), "auto", ["torch-fp32"]),
+    ],
+)
+def test_auto_on_a_stand_in_gpu_with_tensorrt_rtx_alone(monkeypatch, capability, precision, names):
+    pytest.importorskip("tensorrt_rtx")
+    monkeypatch.setattr(recipe, "LIBRARIES", ["tensorrt_rtx"])
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "a GPU")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    assert [choice.name for choice in choose_recipes("auto", precision)] == names
