@@ -46,7 +46,6 @@ def deploy(
 
     if cache_gib is not None and not 0 <= cache_gib < 2**20:
         raise InputError(f"the cache budget is {cache_gib} GiB; use 0 or more")
-    resolve(model, rl)
     *faster, last = choose_recipes(backend, precision)
     folder = converted(model, rl, out)
     for recipe in faster:

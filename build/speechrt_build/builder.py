@@ -58,8 +58,9 @@ def _compile(model: ModelFolder, recipe: Recipe, folder: Path) -> Manifest:
     log.info("building the %s engines", recipe.name)
     family = _family(model)
     shape_limits, cpu_checks = family.compile_networks(model, recipe, folder)
-    checks = {} if recipe.can_run_here else require(cpu_checks, recipe.name, _remedy(recipe))
+    checks = {}
     if not recipe.can_run_here:
+        checks = require(cpu_checks, recipe.name, _remedy(recipe))
         log.warning("the plan is not yet verified on a device; that happens when it is first loaded on one")
     return Manifest(
         backend=recipe.backend,

@@ -45,7 +45,8 @@ class EnsembleCaller:
                     yield last.speech
                     played += last.num_tokens
                     if played - credited >= _CREDIT_EVERY_TOKENS:
-                        self._control(Credit(request_id, credited := played), self._steps[:1])
+                        self._control(Credit(request_id, played), self._steps[:1])
+                        credited = played
             if not isinstance(last, Done):
                 raise SynthesisError("the request was cancelled before its end")
         finally:

@@ -6,14 +6,14 @@ import argparse
 import contextlib
 
 from speechrt_app.commands.model_flags import add_run_flags, deployment_from
-from speechrt_app.triton.addresses import Addresses
+from speechrt_app.triton.addresses import PROTOCOLS, Addresses
 from speechrt_app.triton.server import TritonServer
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add_run_flags(parser)
     parser.add_argument("--host", default=Addresses.host, help="default: %(default)s. Triton has no authentication")
-    for name in ("http", "grpc", "metrics"):
+    for name in PROTOCOLS:
         parser.add_argument(f"--{name}-port", type=int, default=getattr(Addresses, name), help="default: %(default)s")
     parser.add_argument("--offline", action="store_true", help="make the model's plain name the unary one")
 

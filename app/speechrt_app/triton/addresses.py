@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from speechrt.errors import InputError
 
-_PROTOCOLS = ("http", "grpc", "metrics")
+PROTOCOLS = ("http", "grpc", "metrics")
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Addresses:
         with ExitStack() as held:
             return cls(
                 cls.host,
-                *(held.enter_context(socket.create_server((cls.host, 0))).getsockname()[1] for _ in _PROTOCOLS),
+                *(held.enter_context(socket.create_server((cls.host, 0))).getsockname()[1] for _ in PROTOCOLS),
             )
 
     def of(self, protocol: str) -> str:
@@ -33,14 +33,14 @@ class Addresses:
     def flags(self) -> list[str]:
         return [
             flag
-            for protocol in _PROTOCOLS
+            for protocol in PROTOCOLS
             for flag in (f"--{protocol}-address={self.host}", f"--{protocol}-port={getattr(self, protocol)}")
         ]
 
     def check_free(self) -> None:
         """Triton would find out only after it has loaded every model."""
         with ExitStack() as held:
-            for protocol in _PROTOCOLS:
+            for protocol in PROTOCOLS:
                 port, flag = getattr(self, protocol), f"--{protocol}-port"
                 if not 1 <= port <= 65_535:
                     raise InputError(f"{flag} is {port}; use 1 to 65535")
