@@ -1,17 +1,21 @@
+import contextlib
+import importlib
 import json
 import logging
 import os
 import shutil
 import signal
+import sys
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
 from speechrt.cosyvoice.parts import Parts
 from speechrt_app import cli, load
 from speechrt_app.loading import converted, deploy
 from speechrt_convert.cosyvoice.seeded import TINY, write_checkpoint
-from tests.support import CPU, ODD, REFERENCE, SEEDED
+from tests.support import CPU, ODD, QUICK, REFERENCE, ROOT, SEEDED
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -84,6 +88,40 @@ def pristine_checkpoint(tmp_path_factory):
 def checkpoint(pristine_checkpoint, tmp_path):
     """A checkpoint folder in the published layout, free to be damaged."""
     return shutil.copytree(pristine_checkpoint, tmp_path / "checkpoint")
+
+
+@pytest.fixture
+def quick_checkpoint(tmp_path):
+    (tmp_path / "quick").mkdir()
+    write_checkpoint(tmp_path / "quick", QUICK)
+    return tmp_path / "quick"
+
+
+@pytest.fixture(scope="session")
+def quick_model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("quick")
+    write_checkpoint(folder, QUICK)
+    return converted(folder, False, None)
+
+
+@pytest.fixture
+def trtllm_double(monkeypatch):
+    """Makes tests/doubles/tensorrt_llm the installed library, with TensorRT-RTX as its TensorRT, and no CUDA stream."""
+
+    def modules():
+        return [name for name in sys.modules if name.partition(".")[0] == "tensorrt_llm"]
+
+    for name in modules():
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.syspath_prepend(ROOT / "tests/doubles")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/doubles"))
+    monkeypatch.setitem(sys.modules, "tensorrt", pytest.importorskip("tensorrt_rtx"))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "ExternalStream", lambda pointer, device: None)
+    monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
+    yield importlib.import_module("tensorrt_llm")
+    for name in modules():
+        del sys.modules[name]
 
 
 @pytest.fixture

@@ -1,10 +1,22 @@
 """The reference's flow inputs, in the form that our networks take."""
 
+import pytest
 import torch
 
 from speechrt.cosyvoice.dit import EstimatorInputs
 from speechrt.cosyvoice.flow_cache import PagedHistory
+from speechrt.cosyvoice.parts import Parts
 from speechrt.request import Conditioning
+from speechrt_build.cosyvoice.plans import estimator_network
+from speechrt_build.tensorrt_evaluator import NetworkEvaluator
+from tests.support import CPU
+
+
+def evaluated(model, precision):
+    """With the real TensorRT-RTX network of the estimator, evaluated on the CPU."""
+    pytest.importorskip("tensorrt_rtx")
+    evaluator = NetworkEvaluator(estimator_network(model, "tensorrt_rtx", precision))
+    return Parts(model, CPU, precision, lambda network: evaluator)
 
 
 def reference_voice(vectors):

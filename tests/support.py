@@ -5,11 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 
 from speechrt.cosyvoice.flow_stage import FlowStage
+from speechrt.cosyvoice.prompt import Prompt
 from speechrt.messages import Begin, Done, Mel, Tokens
 from speechrt.request import Conditioning
+from speechrt_app.loading import converted
 from speechrt_convert.cosyvoice.seeded import TINY
 
 ROOT = Path(__file__).parent.parent
@@ -17,6 +20,8 @@ REFERENCE = ROOT.parent / "shared" / "reference" / "cosyvoice3"
 SEEDED = "random:cosyvoice3-tiny"
 CPU = torch.device("cpu")
 MODES = ["zero_shot", "cross_lingual", "instruct"]
+
+needs_no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="this is about machines without a GPU")
 
 # No size is that of the reference or the published model, and heads * head_dim is not the estimator's width.
 ODD = replace(
@@ -36,6 +41,24 @@ ODD = replace(
     hift_channels=48,
     f0_channels=20,
 )
+# Short blocks make the probes quick, and TensorRT-LLM has kernels for these heads.
+QUICK = replace(TINY, llm_hidden=128, llm_heads=2, llm_kv_heads=1, dit_depth=3, block_tokens=10)
+
+
+def scaled(checkpoint, factors):
+    """Scales layers of the estimator, as a whole or row by row, and converts the checkpoint."""
+    tensors = torch.load(checkpoint / "flow.pt")
+    for layer, factor in factors.items():
+        tensors[f"decoder.estimator.{layer}.weight"] *= torch.as_tensor(factor).reshape(-1, 1)
+        tensors[f"decoder.estimator.{layer}.bias"] *= factor
+    torch.save(tensors, checkpoint / "flow.pt")
+    return converted(checkpoint, False, checkpoint.with_name(f"{checkpoint.name} out"))
+
+
+def recorded_prompt(vectors, mode):
+    return Prompt(
+        *(vectors[f"llm.{mode}.{n}"][0].tolist() for n in ("prompt_text_ids", "text_ids", "prompt_speech_tokens"))
+    )
 
 
 def assert_close(actual, expected, tolerance):
@@ -84,6 +107,10 @@ def flow_messages(name, voice, tokens, stream=True, piece=25):
 def run_flow(stage, name, voice, tokens, **how):
     """Each message is worked off before the next comes, as when the LLM is the slower stage."""
     return [out for message in flow_messages(name, voice, tokens, **how) for out in drive(stage, [message])]
+
+
+def tokens_of(messages, name="a"):
+    return [token for m in messages if isinstance(m, Tokens) and m.request_id == name for token in m.tokens.tolist()]
 
 
 def mel_of(messages, name=None):

@@ -50,7 +50,7 @@ def deploy(
     folder = converted(model, rl, out)
     for recipe in faster:
         try:
-            engines = build(folder, recipe)
+            engines = build(folder, recipe, retry=False)
             break
         except ModelError as error:
             log.warning("not using %s: %s", recipe.name, error)
@@ -61,6 +61,8 @@ def deploy(
     deployment = Deployment.open(engines, None if cache_gib is None else int(cache_gib * 2**30))
     manifest = deployment.manifest
     log.info("using the %s backend in %s on %s", manifest.backend, manifest.precision, manifest.gpu or "the CPU")
+    if manifest.backend == "tensorrt":
+        log.info("the LLM runs on %s", "TensorRT-LLM" if deployment.llm_engine else "PyTorch, beside the TensorRT flow")
     return deployment
 
 

@@ -6,33 +6,43 @@ import logging
 import shutil
 from dataclasses import replace
 from pathlib import Path
-from types import ModuleType
+from typing import Any
 
-from speechrt.deployment import Deployment, family_module
+from speechrt.deployment import Deployment, family_module, network_revision
+from speechrt.errors import ModelError, SpeechError
+from speechrt.libraries import library_version
 from speechrt.manifest import Manifest
-from speechrt.model_folder import ModelFolder, damaged_files
-from speechrt_build.checks import require
-from speechrt_build.recipe import Recipe, library_version
+from speechrt.model_folder import ModelFolder, file_sizes
+from speechrt_build.failures import Failures
+from speechrt_build.recipe import Recipe
+from speechrt_build.report import REPORT_FILE, Report
 from speechrt_convert.conversion import scratch_folder
 
 log = logging.getLogger(__name__)
 
 
-def build(model: ModelFolder, recipe: Recipe) -> Path:
-    """The engines' folder. It appears only once every check that this machine can run has passed."""
+def build(model: ModelFolder, recipe: Recipe, retry: bool = True) -> Path:
+    """The engines' folder. It appears only once every check that this machine can run has passed.
+
+    Without `retry`, a build that failed before with the same weights, libraries and GPU fails again at once.
+    """
     folder = model.path / recipe.name
     if _is_ready(_current(model, recipe, folder), recipe):
         log.info("the %s engines are current", recipe.name)
         return folder
+    failures = Failures(model, recipe)
+    if not retry and (reason := failures.recall()):
+        raise ModelError(f"{reason} (on an earlier run; `speechrt build` tries again)")
     with scratch_folder(model.path) as scratch:
+        # Another process may have done the work while this one waited for the lock.
         manifest = _current(model, recipe, folder)
-        if manifest is None:
-            manifest = _compile(model, recipe, scratch)
-            (_verify(model, recipe, scratch, manifest) if recipe.can_run_here else manifest).write(scratch)
-            shutil.rmtree(folder, ignore_errors=True)
-            scratch.rename(folder)
-        elif not _is_ready(manifest, recipe):
-            _verify(model, recipe, folder, manifest).write(folder)
+        if not _is_ready(manifest, recipe):
+            failures.forget()
+            try:
+                _make_ready(model, recipe, manifest, scratch, failures.folder)
+            except SpeechError as error:
+                failures.record(reason := f"{error}; {_remedy(recipe)}")
+                raise ModelError(reason) from None
     return folder
 
 
@@ -43,53 +53,77 @@ def _is_ready(manifest: Manifest | None, recipe: Recipe) -> bool:
 def _current(model: ModelFolder, recipe: Recipe, folder: Path) -> Manifest | None:
     """The manifest, if these engines could be used here without compiling them again."""
     manifest = Manifest.find(folder)
-    if manifest is None or damaged_files(folder, manifest.files):
+    if manifest is None or Deployment(model, folder, manifest).outdated():
         return None
-    same_networks = (manifest.weights_hash, manifest.network_revision) == (model.weights_hash, _family(model).REVISION)
-    # A plan does not depend on the torch that built it, which is a CPU build when the plan is for another machine.
-    libraries = [name for name in manifest.libraries if name != "torch" or recipe.backend != "tensorrt"]
-    same_libraries = all(library_version(name) == manifest.libraries[name] for name in libraries)
     # Plain TensorRT tunes its kernels on one model of GPU. Everything else only needs verifying on a new one.
-    same_gpu = "tensorrt" not in manifest.libraries or manifest.gpu == recipe.gpu
-    return manifest if same_networks and same_libraries and same_gpu else None
+    return manifest if "tensorrt" not in manifest.libraries or manifest.gpu == recipe.gpu else None
 
 
-def _compile(model: ModelFolder, recipe: Recipe, folder: Path) -> Manifest:
-    log.info("building the %s engines", recipe.name)
-    family = _family(model)
-    shape_limits, cpu_checks = family.compile_networks(model, recipe, folder)
-    checks = {}
+def _make_ready(model: ModelFolder, recipe: Recipe, manifest: Manifest | None, scratch: Path, failed: Path) -> None:
+    job = family_module(__package__, model.family, "engines").EngineBuild(model, recipe, scratch)
+    final = folder = model.path / recipe.name
+    if manifest is None:
+        folder = scratch / "engines"
+        manifest = _compile(job, model, recipe, folder)
+
+    if recipe.can_run_here:
+        log.info("verifying the %s engines on %s", recipe.name, where := recipe.gpu or "the CPU")
+        report, verification = job.verify(Deployment(model, folder, manifest)), f"verified on {where}"
+    else:
+        log.info("evaluating the networks of %s on the CPU", recipe.name)
+        report = job.verify_without_gpu()
+        verification = "not yet verified on a device; the checks are of its networks, evaluated on the CPU"
+    _require(report, recipe, folder, failed, verification)
+    checks = {check.name: {"error": check.error, "limit": check.limit} for check in report.checks}
+    replace(manifest, gpu=recipe.gpu, verified=recipe.can_run_here, verification=verification, checks=checks).write(
+        folder
+    )
+
+    if folder != final:
+        shutil.rmtree(final, ignore_errors=True)
+        folder.rename(final)
+    log.info("report: %s", final / REPORT_FILE)
     if not recipe.can_run_here:
-        checks = require(cpu_checks, recipe.name, _remedy(recipe))
-        log.warning("the plan is not yet verified on a device; that happens when it is first loaded on one")
+        log.warning("the plans are not yet verified on a device; that happens when they are first loaded on one")
+
+
+def _compile(job: Any, model: ModelFolder, recipe: Recipe, folder: Path) -> Manifest:
+    log.info("building the %s engines", recipe.name)
+    folder.mkdir()
+    shape_limits, fp16_sites = job.compile(folder)
     return Manifest(
         backend=recipe.backend,
         precision=recipe.precision,
         weights_hash=model.weights_hash,
-        network_revision=family.REVISION,
-        libraries={name: library_version(name) or "" for name in ("torch", recipe.library)},
+        network_revision=network_revision(model.family, recipe.backend),
+        libraries={name: library_version(name) or "" for name in recipe.libraries},
         gpu=recipe.gpu,
         target=recipe.target,
         shape_limits=shape_limits,
-        files={file.name: file.stat().st_size for file in sorted(folder.iterdir())},
+        files=file_sizes(folder),
         verified=False,
-        verification="not yet verified on a device; the checks are of its network, evaluated on the CPU",
-        checks=checks,
+        verification="",
+        fp16_sites=fp16_sites,
     )
 
 
-def _verify(model: ModelFolder, recipe: Recipe, folder: Path, manifest: Manifest) -> Manifest:
-    where = recipe.gpu or "the CPU"
-    log.info("verifying the %s engines on %s", recipe.name, where)
-    checks = require(_family(model).verify(Deployment(model, folder, manifest)), recipe.name, _remedy(recipe))
-    return replace(manifest, gpu=recipe.gpu, verified=True, verification=f"verified on {where}", checks=checks)
+def _require(report: Report, recipe: Recipe, passed: Path, failed: Path, verification: str) -> None:
+    log.info("%s", report.text())
+    if report.fault is None:
+        report.save(passed, f"{recipe.name}: {verification}")
+        return
+    failed.mkdir(parents=True)
+    report.save(failed, f"{recipe.name}: failed verification")
+    raise ModelError(f"{recipe.name} failed verification: {report.fault} (see {failed / REPORT_FILE})")
 
 
 def _remedy(recipe: Recipe) -> str:
-    if recipe.precision != "fp32":
-        return "build with --precision fp32"
-    return "check the checkpoint" if recipe.backend == "torch" else "build with --backend torch"
-
-
-def _family(model: ModelFolder) -> ModuleType:
-    return family_module(__package__, model.family, "engines")
+    if recipe.precision in ("int8", "fp8"):
+        return "build with --precision mixed"
+    if recipe.backend == "torch":
+        return "build with --precision fp32" if recipe.precision == "mixed" else "check the checkpoint"
+    return (
+        "build with --precision fp32 or --backend torch"
+        if recipe.precision == "mixed"
+        else "build with --backend torch"
+    )

@@ -2,15 +2,10 @@
 
 from __future__ import annotations
 
-import logging
-from collections.abc import Iterable
+import math
 from dataclasses import dataclass
 
 from torch import Tensor
-
-from speechrt.errors import ModelError
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -19,22 +14,18 @@ class Check:
     #: Relative L2 distance; NaN or infinite if either side is not finite.
     error: float
     limit: float
+    #: Where in the network the error arises, if that can be told.
+    origin: str | None = None
 
-    @classmethod
-    def compare(cls, name: str, actual: Tensor, expected: Tensor, limit: float) -> Check:
-        actual, expected = actual.double().cpu(), expected.double().cpu()
-        return cls(name, float((actual - expected).norm() / expected.norm()), limit)
+    @property
+    def fault(self) -> str | None:
+        if self.error <= self.limit:
+            return None
+        size = f"is {self.error:.2g} from FP32 (relative L2), and the limit is {self.limit:g}"
+        origin = f", starting in {self.origin}" if self.origin else ""
+        return f"{self.name} {size if math.isfinite(self.error) else 'holds NaN or infinity'}{origin}"
 
 
-def require(checks: Iterable[Check], engines: str, remedy: str) -> dict[str, dict[str, float]]:
-    """Raises at the first failure. Otherwise returns the figures for the manifest."""
-    figures = {}
-    for check in checks:
-        if not check.error <= check.limit:
-            raise ModelError(
-                f"{engines} failed verification: {check.name} is {check.error:.2g} from FP32 (relative L2), "
-                f"and the limit is {check.limit:g}; {remedy}"
-            )
-        log.info("  %-13s %.1e from FP32 (limit %g)", check.name, check.error, check.limit)
-        figures[check.name] = {"error": check.error, "limit": check.limit}
-    return figures
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    actual, expected = actual.double().cpu(), expected.double().cpu()
+    return float((actual - expected).norm() / expected.norm())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal, Protocol, TypeVar
 
 import torch
@@ -11,6 +11,8 @@ from torch import Tensor
 Node = TypeVar("Node")
 
 Activation = Literal["gelu_tanh", "softplus", "tanh"]
+#: For each dynamic size: least, usual, most.
+Profile = Mapping[str, tuple[int, int, int]]
 
 
 class Ops(Protocol[Node]):
@@ -23,6 +25,9 @@ class Ops(Protocol[Node]):
 
     def constant(self, value: Tensor) -> Node: ...
 
+    def weight(self, name: str, rank: int) -> Node:
+        """One of the tensors that the binding was given, for use beside operands of `rank`."""
+
     def cast(self, x: Node, dtype: torch.dtype) -> Node: ...
 
     def add(self, a: Node, b: Node) -> Node: ...
@@ -33,13 +38,16 @@ class Ops(Protocol[Node]):
 
     def matmul(self, a: Node, b: Node, transpose_b: bool = False) -> Node: ...
 
-    def conv1d(self, x: Node, weight: Tensor, bias: Tensor, groups: int) -> Node:
-        """[B, channels, T] without padding."""
+    def conv1d(self, x: Node, name: str, groups: int) -> Node:
+        """[B, channels, T] without padding, with `name`.weight [out, in / groups, kernel, 1] and `name`.bias."""
 
     def activation(self, x: Node, kind: Activation) -> Node: ...
 
     def softmax(self, x: Node) -> Node:
         """Over the last axis."""
+
+    def attention(self, queries: Node, keys: Node, values: Node, mask: Node) -> Node:
+        """softmax(queries · keys where mask) · values in one kernel, on [B, heads, T, D] in FP16."""
 
     def layer_norm(self, x: Node, eps: float) -> Node:
         """Over the last axis, without weights."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import importlib.util
 import logging
 import re
@@ -10,14 +9,16 @@ from dataclasses import dataclass
 
 import torch
 
-from speechrt.backends.devices import device_for
+from speechrt.backends.devices import device_for, gpu_name
 from speechrt.backends.tensorrt_runner import LIBRARIES
-from speechrt.errors import ModelError, first_line
+from speechrt.errors import ModelError
+from speechrt.libraries import TENSORRT_LLM, import_library, library_version
 
 log = logging.getLogger(__name__)
 
-#: Each backend's precisions, fastest first.
-PRECISIONS = {"torch": ("fp32",), "onnx": ("fp32",), "tensorrt": ("mixed", "fp32")}
+#: Each backend's precisions. The last two of `tensorrt` are `mixed`, with the LLM's weights in that type.
+PRECISIONS = {"torch": ("mixed", "fp32"), "onnx": ("fp32",), "tensorrt": ("mixed", "fp32", "int8", "fp8")}
+QUANTISED = ("int8", "fp8")
 RTX = "tensorrt_rtx"
 
 
@@ -33,11 +34,31 @@ class Recipe:
 
     @property
     def name(self) -> str:
-        return "-".join(filter(None, (self.backend, self.precision, self.target)))
+        kind = "trtllm" if self.library == TENSORRT_LLM else self.backend
+        return "-".join(filter(None, (kind, self.precision, self.target)))
 
     @property
     def can_run_here(self) -> bool:
         return self.backend != "tensorrt" or self.gpu is not None
+
+    @property
+    def runtime(self) -> str:
+        """The module that runs the compiled networks."""
+        return "tensorrt" if self.library == TENSORRT_LLM else self.library
+
+    @property
+    def libraries(self) -> list[str]:
+        return list(dict.fromkeys(("torch", self.library, self.runtime)))
+
+    @property
+    def rtx_target(self) -> str | None:
+        """Only TensorRT-RTX is told which GPU to build for."""
+        return self.target if self.library == RTX else None
+
+    @property
+    def llm_weights(self) -> str:
+        """In a TensorRT-LLM engine."""
+        return self.precision if self.precision in QUANTISED else "bf16"
 
 
 def choose_recipes(backend: str = "auto", precision: str = "auto", target: str | None = None) -> list[Recipe]:
@@ -46,57 +67,83 @@ def choose_recipes(backend: str = "auto", precision: str = "auto", target: str |
         raise ModelError(f"there is no backend {backend!r}; use auto, {', '.join(PRECISIONS)}")
     if target is not None and backend not in ("auto", "tensorrt"):
         raise ModelError(f"--target is for TensorRT plans, not for the {backend} backend; leave one of them out")
-    if backend != "auto" or target is not None:
-        return [_recipe("tensorrt" if backend == "auto" else backend, precision, target)]
+    if backend == "auto" and (target is not None or precision in QUANTISED):
+        backend = "tensorrt"
+    named = "torch" if backend == "auto" else backend
+    if precision not in ("auto", *PRECISIONS[named]):
+        offered = "; ".join(f"{name} has {', '.join(kinds)}" for name, kinds in PRECISIONS.items())
+        raise ModelError(f"the {named} backend has no precision {precision!r} ({offered}); pick one of those")
+    if backend == "tensorrt":
+        return _tensorrt_recipes(precision, target)
+    if backend == "onnx":
+        return [Recipe("onnx", "fp32", "onnxruntime", gpu_name(device_for("onnx")))]
+
     recipes = []
-    if torch.cuda.is_available() and _tensorrt_libraries():
+    if backend == "auto" and torch.cuda.is_available() and _tensorrt_libraries():
         try:
-            recipes.append(_recipe("tensorrt", precision, None))
+            recipes = _tensorrt_recipes(precision, None)
         except ModelError as error:
             log.warning("not using tensorrt: %s", error)
-    if not recipes or precision in ("auto", *PRECISIONS["torch"]):
-        recipes.append(_recipe("torch", precision, None))
-    return recipes
+    gpu = gpu_name(device_for("torch"))
+    # A CPU only imitates FP16, which is slower than FP32.
+    kinds = [precision] if precision != "auto" else PRECISIONS["torch"] if gpu else ["fp32"]
+    return recipes + [Recipe("torch", kind, "torch", gpu) for kind in kinds]
 
 
-def library_version(module: str) -> str | None:
-    return str(importlib.import_module(module).__version__) if importlib.util.find_spec(module) else None
+def why_no_tensorrt_llm(precision: str = "mixed") -> str | None:
+    """None where its engine backend can run on this machine's GPU."""
+    version = library_version(TENSORRT_LLM)
+    if version is None:
+        return "TensorRT-LLM is not installed"
+    if not version.startswith("1.2."):
+        return f"TensorRT-LLM {version} is installed, and the engines need 1.2.1, the last release that builds any"
+    if not torch.cuda.is_available():
+        return "no CUDA GPU is visible"
+    capability = torch.cuda.get_device_capability(0)
+    if capability < (8, 0):
+        return "BF16 needs a GPU of sm80 or later"
+    if precision == "fp8" and capability < (8, 9):
+        return "FP8 needs a GPU of sm89 or later"
+    if precision == "int8" and (10, 0) <= capability < (12, 0):
+        return "TensorRT-LLM has no INT8 weights on sm100 to sm119"
+    return None
 
 
-def _recipe(backend: str, precision: str, target: str | None) -> Recipe:
-    precision = PRECISIONS[backend][0] if precision == "auto" else precision
-    if precision not in PRECISIONS[backend]:
-        offered = "; ".join(f"{name} has {' and '.join(kinds)}" for name, kinds in PRECISIONS.items())
-        raise ModelError(f"the {backend} backend has no precision {precision!r} ({offered}); pick one of those")
-    device = device_for(backend)
-    gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else None
-    if backend != "tensorrt":
-        return Recipe(backend, precision, "onnxruntime" if backend == "onnx" else "torch", gpu)
-
-    own_target = "sm{}{}".format(*torch.cuda.get_device_capability(device)) if gpu else None
+def _tensorrt_recipes(precision: str, target: str | None) -> list[Recipe]:
+    precision = "mixed" if precision == "auto" else precision
+    gpu = gpu_name(device_for("tensorrt"))
+    own_target = "sm{}{}".format(*torch.cuda.get_device_capability(0)) if gpu else None
+    is_for_here = target in (None, own_target)
+    obstacle = why_no_tensorrt_llm(precision) if is_for_here else "TensorRT-LLM builds only for the GPU that it is on"
+    with_llm = [] if obstacle else [Recipe("tensorrt", precision, TENSORRT_LLM, gpu, own_target)]
+    if precision in QUANTISED:
+        if obstacle:
+            raise ModelError(f"{precision} weights need TensorRT-LLM on a GPU, but {obstacle}; use --precision mixed")
+        return with_llm
     if target is None and gpu is None:
         raise ModelError(
             "the tensorrt backend needs a CUDA GPU, and none is visible; use --backend torch, "
             "or build a plan for another machine with `speechrt build --target sm89`"
         )
-    is_for_here = target in (None, own_target)
+    library = _plain_library(target or own_target, is_for_here)
+    return [*with_llm, Recipe("tensorrt", precision, library, gpu if is_for_here else None, target or own_target)]
+
+
+def _plain_library(target: str | None, is_for_here: bool) -> str:
     libraries = [name for name in _tensorrt_libraries() if is_for_here or name == RTX]
     if not libraries:
         extra = "tensorrt" if is_for_here else "tensorrt-rtx"
         raise ModelError(f"this build needs a TensorRT that is not installed; run `pip install {extra}`")
-    try:
-        trt = importlib.import_module(libraries[0])
-    except ImportError as error:
-        raise ModelError(f"{libraries[0]} does not import ({first_line(error)}); reinstall or remove it") from None
-    target = target or own_target
+    library_version(libraries[0])  # raises if it does not import
     if libraries[0] == RTX:
-        known = [name.lower() for name in dir(trt.ComputeCapability) if re.fullmatch(r"SM\d+", name)]
+        capabilities = dir(import_library(RTX).ComputeCapability)
+        known = [name.lower() for name in capabilities if re.fullmatch(r"SM\d+", name)]
         if target not in known:
             raise ModelError(
                 f"TensorRT-RTX cannot build for {target!r}, only for {', '.join(known)}; "
                 "on any other GPU, run `pip install tensorrt` and build there"
             )
-    return Recipe(backend, precision, libraries[0], gpu if is_for_here else None, target)
+    return libraries[0]
 
 
 def _tensorrt_libraries() -> list[str]:

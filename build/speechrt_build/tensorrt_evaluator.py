@@ -136,9 +136,17 @@ def _concatenation(layer: Any) -> Operation:
     return lambda *parts: torch.cat(parts, axis)
 
 
+def _attention(layer: Any) -> Operation:
+    """TensorRT shows it as two layers. This is the first, and the second passes its result on."""
+    assert layer.attention.norm_op.name == "SOFTMAX" and not layer.attention.causal
+    return partial(functional.scaled_dot_product_attention, scale=1.0)
+
+
 _ELEMENTWISE: dict[str, Operation] = {"SUM": torch.add, "SUB": torch.sub, "PROD": torch.mul}
 _LAYERS: dict[str, tuple[str, Callable[[Any], Operation]]] = {
     "ACTIVATION": ("IActivationLayer", _activation),
+    "ATTENTION_INPUT": ("IAttentionInputLayer", _attention),
+    "ATTENTION_OUTPUT": ("IAttentionOutputLayer", lambda layer: lambda x: x),
     "CAST": ("ICastLayer", lambda layer: lambda x: x),
     "CONCATENATION": ("IConcatenationLayer", _concatenation),
     "CONSTANT": ("IConstantLayer", _constant),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from speechrt.engine import Engine
 from speechrt.errors import ModelError
 from speechrt.manifest import Manifest
-from speechrt.model_folder import ModelFolder
+from speechrt.model_folder import ModelFolder, damaged_files
 from speechrt.stage import Stage
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 #: Each family's folder, which has the same name in every package.
 FAMILY_PACKAGES = {"cosyvoice3": "cosyvoice"}
+LLM_FOLDER = "llm"
 
 
 @dataclass(frozen=True)
@@ -33,14 +35,43 @@ class Deployment:
 
     @classmethod
     def open(cls, engines: Path, cache_bytes: int | None = None) -> Deployment:
-        """From a folder of engines, which lies inside its model's folder."""
+        """From a folder of engines, which lies inside its model's folder. They must have been verified for here."""
         model, manifest = ModelFolder.open(engines.parent), Manifest.find(engines)
-        rebuild = f"run `speechrt build --model {engines.parent}`"
-        if manifest is None or manifest.weights_hash != model.weights_hash:
-            raise ModelError(f"{engines} holds no engines for these weights; {rebuild}")
-        if not manifest.verified:
-            raise ModelError(f"{engines} is not yet verified on a device; on the GPU that will serve it, {rebuild}")
-        return cls(model, engines, manifest, cache_bytes)
+        command = ["speechrt", "build", "--model", str(engines.parent)]
+        if manifest is None:
+            raise ModelError(f"{engines} holds no engines; run `{shlex.join(command)}`")
+        deployment = cls(model, engines, manifest, cache_bytes)
+        if fault := deployment.outdated() or deployment.unverified():
+            command += ["--backend", manifest.backend, "--precision", manifest.precision]
+            raise ModelError(f"{engines} {fault}; on the machine that will serve it, run `{shlex.join(command)}`")
+        return deployment
+
+    def outdated(self) -> str | None:
+        """Why these engines would have to be compiled again, on any GPU."""
+        manifest = self.manifest
+        if manifest.weights_hash != self.model.weights_hash:
+            return "holds no engines for these weights"
+        if manifest.network_revision != network_revision(self.model.family, manifest.backend):
+            return "was built by another release of speechrt"
+        if damaged := damaged_files(self.engines, manifest.files):
+            return f"has a missing or cut-short {damaged[0]}"
+        difference = manifest.other_library()
+        return difference and f"was built with {difference}"
+
+    def unverified(self) -> str | None:
+        """Why the checks on record say nothing of this machine."""
+        from speechrt.backends.devices import gpu_name
+
+        if not self.manifest.verified:
+            return "is not yet verified on a device"
+        if (here := gpu_name(self.device)) != self.manifest.gpu:
+            return f"was verified on {self.manifest.gpu or 'the CPU'}, and would run on {here or 'the CPU'}"
+        return None
+
+    @property
+    def llm_engine(self) -> Path | None:
+        """TensorRT-LLM's engine, where the LLM has one."""
+        return self.engines / LLM_FOLDER if f"{LLM_FOLDER}/config.json" in self.manifest.files else None
 
     @property
     def device(self) -> torch.device:
@@ -74,6 +105,10 @@ class Deployment:
 
     def _family(self) -> ModuleType:
         return family_module("speechrt", self.model.family, "stages")
+
+
+def network_revision(family: str, backend: str) -> int:
+    return int(family_module("speechrt", family, "stages").NETWORK_REVISIONS[backend])
 
 
 def family_module(package: str, family: str, name: str) -> ModuleType:

@@ -1,4 +1,4 @@
-"""What the LLM stage needs from whatever runs the language model."""
+"""A language model that is run one step at a time, and what any LLM backend declares of itself."""
 
 from __future__ import annotations
 

@@ -6,10 +6,11 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from speechrt.libraries import library_version
 from speechrt.records import read_record, write_record
 
 FORMAT = "speechrt-engines"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST_FILE = "manifest.json"
 
 
@@ -31,10 +32,20 @@ class Manifest:
     verification: str
     #: Per check: the measured error and its limit.
     checks: dict[str, dict[str, float]] = field(default_factory=dict)
+    #: The parts of the estimator that the audit left in FP16. Version 1 had no such field, and no audit.
+    fp16_sites: list[str] = field(default_factory=list)
 
     @classmethod
     def find(cls, folder: Path) -> Manifest | None:
         return read_record(folder / MANIFEST_FILE, FORMAT, FORMAT_VERSION, cls)
+
+    def other_library(self) -> str | None:
+        """How the installed libraries differ from those that built the engines, if they do."""
+        for name, built in self.libraries.items():
+            # A plan does not depend on the torch that built it, which is a CPU build when it is for another machine.
+            if (name != "torch" or self.backend != "tensorrt") and (installed := library_version(name)) != built:
+                return f"{name} {built}, and this machine has {installed or 'none'}"
+        return None
 
     def write(self, folder: Path) -> None:
         write_record(folder / MANIFEST_FILE, FORMAT, FORMAT_VERSION, asdict(self))

@@ -97,5 +97,9 @@ class ModelFolder:
         return Voice.from_file(transcript.with_suffix(".wav"), read_text(transcript) if transcript.exists() else None)
 
 
+def file_sizes(folder: Path) -> dict[str, int]:
+    return {str(file.relative_to(folder)): file.stat().st_size for file in sorted(folder.rglob("*")) if file.is_file()}
+
+
 def damaged_files(folder: Path, sizes: dict[str, int]) -> list[str]:
     return [n for n, size in sizes.items() if not (folder / n).is_file() or (folder / n).stat().st_size != size]

@@ -89,6 +89,9 @@ class Stage(ABC, Generic[State]):
     def warm_up(self) -> None:
         """Load now what the first request would otherwise wait for."""
 
+    def close(self) -> None:
+        """Stop what runs outside the stage's thread. Nothing is called after this."""
+
     def gauges(self) -> dict[str, float]:
         """Figures for metrics, benchmarks and leak checks."""
         return {"requests": len(self._entries), **vars(self.stats)}
@@ -168,12 +171,9 @@ class Stage(ABC, Generic[State]):
         return [self._end(Done(key))] if entry.input_ended and self.is_drained(entry.state) else []
 
     def _fail(self, ids: list[str], error: Exception) -> list[Message]:
-        if isinstance(error, InputError):
-            return [self._end(Failed(key, "input", str(error))) for key in ids]
         if not isinstance(error, SpeechError):
             log.error("the %s stage failed", self.name, exc_info=error)
-        reason = f"the {self.name} stage failed: {first_line(error)}"
-        return [self._end(Failed(key, "internal", reason)) for key in ids]
+        return [self._end(failure(key, self.name, error)) for key in ids]
 
     def _end(self, last: Done | Failed) -> Message:
         entry = self._entries.pop(last.request_id, None)
@@ -181,6 +181,12 @@ class Stage(ABC, Generic[State]):
             self.release(entry.state)
         self._ended.add(last.request_id)
         return last
+
+
+def failure(request_id: str, stage: str, error: Exception) -> Failed:
+    if isinstance(error, InputError):
+        return Failed(request_id, "input", str(error))
+    return Failed(request_id, "internal", f"the {stage} stage failed: {first_line(error)}")
 
 
 def non_finite(request_id: str, what: str) -> Failed:

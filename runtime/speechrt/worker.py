@@ -42,6 +42,8 @@ class Worker:
                 if stage.has_work():
                     self._pass_on(index, stage.step())
                     break
+        for stage in self._stages:
+            stage.close()
 
     def _read_inbox(self) -> bool:
         """Deliver everything that is waiting; False when closed."""

@@ -1,4 +1,6 @@
 import json
+import re
+import shlex
 from dataclasses import replace
 
 import pytest
@@ -7,38 +9,34 @@ import torch
 from speechrt import ModelError
 from speechrt.deployment import Deployment
 from speechrt.manifest import Manifest
-from speechrt_app.loading import converted
-from speechrt_build import builder, recipe
-from speechrt_build.cosyvoice import onnx_networks
-from speechrt_build.recipe import Recipe, choose_recipes
+from speechrt_app import loading
+from speechrt_build import builder
+from speechrt_build.cosyvoice import engines, onnx_networks
+from speechrt_build.recipe import Recipe
+from tests.support import needs_no_gpu, scaled
 
-TORCH, ONNX = Recipe("torch", "fp32", "torch"), Recipe("onnx", "fp32", "onnxruntime")
-needs_no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="this is about machines without a GPU")
+pytestmark = needs_no_gpu
 
-
-def scale(checkpoint, name, factor):
-    tensors = torch.load(checkpoint / "flow.pt")
-    tensors[f"decoder.estimator.{name}.weight"] *= factor
-    torch.save(tensors, checkpoint / "flow.pt")
-    return converted(checkpoint, False, checkpoint.parent / "out")
+TORCH, MIXED = Recipe("torch", "fp32", "torch"), Recipe("torch", "mixed", "torch")
+ONNX = Recipe("onnx", "fp32", "onnxruntime")
 
 
 def test_current_engines_are_skipped_and_stale_ones_are_rebuilt(checkpoint):
-    model = scale(checkpoint, "proj_out", 1)
+    model = scaled(checkpoint, {})
     folder = builder.build(model, TORCH)
     path, manifest = folder / "manifest.json", Manifest.find(folder)
     assert manifest.verified and manifest.weights_hash == model.weights_hash
-    assert list(manifest.checks) == ["llm logits", "streamed mel", "whole mel", "vocoder audio"]
+    assert manifest.checks.keys() >= {"llm logits", "streamed mel", "whole mel", "vocoder audio"}
 
     written = path.stat().st_mtime_ns
-    builder.build(scale(checkpoint, "proj_out", 1), TORCH)  # saved again, with the same weights
+    builder.build(scaled(checkpoint, {}), TORCH)  # saved again, with the same weights
     assert path.stat().st_mtime_ns == written
 
     for stale in ({"libraries": {"torch": "0.1"}}, {"network_revision": 0}, {"files": {"gone.onnx": 1}}):
         replace(manifest, **stale).write(folder)
         assert replace(Manifest.find(builder.build(model, TORCH)), checks={}) == replace(manifest, checks={})
 
-    tuned = scale(checkpoint, "proj_out", 2)
+    tuned = scaled(checkpoint, {"proj_out": 2})
     with pytest.raises(ModelError, match=r"no engines for these weights.*speechrt build"):
         Deployment.open(folder)
     assert Manifest.find(builder.build(tuned, TORCH)).weights_hash == tuned.weights_hash != model.weights_hash
@@ -53,13 +51,13 @@ def test_an_engine_that_differs_from_the_weights_fails_the_build(checkpoint, mon
         real(network, inputs, outputs, path)
 
     monkeypatch.setattr(onnx_networks, "export_onnx", export_wrongly)
-    model = scale(checkpoint, "proj_out", 1)
-    with pytest.raises(ModelError, match="onnx-fp32 failed verification: streamed mel"):
+    model = scaled(checkpoint, {})
+    with pytest.raises(ModelError, match=r"onnx-fp32 failed verification: streamed mel .* starting in block 1"):
         builder.build(model, ONNX)
-    assert [path.name for path in model.path.iterdir() if path.is_dir()] == ["voices"]
+    assert sorted(path.name for path in model.path.iterdir() if path.is_dir()) == ["failed", "voices"]
+    assert not list(model.path.rglob("manifest.json")) and not list(model.path.rglob("estimator.onnx"))
 
 
-@needs_no_gpu
 def test_a_plan_for_another_machine_is_real_and_says_that_it_is_unverified(speechrt, tmp_path):
     pytest.importorskip("tensorrt_rtx")
     command = (
@@ -73,56 +71,73 @@ def test_a_plan_for_another_machine_is_real_and_says_that_it_is_unverified(speec
         "--target",
         "sm89",
     )
-    assert speechrt(*command)[0] == 0
+    code, out, _ = speechrt(*command)
+    assert code == 0 and "the LLM will run on PyTorch" in out
     folder = tmp_path / "out/tensorrt-mixed-sm89"
     manifest = json.loads((folder / "manifest.json").read_text())
     assert (manifest["verified"], manifest["gpu"], manifest["target"]) == (False, None, "sm89")
     assert "not yet verified on a device" in manifest["verification"]
     assert manifest["shape_limits"]["estimator_profiles"][0]["rows"] == [2, 8, 32]
     assert "tensorrt_rtx" in manifest["libraries"] and 0 < manifest["checks"]["streamed mel"]["error"] < 2e-3
-    assert (folder / "estimator.plan").stat().st_size > 100_000
+    assert manifest["checks"]["vocoder audio"]["error"] > 0
+    assert all((folder / name).stat().st_size > 100_000 for name in ("estimator.plan", "hift.plan"))
     assert "tensorrt-mixed-sm89 engines are current" in speechrt(*command)[1]
     with pytest.raises(ModelError, match="not yet verified on a device"):
         Deployment.open(folder)
 
 
-@needs_no_gpu
-def test_fp16_overflow_fails_the_build_even_without_a_gpu(checkpoint):
-    pytest.importorskip("tensorrt_rtx")
-    model = scale(checkpoint, "transformer_blocks.0.ff.ff.0.0", 1e5)
-    with pytest.raises(ModelError, match=r"failed verification.*--precision fp32"):
-        builder.build(model, choose_recipes("tensorrt", "mixed", "sm89")[0])
+OVERFLOW = {"transformer_blocks.1.ff.ff.0.0": 1e5}
 
 
-@needs_no_gpu
+def test_build_promotes_what_overflows_prints_the_table_and_serves_it(speechrt, quick_checkpoint):
+    model = scaled(quick_checkpoint, OVERFLOW)
+    code, out, _ = speechrt("build", "--model", model.path, "--backend", "torch", "--precision", "mixed")
+    assert code == 0
+    assert re.search(r"\| block 0 .*\| qk values ff \|.*\n\| block 1 .*e\+05 .*\| qk values +\|", out)
+    assert re.search(r"\| long streamed mel .* passed", out)
+    folder = model.path / "torch-mixed"
+    assert "![Error by step and block](errors.png)" in (folder / "report.md").read_text()
+    assert (folder / "errors.png").read_bytes().startswith(b"\x89PNG")
+    with Deployment.open(folder).engine() as engine:
+        assert engine.precision == "mixed" and engine.synthesize("Hi.", seed=0, normalize=False).samples.std() > 0
+        assert engine._pipeline.stages[2]._solver.estimator.blocks[0].up.weight.dtype == torch.float16
+
+
+def test_a_failed_build_names_the_block_and_auto_does_not_repeat_it(quick_checkpoint, monkeypatch, caplog):
+    model, audits = scaled(quick_checkpoint, OVERFLOW), []
+    monkeypatch.setattr(engines, "audit", lambda probes: audits.append(1) or engines.Precision.mixed(3))
+    monkeypatch.setattr("speechrt_build.recipe.choose_recipes", lambda *flags: [MIXED, TORCH])
+    with pytest.raises(ModelError, match=r"NaN or infinity, starting in block 1 at step 1.*--precision fp32"):
+        builder.build(model, MIXED)
+    assert "FAILED" in (model.path / "failed/torch-mixed/report.md").read_text()
+    assert loading.deploy(model.path, "auto", "auto", False, None, None).manifest.precision == "fp32"
+    assert len(audits) == 1 and "on an earlier run" in caplog.text
+
+    builder.build(scaled(quick_checkpoint, {"transformer_blocks.1.ff.ff.0.0": 1e-5}), MIXED, retry=False)
+    assert len(audits) == 2 and not (model.path / "failed/torch-mixed").exists()
+
+
 @pytest.mark.parametrize(
-    ("flags", "message"),
+    ("change", "message"),
     [
-        (("tensorrt",), "needs a CUDA GPU"),
-        (("auto", "mixed"), "no precision 'mixed'"),
-        (("onnx", "int8"), "no precision 'int8'"),
-        (("onnx", "auto", "sm89"), "--target is for TensorRT"),
-        (("tensorrt", "auto", "sm90"), "cannot build for 'sm90'|not installed"),
-        (("vllm",), "no backend 'vllm'"),
+        ({"weights_hash": "0"}, "no engines for these weights"),
+        ({"gpu": "NVIDIA L4"}, "was verified on NVIDIA L4, and would run on the CPU"),
+        ({"libraries": {"onnxruntime": "0.9"}}, r"built with onnxruntime 0\.9, and this machine has 1\."),
+        ({"libraries": {"tensorrt_0": "10.14"}}, "built with tensorrt_0 10.14, and this machine has none"),
+        ({"network_revision": 0}, "another release"),
+        ({"files": {"hift.plan": 5}}, "missing or cut-short hift.plan"),
     ],
 )
-def test_a_named_path_that_is_unavailable_is_an_error(flags, message):
-    with pytest.raises(ModelError, match=message):
-        choose_recipes(*flags)
+def test_a_server_refuses_other_engines_and_names_a_command_that_works(speechrt, stale_model, change, message):
+    folder = builder.build(stale_model, TORCH)
+    replace(Manifest.find(folder), **change).write(folder)
+    with pytest.raises(ModelError, match=message) as refusal:
+        Deployment.open(folder)
+    program, *command = shlex.split(re.search("`(.*)`", str(refusal.value))[1])
+    assert program == "speechrt" and speechrt(*command)[0] == 0
+    assert Deployment.open(folder).manifest.verified
 
 
-@pytest.mark.parametrize(
-    ("capability", "precision", "names"),
-    [
-        ((8, 9), "auto", ["tensorrt-mixed-sm89", "torch-fp32"]),
-        ((8, 9), "mixed", ["tensorrt-mixed-sm89"]),
-        ((9, 0), "auto", ["torch-fp32"]),
-    ],
-)
-def test_auto_on_a_stand_in_gpu_with_tensorrt_rtx_alone(monkeypatch, capability, precision, names):
-    pytest.importorskip("tensorrt_rtx")
-    monkeypatch.setattr(recipe, "LIBRARIES", ["tensorrt_rtx"])
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "a GPU")
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    assert [choice.name for choice in choose_recipes("auto", precision)] == names
+@pytest.fixture(scope="module")
+def stale_model(quick_model, tmp_path_factory):
+    return loading.converted(quick_model.path, False, tmp_path_factory.mktemp("stale") / "it's a $model")

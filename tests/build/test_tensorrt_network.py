@@ -3,51 +3,53 @@
 import pytest
 import torch
 
-from speechrt.cosyvoice.parts import Parts
-from speechrt_build.cosyvoice.engines import estimator_network
-from speechrt_build.cosyvoice.probes import check_flow
+from speechrt.cosyvoice.precision import FP32, Precision
+from speechrt_build.cosyvoice.audit import with_fused_attention
+from speechrt_build.cosyvoice.plans import estimator_network, estimator_profiles
+from speechrt_build.cosyvoice.probes import Probes
+from speechrt_build.cosyvoice.verification import compare_flow
 from speechrt_build.tensorrt_evaluator import NetworkEvaluator
 from speechrt_build.tensorrt_network import TensorRTNetwork
-from tests.reference_flow import call_estimator, reference_voice
+from tests.reference_flow import call_estimator, evaluated, reference_voice
 from tests.support import CPU, assert_close, flow_stage, mel_of, relative_error, run_flow
 
 trt = pytest.importorskip("tensorrt_rtx")
 
-
-def evaluated(model, precision):
-    evaluator = NetworkEvaluator(estimator_network(model, "tensorrt_rtx", precision))
-    return Parts(model, CPU, precision, lambda network: evaluator)
+MIXED = Precision.mixed(3)
 
 
-def assert_meets(precision, actual, expected, tolerance):
-    if precision == "fp32":
-        assert_close(actual, expected, tolerance)
-    else:
-        # The lower bound shows that FP16 rounding is really evaluated.
-        assert 1e-5 < relative_error(actual, expected) < 2e-3
-
-
-@pytest.mark.parametrize("precision", ["fp32", "mixed"])
+@pytest.mark.parametrize("precision", [FP32, MIXED, with_fused_attention(MIXED, 3)], ids=["fp32", "mixed", "fused"])
 @pytest.mark.parametrize(("chunked", "name"), [(False, "out_full"), (True, "out_streaming")])
 def test_estimator_vectors(reference_model, vectors, precision, chunked, name):
     velocity = call_estimator(evaluated(reference_model, precision), vectors, chunked)
-    assert_meets(precision, velocity, vectors[f"estimator.{name}"], 1e-4)
+    if precision == FP32:
+        assert_close(velocity, vectors[f"estimator.{name}"], 1e-4)
+    else:
+        # The lower bound shows that FP16 rounding is really evaluated.
+        assert 1e-5 < relative_error(velocity, vectors[f"estimator.{name}"]) < 2e-3
 
 
-@pytest.mark.parametrize("precision", ["fp32", "mixed"])
 @pytest.mark.parametrize(("stream", "name"), [(False, "offline"), (True, "chunk_masked")])
-def test_ten_steps_on_the_cache(reference_model, vectors, precision, stream, name):
-    stage = flow_stage(evaluated(reference_model, precision))
+def test_ten_steps_on_the_cache(reference_model, vectors, stream, name):
+    stage = flow_stage(evaluated(reference_model, FP32))
     mel = mel_of(run_flow(stage, "a", reference_voice(vectors), vectors["flow.tokens"][0], stream=stream))
-    assert_meets(precision, mel.T, vectors[f"flow.{name}.mel"][0], 2e-4)
+    assert_close(mel.T, vectors[f"flow.{name}.mel"][0], 2e-4)
 
 
 def test_other_sizes_in_a_ragged_batch(odd_model):
-    assert max(check.error for check in check_flow(evaluated(odd_model, "fp32"), Parts(odd_model, CPU))) < 1e-5
+    results = compare_flow(evaluated(odd_model, FP32), Probes(odd_model, CPU, with_long=False).flow)
+    assert max(result.mel_error for result in results) < 1e-5
+
+
+def test_a_plan_with_fused_and_promoted_blocks_builds(seeded_model, parts, tmp_path):
+    precision = with_fused_attention(Precision.mixed(2).promoted(["blocks.0.qk"]), 2)
+    network = estimator_network(seeded_model, "tensorrt_rtx", precision)
+    network.build(tmp_path / "plan", estimator_profiles(parts.config.flow), "sm89")
+    assert (tmp_path / "plan").stat().st_size > 100_000
 
 
 def test_mixed_has_fp16_projections_and_fp32_scores_softmax_and_norms(seeded_model):
-    definition = estimator_network(seeded_model, "tensorrt_rtx", "mixed")
+    definition = estimator_network(seeded_model, "tensorrt_rtx", Precision.mixed(2))
     layers = [definition.network.get_layer(index) for index in range(definition.network.num_layers)]
     types = {
         kind: [layer.get_output(0).dtype for layer in layers if layer.type.name == kind]
@@ -60,7 +62,7 @@ def test_mixed_has_fp16_projections_and_fp32_scores_softmax_and_norms(seeded_mod
 
 
 def test_the_evaluator_overflows_as_fp16_does_and_checks_its_inputs():
-    ops = TensorRTNetwork("tensorrt_rtx")
+    ops = TensorRTNetwork("tensorrt_rtx", {})
     x = ops.input("x", torch.float32, ("rows", 1))
     half = ops.cast(x, torch.float16)
     ops.output("y", ops.cast(ops.mul(half, half), torch.float32))

@@ -12,8 +12,15 @@ import pytest
 import torch
 
 from speechrt import Speech, Voice
+from speechrt.cosyvoice.parts import Parts
+from speechrt.cosyvoice.precision import Precision
+from speechrt_app.loading import converted
+from speechrt_build.cosyvoice import plans
+from speechrt_build.cosyvoice.onnx_networks import export_hift
+from speechrt_build.recipe import choose_recipes
 from speechrt_client import GrpcClient
 from tests.serving import descendants, gauges, serve_command
+from tests.support import CPU
 
 pytestmark = pytest.mark.slow
 
@@ -54,10 +61,11 @@ def test_it_converts_builds_and_streams_through_triton(reference, tmp_path):
         tensors = torch.load(checkpoint / file, map_location="meta")
         assert {name: [list(t.shape), str(t.dtype).removeprefix("torch.")] for name, t in tensors.items()} == keys
 
+    subprocess.run([*PROGRAM, "convert", "--model", checkpoint, "--out", out], check=True)
+    memory.check("convert")
     for flags in (["--backend", "torch"], ["--backend", "onnx"], ["--backend", "tensorrt", "--target", "sm89"]):
         subprocess.run([*PROGRAM, "build", "--model", checkpoint, "--out", out, *flags], check=True)
         memory.check(" ".join(["build", *flags]))
-    assert (out / "tensorrt-mixed-sm89/estimator.plan").stat().st_size > 350e6
 
     with serve_command(PROGRAM, "--model", str(out)) as (addresses, _):
         voice = Voice.from_file(reference / "prompt.wav", "The morning train left the station before the rain began.")
@@ -69,3 +77,17 @@ def test_it_converts_builds_and_streams_through_triton(reference, tmp_path):
     memory.stopped.set()
     samples = Speech.join(chunks).samples
     assert len(chunks) > 2 and np.isfinite(samples).all() and samples.std() > 1e-3
+
+
+@pytest.mark.parametrize("target", ["sm80", "sm86", "sm89", "sm120"])
+def test_both_plans_build_for_each_target(tmp_path, caplog, target):
+    """The audit and the evaluation do not depend on the target, and the test above runs them."""
+    caplog.set_level("INFO", plans.__name__)
+    parts, recipe = Parts(converted("random:cosyvoice3", False, None), CPU), choose_recipes(target=target)[-1]
+    plans.build_estimator(
+        parts.model, Precision.mixed(parts.config.flow.depth), recipe, tmp_path, tmp_path / "estimator"
+    )
+    export_hift(parts, tmp_path / "hift.onnx")
+    plans.build_vocoder(tmp_path / "hift.onnx", parts.config.vocoder, recipe, tmp_path / "vocoder")
+    print(target, *(message for message in caplog.messages if message.startswith("built")), sep="; ")
+    assert (tmp_path / "estimator").stat().st_size > 350e6 and (tmp_path / "vocoder").stat().st_size > 60e6

@@ -1,4 +1,4 @@
-"""Convert a checkpoint to safetensors and a JSON config."""
+"""Convert a checkpoint to safetensors and a JSON config, and export its LLM for other servers."""
 
 from __future__ import annotations
 
@@ -6,12 +6,18 @@ import argparse
 
 from speechrt_app.commands.model_flags import add_model_flags, add_out_flag
 from speechrt_app.loading import converted
+from speechrt_convert.exporting import EXPORTS, export
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add_model_flags(parser)
     add_out_flag(parser)
+    parser.add_argument(
+        "--export", nargs="*", choices=EXPORTS, help="default: both. With no value, none; `build` and `serve` need none"
+    )
 
 
 def run(args: argparse.Namespace) -> None:
-    converted(args.model, args.rl, args.out)
+    model = converted(args.model, args.rl, args.out)
+    for name in EXPORTS if args.export is None else args.export:
+        export(model, name)

@@ -27,7 +27,12 @@ def add_out_flag(parser: argparse.ArgumentParser) -> None:
 
 def add_backend_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--backend", default="auto", choices=["auto", "torch", "onnx", "tensorrt"])
-    parser.add_argument("--precision", default="auto", choices=["auto", "fp32", "mixed", "int8"])
+    parser.add_argument(
+        "--precision",
+        default="auto",
+        choices=["auto", "fp32", "mixed", "int8", "fp8"],
+        help="int8 and fp8 are mixed, with the LLM's weights quantised by TensorRT-LLM",
+    )
 
 
 def add_run_flags(parser: argparse.ArgumentParser) -> None:

@@ -2,71 +2,129 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import logging
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from speechrt.cosyvoice import flow_stage
-from speechrt.cosyvoice.config import FLOW_FILE, MAX_SEGMENT_FRAMES, Config, FlowConfig
-from speechrt.cosyvoice.flow_cache import GUIDANCE_ROWS
-from speechrt.cosyvoice.parts import CACHE_DTYPES, Parts
+from speechrt.backends.devices import device_for
+from speechrt.backends.onnx_runner import OnnxRunner
+from speechrt.backends.runner import Runner
+from speechrt.backends.tensorrt_runner import TensorRTRunner
+from speechrt.cosyvoice.config import MAX_SEGMENT_FRAMES
+from speechrt.cosyvoice.parts import Parts
+from speechrt.cosyvoice.precision import FP32, MIXED_BLOCK_PARTS, Part, Precision, site
 from speechrt.cosyvoice.stages import parts_of
-from speechrt.deployment import Deployment
+from speechrt.deployment import LLM_FOLDER, Deployment
+from speechrt.errors import SpeechError
 from speechrt.model_folder import ModelFolder
 from speechrt_build.checks import Check
-from speechrt_build.cosyvoice.estimator_graph import define_estimator
-from speechrt_build.cosyvoice.onnx_networks import export_networks
-from speechrt_build.cosyvoice.probes import check_flow, check_llm, check_vocoder
-from speechrt_build.recipe import RTX, Recipe
+from speechrt_build.cosyvoice import plans, verification
+from speechrt_build.cosyvoice.audit import audit, with_fused_attention
+from speechrt_build.cosyvoice.llm_engine import build_llm_engine, why_no_llm_engine
+from speechrt_build.cosyvoice.onnx_networks import export_hift, export_networks
+from speechrt_build.cosyvoice.probes import Probes
+from speechrt_build.recipe import Recipe
+from speechrt_build.report import Report
 from speechrt_build.tensorrt_evaluator import NetworkEvaluator
-from speechrt_build.tensorrt_network import Profile, TensorRTNetwork
 
-#: Raise it when a compiled network's tensors or arithmetic change, so that older engines are built again.
-REVISION = 1
+log = logging.getLogger(__name__)
+
 _CPU = torch.device("cpu")
+_PEAK_COLUMNS: tuple[Part, ...] = ("scores", *MIXED_BLOCK_PARTS, "residual")
+_CHOSEN_PARTS: tuple[Part, ...] = (*MIXED_BLOCK_PARTS, "fused")
 
 
-def compile_networks(model: ModelFolder, recipe: Recipe, folder: Path) -> tuple[dict[str, Any], Iterable[Check]]:
-    """Returns the shape limits, and checks that need no GPU. Those run only if they are read."""
-    limits: dict[str, Any] = {"segment_frames": MAX_SEGMENT_FRAMES}
-    if recipe.backend == "onnx":
-        export_networks(Parts(model, _CPU), folder)
-    if recipe.backend != "tensorrt":
-        return limits, ()
-    network = estimator_network(model, recipe.library, recipe.precision)
-    profiles = estimator_profiles(Config.from_dict(model.config).flow)
-    network.build(folder / "estimator.plan", profiles, recipe.target if recipe.library == RTX else None)
-    evaluated = Parts(model, _CPU, recipe.precision, lambda name: NetworkEvaluator(network))
-    return limits | {"estimator_profiles": profiles}, check_flow(evaluated, Parts(model, _CPU))
+class EngineBuild:
+    """One recipe on one model. Its steps share the FP32 probes, and `work` is a folder for their own files."""
 
+    def __init__(self, model: ModelFolder, recipe: Recipe, work: Path) -> None:
+        self._model, self._recipe, self._work = model, recipe, work
+        self._device = device_for(recipe.backend) if recipe.gpu else _CPU
+        # In FP32 on a CPU, a long probe would add minutes to a first run, and there is no rounding for it to show.
+        with_long = recipe.precision != "fp32" or recipe.backend == "tensorrt" or recipe.gpu is not None
+        self._probes = Probes(model, self._device, with_long)
+        self._config = self._probes.fp32.config
+        self._precision = FP32
 
-def verify(deployment: Deployment) -> Iterator[Check]:
-    for check in (check_llm, check_flow, check_vocoder):
-        yield from check(parts_of(deployment), Parts(deployment.model, deployment.device))
+    def compile(self, folder: Path) -> tuple[dict[str, Any], list[str]]:
+        """Returns the shape limits and the FP16 sites."""
+        model, recipe = self._model, self._recipe
+        limits: dict[str, Any] = {"segment_frames": MAX_SEGMENT_FRAMES}
+        no_llm_engine = why_no_llm_engine(self._config.llm, recipe)
+        if recipe.precision != "fp32":
+            log.info("auditing the checkpoint's precision")
+            self._precision = audit(self._probes)
+        if recipe.backend == "onnx":
+            export_networks(Parts(model, _CPU), folder)
+        elif recipe.backend == "tensorrt":
+            if no_llm_engine:
+                log.info("the LLM will run on PyTorch: %s", no_llm_engine)
+            else:
+                limits["llm"] = build_llm_engine(self._probes, recipe.llm_weights, self._work, folder / LLM_FOLDER)
+            self._build_estimator(folder / "estimator.plan")
+            export_hift(Parts(model, _CPU), self._work / "hift.onnx")
+            plans.build_vocoder(self._work / "hift.onnx", self._config.vocoder, recipe, folder / "hift.plan")
+            limits["estimator_profiles"] = plans.estimator_profiles(self._config.flow)
+            limits["vocoder_profiles"] = [plans.VOCODER_PROFILE]
+        return limits, sorted(self._precision.fp16_sites)
 
+    def verify(self, deployment: Deployment) -> Report:
+        parts = parts_of(deployment)
+        limit = verification.LLM_LIMITS[self._recipe.llm_weights if parts.llm_engine else "fp32"]
+        llm, vocoder = (
+            verification.check_llm(parts, self._probes, limit),
+            verification.check_vocoder(parts, self._probes),
+        )
+        return self._report(parts, llm, vocoder)
 
-def estimator_network(model: ModelFolder, library: str, precision: str) -> TensorRTNetwork:
-    network, weights = TensorRTNetwork(library), model.tensors(FLOW_FILE, "estimator.")
-    define_estimator(network, Config.from_dict(model.config).flow, weights, CACHE_DTYPES[precision])
-    return network
+    def verify_without_gpu(self) -> Report:
+        """After `compile`: the estimator's TensorRT network layer by layer, and the ONNX that the vocoder came from."""
 
+        def runner(network: str) -> Runner:
+            if network == "hift":
+                return OnnxRunner(self._work / "hift.onnx", _CPU)
+            return NetworkEvaluator(plans.estimator_network(self._model, self._recipe.runtime, self._precision))
 
-def estimator_profiles(config: FlowConfig) -> list[Profile]:
-    """Attention's memory is rows * frames * slots, so no one profile allows the most of all three."""
-    block, limit = config.block_frames, MAX_SEGMENT_FRAMES
+        parts = Parts(self._model, _CPU, self._precision, runner)
+        return self._report(parts, verification.check_vocoder(parts, self._probes))
 
-    def profile(requests: int, frames: tuple[int, int], past: tuple[int, int]) -> Profile:
-        return {
-            "rows": (GUIDANCE_ROWS, GUIDANCE_ROWS * min(requests, 4), GUIDANCE_ROWS * requests),
-            "frames": (1, *frames),
-            "past": (block, *past),
-            "slots": (block + 1, past[0] + frames[0], past[1] + frames[1]),
-        }
+    def _build_estimator(self, plan: Path) -> None:
+        """With fused attention if that passes on this GPU: nothing else can tell how its kernel rounds."""
+        model, recipe = self._model, self._recipe
+        fused = with_fused_attention(self._precision, self._config.flow.depth)
+        if recipe.can_run_here and fused != self._precision:
+            try:
+                plans.build_estimator(model, fused, recipe, self._work, plan)
+                parts = Parts(model, self._device, fused, lambda _: TensorRTRunner(plan, recipe.runtime, self._device))
+                fault = self._report(parts).fault
+            except SpeechError as error:
+                fault = str(error)
+            if fault is None:
+                log.info("using fused attention")
+                self._precision = fused
+                return
+            log.info("not using fused attention: %s", fault)
+        plans.build_estimator(model, self._precision, recipe, self._work, plan)
 
-    return [
-        profile(flow_stage.MAX_BATCH, frames=(block, 2 * block), past=(8 * block, limit)),  # streams
-        profile(4, frames=(500, 1000), past=(block, block)),  # prompts, and whole sentences
-        profile(1, frames=(1500, limit), past=(block, limit)),  # long segments, and recomputation
-    ]
+    def _report(self, parts: Parts, *others: Check) -> Report:
+        limits = verification.FP32_LIMITS if self._recipe.precision == "fp32" else verification.MIXED_LIMITS
+        results = list(verification.compare_flow(parts, self._probes.flow))
+        worst = torch.cat([result.errors for result in results]).amax(0).tolist()
+        return Report(
+            [*(check for result in results for check in result.checks(limits)), *others],
+            self._block_table(parts.precision, worst),
+            {result.probe: result.errors for result in results},
+        )
+
+    def _block_table(self, precision: Precision, errors: list[float]) -> list[list[str]]:
+        peaks = self._probes.ranges.peaks
+        position = [f"{peaks[site('position')]:.1e}", "position" if precision.is_fp16("position") else "nothing"]
+        rows = [["input", *[""] * (len(_PEAK_COLUMNS) - 1), *position]]
+        for layer in range(self._config.flow.depth):
+            in_fp16 = [part for part in _CHOSEN_PARTS if precision.is_fp16(part, layer)]
+            row = [f"{peaks[site(part, layer)]:.1e}" for part in _PEAK_COLUMNS]
+            rows.append([f"block {layer}", *row, " ".join(in_fp16) or "nothing"])
+        header = ["estimator", *(f"peak {part}" for part in _PEAK_COLUMNS), "in FP16", "worst error"]
+        return [header, *([*row, f"{error:.1e}"] for row, error in zip(rows, errors, strict=True))]

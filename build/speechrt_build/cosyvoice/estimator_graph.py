@@ -1,9 +1,6 @@
 """The estimator, written against `Ops`. It computes what `speechrt.cosyvoice.dit.Estimator` does.
 
-In mixed precision the blocks' projections, the position convolutions, the cache and the product of attention weights
-and values are FP16. The residual stream, norms, modulation, activations, rotary, Q·K and softmax are FP32: trained
-attention scores are reported near 1.6e6, far past FP16's 65,504. So are the small input and output projections, which
-touch the Euler state.
+A `Precision` says which parts are FP16. Every change of type is a cast of its own, since TensorRT 11 has no other way.
 """
 
 from __future__ import annotations
@@ -16,7 +13,8 @@ from torch import Tensor
 
 from speechrt.cosyvoice.compiled import ESTIMATOR_OUTPUTS, cache_names
 from speechrt.cosyvoice.config import FlowConfig
-from speechrt.cosyvoice.dit import NORM_EPS
+from speechrt.cosyvoice.dit import NORM_EPS, PROJECTION_PARTS
+from speechrt.cosyvoice.precision import Precision
 from speechrt_build.graph_ops import Node, Ops
 
 FP32 = torch.float32
@@ -24,14 +22,27 @@ FP32 = torch.float32
 _MASKED_SCORE = -1e30
 
 
-def define_estimator(ops: Ops[Node], config: FlowConfig, weights: Mapping[str, Tensor], low: torch.dtype) -> None:
-    """The dynamic sizes are `rows`, `frames`, `past` and `slots` (past + frames). `low` is FP16 or FP32."""
-    _Estimator(ops, config, weights, low).define()
+def estimator_weights(tensors: Mapping[str, Tensor], precision: Precision) -> dict[str, Tensor]:
+    """The converted estimator's tensors, in the types and shapes that `define_estimator` asks a binding for."""
+    weights = {}
+    for name, tensor in tensors.items():
+        match name.split("."):
+            case ["blocks", layer, projection, _]:
+                tensor = tensor.to(precision.dtype(PROJECTION_PARTS[projection], int(layer)))
+            case ["position", _, leaf]:
+                tensor = (tensor[..., None] if leaf == "weight" else tensor).to(precision.dtype("position"))
+        weights[name] = tensor
+    return weights
+
+
+def define_estimator(ops: Ops[Node], config: FlowConfig, precision: Precision) -> None:
+    """The dynamic sizes are `rows`, `frames`, `past` and `slots` (past + frames)."""
+    _Estimator(ops, config, precision).define()
 
 
 class _Estimator(Generic[Node]):
-    def __init__(self, ops: Ops[Node], config: FlowConfig, weights: Mapping[str, Tensor], low: torch.dtype) -> None:
-        self.ops, self.config, self.weights, self.low = ops, config, weights, low
+    def __init__(self, ops: Ops[Node], config: FlowConfig, precision: Precision) -> None:
+        self.ops, self.config, self.precision = ops, config, precision
         self.x = ops.input("x", FP32, ("rows", "frames", config.mel_bins))
         self.context = ops.input("context", FP32, ("rows", "frames", 3 * config.mel_bins))
         self.modulation = ops.reshape(
@@ -47,48 +58,61 @@ class _Estimator(Generic[Node]):
         ops, depth = self.ops, self.config.depth
         embedded = self.linear("embed", ops.concat([self.x, self.context], 2), FP32)
         hidden = self.position(0, embedded)
-        x = ops.add(embedded, self.position(1, hidden))
+        x = self.residual(embedded, self.position(1, hidden))
         for layer in range(depth):
             shift, scale, gate, ff_shift, ff_scale, ff_gate = (self.row(6 * layer + index) for index in range(6))
-            x = ops.add(x, ops.mul(gate, self.attention(layer, self.modulate(x, shift, scale))))
-            x = ops.add(x, ops.mul(ff_gate, self.feed_forward(layer, self.modulate(x, ff_shift, ff_scale))))
+            x = self.residual(x, ops.mul(gate, self.attention(layer, self.modulate(x, shift, scale))))
+            x = self.residual(x, ops.mul(ff_gate, self.feed_forward(layer, self.modulate(x, ff_shift, ff_scale))))
         x = self.modulate(x, shift=self.row(6 * depth + 1), scale=self.row(6 * depth))
         results = self.linear("project", x, FP32), ops.concat([embedded, hidden], 2)
         for name, result in zip(ESTIMATOR_OUTPUTS, results, strict=True):
             ops.output(name, result)
 
+    def residual(self, x: Node, change: Node) -> Node:
+        return self.ops.cast(self.ops.cast(self.ops.add(x, change), self.precision.dtype("residual")), FP32)
+
     def position(self, index: int, x: Node) -> Node:
         ops, dim = self.ops, self.config.dim
-        x = ops.cast(ops.concat([ops.narrow(self.tails, 2, index * dim, dim), x], 1), self.low)
-        weight, bias = (self.weights[f"position.{index}.{part}"].to(self.low) for part in ("weight", "bias"))
-        x = ops.conv1d(ops.permute(x, (0, 2, 1)), weight, bias, self.config.position_groups)
+        x = ops.cast(ops.concat([ops.narrow(self.tails, 2, index * dim, dim), x], 1), self.precision.dtype("position"))
+        x = ops.conv1d(ops.permute(x, (0, 2, 1)), f"position.{index}", self.config.position_groups)
         x = ops.cast(ops.permute(x, (0, 2, 1)), FP32)
         return ops.mul(x, ops.activation(ops.activation(x, "softplus"), "tanh"))
 
     def attention(self, layer: int, x: Node) -> Node:
-        ops, config = self.ops, self.config
-        x = ops.cast(x, self.low)
-        queries, keys, values = (self.linear(f"blocks.{layer}.{name}", x, self.low) for name in "qkv")
-        queries = ops.mul(self.rotate_first_head(queries), self.scalar(config.head_dim**-0.5, 3))
+        ops, config, dtypes = self.ops, self.config, self.precision.cache_dtypes(layer)
+        key_type, value_type = dtypes
+        rounded = {dtype: ops.cast(x, dtype) for dtype in dict.fromkeys(dtypes)}
+        queries, keys = (self.linear(f"blocks.{layer}.{name}", rounded[key_type], key_type) for name in "qk")
+        values = self.linear(f"blocks.{layer}.v", rounded[value_type], value_type)
+        queries = self.heads(ops.mul(self.rotate_first_head(queries), self.scalar(config.head_dim**-0.5, 3)))
         # New keys are used as the cache will hold them, so a cached frame and a recomputed one agree.
-        fresh = self.heads(ops.cast(self.rotate_first_head(keys), self.low)), self.heads(values)
+        fresh = self.heads(ops.cast(self.rotate_first_head(keys), key_type)), self.heads(values)
         joined = []
-        for past_name, new_name, new in zip(cache_names("past", layer), cache_names("new", layer), fresh, strict=True):
-            past = ops.input(past_name, self.low, ("rows", config.heads, "past", config.head_dim))
+        for past_name, new_name, new, dtype in zip(
+            cache_names("past", layer), cache_names("new", layer), fresh, dtypes, strict=True
+        ):
+            past = ops.input(past_name, dtype, ("rows", config.heads, "past", config.head_dim))
             joined.append(ops.concat([past, new], 2))
             ops.output(new_name, new)
 
-        scores = ops.matmul(self.heads(queries), ops.cast(joined[0], FP32), transpose_b=True)
-        attention = ops.softmax(ops.where(self.mask, scores, self.scalar(_MASKED_SCORE, 4)))
-        mixed = ops.permute(ops.matmul(ops.cast(attention, self.low), joined[1]), (0, 2, 1, 3))
-        return ops.cast(
-            self.linear(f"blocks.{layer}.out", ops.reshape(mixed, (0, 0, config.inner_dim)), self.low), FP32
-        )
+        mixed = ops.reshape(ops.permute(self.attend(layer, queries, *joined), (0, 2, 1, 3)), (0, 0, config.inner_dim))
+        return ops.cast(self.linear(f"blocks.{layer}.out", mixed, value_type), FP32)
+
+    def attend(self, layer: int, queries: Node, keys: Node, values: Node) -> Node:
+        ops, precision = self.ops, self.precision
+        if precision.is_fp16("fused", layer):
+            return ops.attention(ops.cast(queries, torch.float16), keys, values, self.mask)
+        # An FP32 softmax is not enough: trained scores are reported near 1.6e6, and FP16 ends at 65,504.
+        score_type, softmax_type = precision.dtype("scores", layer), precision.dtype("softmax", layer)
+        scores = ops.matmul(ops.cast(queries, score_type), ops.cast(keys, score_type), transpose_b=True)
+        scores = ops.where(self.mask, ops.cast(scores, FP32), self.scalar(_MASKED_SCORE, 4))
+        weights = ops.softmax(ops.cast(scores, softmax_type))
+        return ops.matmul(ops.cast(weights, precision.dtype("values", layer)), values)
 
     def feed_forward(self, layer: int, x: Node) -> Node:
-        ops = self.ops
-        x = ops.activation(ops.cast(self.linear(f"blocks.{layer}.up", x, self.low), FP32), "gelu_tanh")
-        return ops.cast(self.linear(f"blocks.{layer}.down", x, self.low), FP32)
+        ops, dtype = self.ops, self.precision.dtype("ff", layer)
+        x = ops.activation(ops.cast(self.linear(f"blocks.{layer}.up", x, dtype), FP32), "gelu_tanh")
+        return ops.cast(self.linear(f"blocks.{layer}.down", x, dtype), FP32)
 
     def rotate_first_head(self, x: Node) -> Node:
         ops, half = self.ops, self.config.head_dim // 2
@@ -111,8 +135,7 @@ class _Estimator(Generic[Node]):
 
     def linear(self, name: str, x: Node, dtype: torch.dtype) -> Node:
         ops = self.ops
-        weight = ops.constant(self.weights[f"{name}.weight"].to(dtype)[None])
-        bias = ops.constant(self.weights[f"{name}.bias"].to(dtype)[None, None])
+        weight, bias = ops.weight(f"{name}.weight", 3), ops.weight(f"{name}.bias", 3)
         return ops.add(ops.matmul(ops.cast(x, dtype), weight, transpose_b=True), bias)
 
     def row(self, index: int) -> Node:

@@ -22,7 +22,7 @@ _ROWS, _NEW, _PAST = 2, 5, 7
 def export_networks(parts: Parts, folder: Path) -> None:
     _export_llm(parts, folder / "llm.onnx")
     _export_estimator(parts, folder / "estimator.onnx")
-    _export_hift(parts, folder / "hift.onnx")
+    export_hift(parts, folder / "hift.onnx")
 
 
 def _export_llm(parts: Parts, path: Path) -> None:
@@ -60,7 +60,7 @@ def _export_estimator(parts: Parts, path: Path) -> None:
     export_onnx(_ExplicitCache(parts.torch_estimator()), inputs, outputs, path)
 
 
-def _export_hift(parts: Parts, path: Path) -> None:
+def export_hift(parts: Parts, path: Path) -> None:
     config = parts.config.vocoder
     examples: list[Example] = [
         (torch.zeros(_ROWS, config.mel_bins, _NEW + config.lookahead_frames), (0, 2)),

@@ -1,67 +1,98 @@
-"""Seeded inputs through the path that serves (cached, batched, chunked) and through one plain FP32 pass."""
+"""Probe utterances, spoken by the user's own checkpoint in FP32: what the audit measures and engines must match."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from speechrt.cosyvoice.flow_cache import BlockTable, block_bytes
+from speechrt.cosyvoice.config import TOKENIZER_FILE
+from speechrt.cosyvoice.flow_cache import BlockTable
 from speechrt.cosyvoice.flow_solver import Span
-from speechrt.cosyvoice.parts import CACHE_DTYPES, Parts
-from speechrt_build.checks import Check
+from speechrt.cosyvoice.parts import Parts
+from speechrt.cosyvoice.prompt import PromptBuilder
+from speechrt.cosyvoice.tokenizer import TextTokenizer
+from speechrt.decoding import NOT_FINITE, Decoding
+from speechrt.errors import ModelError
+from speechrt.model_folder import ModelFolder
+from speechrt_build.cosyvoice.flow_trace import FlowTracer, Trace
+from speechrt_build.cosyvoice.ranges import Ranges
 
-# Relative L2. The mel's limits are wider because ten steps of attention amplify rounding.
-_LIMIT = 1e-3
-_MEL_LIMITS = {"fp32": 5e-3, "mixed": 2e-2}
-
-
-def check_llm(candidate: Parts, reference: Parts) -> Iterator[Check]:
-    config = reference.config.llm
-    ids = torch.randint(config.speech_vocab + config.text_vocab, (2, 24), generator=_generator()).tolist()
-    backend = candidate.llm()
-    backend.extend({"a": ids[0][:23], "b": ids[1][:16]})
-    actual = backend.extend({"a": ids[0][23:], "b": ids[1][16:17]})
-    backend = reference.llm()
-    expected = torch.cat([backend.extend({"a": ids[0]}), backend.extend({"b": ids[1][:17]})])
-    yield Check.compare("llm logits", actual, expected, _LIMIT)
-
-
-def check_flow(candidate: Parts, reference: Parts) -> Iterator[Check]:
-    config, generator = reference.config.flow, _generator()
-    size = config.block_frames
-    tokens = torch.randint(config.vocab, (config.block_tokens * 8 // 5,), generator=generator)
-    speaker = torch.randn(config.speaker_dim, generator=generator)
-    context = reference.flow_encoder()(tokens, 0, len(tokens), _mel(size // 2, config.mel_bins), speaker)
-    whole = Span(BlockTable(), context[: size * 6 // 5], chunked=False, keep=False)
-
-    solver, table = candidate.flow_solver(block_bytes(config, CACHE_DTYPES[candidate.precision])), BlockTable()
-    first, actual_whole = solver.solve([Span(table, context[:size], chunked=True, keep=True), whole])
-    (rest,) = solver.solve([Span(table, context[size:], chunked=True, keep=False)])
-    solver = reference.flow_solver(0)
-    (streamed,) = solver.solve([Span(BlockTable(), context, chunked=True, keep=False)])
-
-    limit = _MEL_LIMITS[candidate.precision]
-    yield Check.compare("streamed mel", torch.cat([first, rest]), streamed, limit)
-    yield Check.compare("whole mel", actual_whole, solver.solve([whole])[0], limit)
+_SHORT_TEXT = "Good morning, and thank you for calling."
+_LONG_TEXT = (
+    "The ferry leaves at a quarter past seven, unless the fog is thick. 请问去火车站应该怎么走？我们下午三点在门口见。"
+    "What a strange, quiet evening it was! Six hundred people waited on the bridge, and nobody spoke above a whisper. "
+    "明天有小雨，出门记得带伞。"
+)
+#: The long utterance's blocks, one second each at the published size. A CPU takes minutes over even the shorter one.
+_LONG_BLOCKS = {"cuda": 20, "cpu": 10}
 
 
-def check_vocoder(candidate: Parts, reference: Parts) -> Iterator[Check]:
-    mel = _mel(40, reference.config.vocoder.mel_bins)
-    vocoder = candidate.vocoder()
-    state = vocoder.new_state()
-    first, _ = vocoder.feed([state, vocoder.new_state()], [mel[:22], mel[5:]], [False, True])
-    (rest,) = vocoder.feed([state], [mel[22:]], [True])
-    vocoder = reference.vocoder()
-    (expected,) = vocoder.feed([vocoder.new_state()], [mel], [True])
-    yield Check.compare("vocoder audio", torch.cat([first, rest]), expected, _LIMIT)
+@dataclass(frozen=True)
+class Utterance:
+    prompt_ids: list[int]
+    tokens: list[int]
 
 
-def _mel(frames: int, bins: int) -> Tensor:
-    """About the level and spread of speech."""
-    return torch.randn(frames, bins, generator=_generator()) - torch.linspace(3, 7, bins)
+@dataclass(frozen=True)
+class Probe:
+    name: str
+    context: Tensor
+    #: Where a stream's chunks end, in frames. None for an utterance that is solved whole.
+    cuts: tuple[int, ...] | None
+    #: From one plain FP32 pass, with no cache.
+    expected: Trace
 
 
-def _generator() -> torch.Generator:
-    return torch.Generator().manual_seed(0)
+class Probes:
+    """Each part is computed when it is first needed, and once."""
+
+    def __init__(self, model: ModelFolder, device: torch.device, with_long: bool) -> None:
+        self.fp32 = Parts(model, device)
+        self._config, self._with_long = self.fp32.config.flow, with_long
+        #: Filled as the probes are computed.
+        self.ranges = Ranges(self._config.depth)
+
+    @cached_property
+    def utterances(self) -> list[Utterance]:
+        """A short one and a longer one."""
+        short = self._config.block_tokens * 8 // 5
+        long = self._config.block_tokens * _LONG_BLOCKS[self.fp32.device.type] if self._with_long else short
+        prompts = PromptBuilder(TextTokenizer(self.fp32.model.path / TOKENIZER_FILE), None, None, [])
+        with closing(self.fp32.decoder()) as decoder:
+            spoken: dict[Decoding, list[int]] = {}
+            for text, count in ((_SHORT_TEXT, short), (_LONG_TEXT, long)):
+                ids, generator = prompts.build(text).prefill_ids(self.fp32.config.llm), torch.Generator(decoder.device)
+                spoken[Decoding(text, ids, count, count, 1.0, generator.manual_seed(0))] = []
+            while batch := [row for row, tokens in spoken.items() if len(tokens) < row.max_tokens]:
+                for row, token in zip(batch, decoder.next_tokens(batch).values(), strict=True):
+                    if isinstance(token, Exception) or token == NOT_FINITE:
+                        raise ModelError("the LLM gives NaN or infinity even in FP32; check the checkpoint")
+                    spoken[row].append(token)
+        return [Utterance(row.prompt_ids, tokens) for row, tokens in spoken.items()]
+
+    @cached_property
+    def flow(self) -> list[Probe]:
+        """The short utterance streamed and whole. Then the long one, in the voice that the short one came out in."""
+        config, size, encoder = self._config, self._config.block_frames, self.fp32.flow_encoder()
+        solver = self.fp32.flow_solver(0)
+        self.ranges.watch(solver.estimator)
+        tracer = FlowTracer(solver, self.ranges.note_scores)
+        speaker = torch.randn(config.speaker_dim, generator=torch.Generator().manual_seed(0))
+
+        def probe(name: str, context: Tensor, cuts: tuple[int, ...] | None) -> Probe:
+            (trace,) = tracer.solve([Span(BlockTable(), context, chunked=cuts is not None, keep=False)])
+            return Probe(name, context, cuts, trace)
+
+        short, long = (torch.tensor(utterance.tokens) for utterance in self.utterances)
+        context = encoder(short, 0, len(short), torch.zeros(0, config.mel_bins), speaker)
+        probes = [probe("streamed", context, (size, len(context))), probe("whole", context[: size * 6 // 5], None)]
+        if self._with_long:
+            context = encoder(torch.cat([short, long]), 0, len(long), probes[0].expected.mel, speaker)
+            # A prompt, a recomputation and a late chunk: one for each profile of a TensorRT plan.
+            cuts = 3 * size, len(context) - size, len(context)
+            probes += [probe("long streamed", context, cuts), probe("long whole", context, None)]
+        return probes

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
 from speechrt.backends.onnx_runner import open_session
@@ -20,6 +19,7 @@ from speechrt_convert.checkpoint import check_tensors, fold_weight_norm, read_ch
 from speechrt_convert.cosyvoice.layout import Layout, layouts
 from speechrt_convert.cosyvoice.read_config import QWEN_FOLDER, YAML_FILE, read_config
 from speechrt_convert.cosyvoice.tokenizer import build_tokenizer
+from speechrt_convert.folder_files import write_tensors
 
 MARKER_FILE = YAML_FILE
 ENCODER_FILES = {"speech_tokenizer_v3.onnx": SPEECH_TOKENIZER_FILE, "campplus.onnx": SPEAKER_ENCODER_FILE}
@@ -66,9 +66,7 @@ def _convert_weights(path: Path, layout: Layout, config: Config, out: Path) -> N
         tensor = tensors.pop(published).detach().to(torch.float32, copy=True, memory_format=torch.contiguous_format)
         is_rotated = re.fullmatch(r"estimator\.blocks\.\d+\.[qk]\.\w+", name)
         ours[name] = _half_split(tensor, config.flow.head_dim) if is_rotated else tensor
-    save_file(ours, out / layout.converted_file)
-    # The library creates its file for the owner alone, which a server running as another user could not read.
-    shutil.copymode(out / TOKENIZER_FILE, out / layout.converted_file)
+    write_tensors(out / layout.converted_file, ours)
 
 
 def _generator_only(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -15,6 +15,15 @@ from speechrt.cosyvoice.flow_encoder import FlowEncoder
 from speechrt.cosyvoice.hift import Hift
 from speechrt.cosyvoice.qwen2 import Embeddings, Qwen2
 
+#: Ours, then Hugging Face's, inside one decoder layer.
+QWEN2_LAYER_NAMES = {
+    "attention_norm": "input_layernorm",
+    "out": "self_attn.o_proj",
+    "mlp_norm": "post_attention_layernorm",
+    **{name: f"self_attn.{name}_proj" for name in "qkv"},
+    **{name: f"mlp.{name}_proj" for name in ("gate", "up", "down")},
+}
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -58,13 +67,6 @@ def _layout(file: str, networks: nn.Module, prefixes: dict[str, str]) -> Layout:
 
 
 def _llm_prefixes(config: Config) -> dict[str, str]:
-    layer = {
-        "attention_norm": "input_layernorm",
-        "out": "self_attn.o_proj",
-        "mlp_norm": "post_attention_layernorm",
-        **{name: f"self_attn.{name}_proj" for name in "qkv"},
-        **{name: f"mlp.{name}_proj" for name in ("gate", "up", "down")},
-    }
     return {
         "embeddings.speech": "speech_embedding.weight",
         "embeddings.text": "llm.model.model.embed_tokens.weight",
@@ -73,7 +75,7 @@ def _llm_prefixes(config: Config) -> dict[str, str]:
         **{
             f"decoder.layers.{index}.{ours}": f"llm.model.model.layers.{index}.{theirs}"
             for index in range(config.llm.layers)
-            for ours, theirs in layer.items()
+            for ours, theirs in QWEN2_LAYER_NAMES.items()
         },
     }
 

@@ -20,7 +20,13 @@ def device_for(backend: str) -> torch.device:
             return torch.device("cpu")
     # cuDNN would round FP32 convolutions to TF32, which is not the precision that was asked for or verified.
     torch.backends.cudnn.allow_tf32 = False
+    # Nor is it to let cuBLAS add the partial sums of an FP16 product in FP16.
+    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
     return torch.device("cuda", 0)
+
+
+def gpu_name(device: torch.device) -> str | None:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else None
 
 
 def default_cache_bytes(device: torch.device) -> int:

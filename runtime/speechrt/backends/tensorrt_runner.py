@@ -35,7 +35,7 @@ class TensorRTRunner:
         self._stream = torch.cuda.Stream(device)
 
         names = [self._engine.get_tensor_name(index) for index in range(self._engine.num_io_tensors)]
-        types = {trt.float32: torch.float32, trt.float16: torch.float16, trt.bool: torch.bool}
+        types = {trt.float32: torch.float32, trt.float16: torch.float16, trt.int64: torch.int64, trt.bool: torch.bool}
         self._dtypes = {name: types[self._engine.get_tensor_dtype(name)] for name in names}
         inputs = [name for name in names if self._engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT]
         self._per_row = [name for name in inputs if self._engine.get_tensor_shape(name)[0] == -1]

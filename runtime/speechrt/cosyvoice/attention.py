@@ -23,7 +23,19 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, kv_heads
 
     Query heads that share keys are laid out as more positions, so the keys are never copied for them.
     """
+    if queries.dtype != values.dtype or (queries.is_cpu and values.dtype == torch.float16):
+        # A GPU's kernels take FP16 and keep the scores in FP32. They need one type, and most CPUs have no FP16 units.
+        return attend(queries.float(), keys.float(), values.float(), mask, kv_heads, group).to(values.dtype)
     rows, length = queries.shape[:2]
     q = queries.reshape(rows, length, kv_heads, group, -1).permute(0, 2, 3, 1, 4).flatten(2, 3)
     mixed = scaled_dot_product_attention(q, keys, values, (mask.repeat(1, group, 1) if group > 1 else mask)[:, None])
     return mixed.reshape(rows, kv_heads, group, length, -1).permute(0, 3, 1, 2, 4).flatten(2)
+
+
+def attend_with_fp16_scores(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, softmax: torch.dtype
+) -> Tensor:
+    """What a plain FP16 build computes. No recipe picks it: it is there to prove that verification refuses it."""
+    scores = (split_heads(queries.float(), keys.shape[1]) * keys.shape[3] ** -0.5 @ keys.float().mT).half()
+    weights = scores.masked_fill(~mask[:, None], -torch.inf).softmax(-1, softmax).to(values.dtype)
+    return (weights.float() @ values.float()).to(values.dtype).transpose(1, 2).flatten(2)

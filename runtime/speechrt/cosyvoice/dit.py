@@ -8,12 +8,16 @@ from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 from torch.nn.functional import gelu, layer_norm, mish, silu
 
 from speechrt.cosyvoice.attention import rotate, split_heads
 from speechrt.cosyvoice.config import FlowConfig
+from speechrt.cosyvoice.precision import Part, Precision
 
 NORM_EPS = 1e-6
+#: The part that each of a block's projections belongs to.
+PROJECTION_PARTS: dict[str, Part] = {"q": "qk", "k": "qk", "v": "values", "out": "values", "up": "ff", "down": "ff"}
 
 
 class EstimatorInputs(NamedTuple):
@@ -68,7 +72,16 @@ class Timing(nn.Module):
 
 
 def _modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
-    return layer_norm(x, (int(x.shape[-1]),), eps=NORM_EPS) * (1 + scale) + shift
+    return layer_norm(x.float(), (int(x.shape[-1]),), eps=NORM_EPS) * (1 + scale) + shift
+
+
+def _apply(layer: nn.Module, x: Tensor) -> Tensor:
+    """In the type of the layer's weights."""
+    x = x.to(layer.get_parameter("weight").dtype)
+    if x.is_cpu and x.dtype == torch.float16:
+        # Most CPUs have no FP16 units. This rounds as a GPU's do: operands and result, but not the sum.
+        return functional_call(layer, {name: p.float() for name, p in layer.named_parameters()}, x.float()).half()
+    return layer(x)
 
 
 class _Block(nn.Module):
@@ -85,14 +98,16 @@ class _Block(nn.Module):
             6 * self.index : 6 * self.index + 6
         ].unbind()
         h = _modulate(x, shift, scale)
-        keys, values = (split_heads(new, self.heads) for new in (self._rotate_first_head(self.k(h), inputs), self.v(h)))
-        queries = self._rotate_first_head(self.q(h), inputs)
-        x = x + gate * self.out(history.attend(self.index, queries, keys, values, inputs.mask))
-        return x + ff_gate * self.down(gelu(self.up(_modulate(x, ff_shift, ff_scale)), approximate="tanh"))
+        queries, keys = (self._rotate_first_head(_apply(linear, h), inputs) for linear in (self.q, self.k))
+        keys, values = (split_heads(new, self.heads) for new in (keys, _apply(self.v, h)))
+        x = (x + gate * _apply(self.out, history.attend(self.index, queries, keys, values, inputs.mask))).to(x.dtype)
+        h = gelu(_apply(self.up, _modulate(x, ff_shift, ff_scale)), approximate="tanh")
+        return (x + ff_gate * _apply(self.down, h)).to(x.dtype)
 
     def _rotate_first_head(self, x: Tensor, inputs: EstimatorInputs) -> Tensor:
         """The model was trained with only this head rotated. The converter has reordered its pairs to half-split."""
-        return torch.cat([rotate(x[..., : self.head_dim], inputs.cos, inputs.sin), x[..., self.head_dim :]], -1)
+        first = rotate(x[..., : self.head_dim], inputs.cos, inputs.sin).to(x.dtype)
+        return torch.cat([first, x[..., self.head_dim :]], -1)
 
 
 class Estimator(nn.Module):
@@ -106,12 +121,24 @@ class Estimator(nn.Module):
         )
         self.blocks = nn.ModuleList(_Block(config, index) for index in range(config.depth))
         self.project = nn.Linear(config.dim, config.mel_bins)
+        self._residual = torch.float32
+
+    def in_precision(self, precision: Precision) -> Estimator:
+        """Rounds the weights in place."""
+        self._residual = precision.dtype("residual")
+        self.position.to(precision.dtype("position"))
+        for layer, block in enumerate(self.blocks):
+            for name, part in PROJECTION_PARTS.items():
+                block.get_submodule(name).to(precision.dtype(part, layer))
+        return self
 
     def forward(self, inputs: EstimatorInputs, history: History) -> tuple[Tensor, Tensor]:
         signals = [self.embed(torch.cat([inputs.x, inputs.context], -1))]
         for conv, tail in zip(self.position, inputs.tails.chunk(2, -1), strict=True):
-            signals.append(mish(conv(torch.cat([tail, signals[-1]], 1).transpose(1, 2))).transpose(1, 2))
-        x = signals[0] + signals[2]
+            signals.append(
+                mish(_apply(conv, torch.cat([tail, signals[-1]], 1).transpose(1, 2)).float()).transpose(1, 2)
+            )
+        x = (signals[0] + signals[2]).to(self._residual)
         for block in self.blocks:
             x = block(x, inputs, history)
         return self.project(_modulate(x, inputs.modulation[-1], inputs.modulation[-2])), torch.cat(signals[:2], -1)

@@ -45,7 +45,7 @@ class FlowSolver:
         self.cache = cache
         self.config = cache.config
         self.estimator = estimator
-        self._device = cache.storage.device
+        self._device = cache.device
         times = time_steps(self.config.steps)
         self._step_sizes = times.diff().tolist()
         self._modulation = timing(times[:-1]).to(self._device)

@@ -9,10 +9,9 @@ import numpy as np
 import torch
 
 from speechrt.cosyvoice.config import Config
-from speechrt.llm_backend import LlmBackend
+from speechrt.decoding import NOT_FINITE, Decoder, Decoding
 from speechrt.messages import Begin, Credit, Message, Segment, Tokens
-from speechrt.sampling import draw_noise, sample
-from speechrt.stage import Stage, non_finite
+from speechrt.stage import Stage, failure, non_finite
 
 MAX_BATCH = 32
 #: How far generation may run ahead of the listener.
@@ -37,7 +36,8 @@ class _Progress:
     """Of the segment being decoded."""
 
     silence: SilenceFilter
-    generated: list[int] = field(default_factory=list)
+    decoding: Decoding | None = None
+    generated: int = 0
     unsent: list[int] = field(default_factory=list)
     passed: int = 0
 
@@ -55,16 +55,15 @@ class _Request:
 class LlmStage(Stage[_Request]):
     name = "llm"
 
-    def __init__(self, backend: LlmBackend, config: Config) -> None:
+    def __init__(self, decoder: Decoder, config: Config) -> None:
         super().__init__(MAX_BATCH)
-        assert backend.capabilities.stepwise
-        self._backend = backend
+        self._decoder = decoder
         self._llm, self._flow = config.llm, config.flow
         self._lead_tokens = LEAD_SECONDS * config.tokens_per_second
 
     def open(self, message: Message) -> tuple[_Request, list[Message]]:
         assert isinstance(message, Begin)
-        generator = torch.Generator(self._backend.device).manual_seed(message.seed)
+        generator = torch.Generator(self._decoder.device).manual_seed(message.seed)
         return _Request(message, generator, self._new_progress()), [message]
 
     def accept(self, state: _Request, message: Message) -> None:
@@ -80,40 +79,43 @@ class LlmStage(Stage[_Request]):
         return not state.segments
 
     def release(self, state: _Request) -> None:
-        self._backend.truncate(state.begin.request_id, 0)
+        self._decoder.drop(state.begin.request_id)
+
+    def close(self) -> None:
+        self._decoder.close()
 
     def run(self, batch: list[_Request]) -> list[Message]:
-        new_ids = {r.begin.request_id: r.progress.generated[-1:] or r.segments[0].prompt_ids.tolist() for r in batch}
-        tokens = self._pick(batch, self._backend.extend(new_ids))
-        self.count_batch(len(batch))
-        return [message for row in zip(batch, tokens, strict=True) for message in self._advance(*row)]
+        tokens = self._decoder.next_tokens([self._decoding(request) for request in batch])
+        if tokens:
+            self.count_batch(len(tokens))
+        advanced = [request for request in batch if request.begin.request_id in tokens]
+        return [message for r in advanced for message in self._advance(r, tokens[r.begin.request_id])]
 
-    def _pick(self, batch: list[_Request], logits: torch.Tensor) -> list[int | None]:
-        """The next token of each request; None where its logits are not finite."""
-        ras, device = self._llm.sampling, logits.device
-        too_short = torch.tensor([len(r.progress.generated) < r.segments[0].min_tokens for r in batch], device=device)
-        is_stop = torch.arange(logits.shape[1], device=device) >= self._llm.speech_tokens
-        windows = [r.progress.generated[-ras.window :] for r in batch]
-        tokens = sample(
-            logits.masked_fill(too_short[:, None] & is_stop, -torch.inf),
-            torch.tensor([float(r.begin.temperature) for r in batch], device=device),
-            torch.tensor([window + [-1] * (ras.window - len(window)) for window in windows], device=device),
-            torch.stack([draw_noise(r.generator, logits.shape[1], ras) for r in batch]),
-            ras,
+    def _decoding(self, request: _Request) -> Decoding:
+        begin, segment, progress = request.begin, request.segments[0], request.progress
+        progress.decoding = progress.decoding or Decoding(
+            begin.request_id,
+            segment.prompt_ids.tolist(),
+            segment.min_tokens,
+            segment.max_tokens,
+            begin.temperature,
+            request.generator,
         )
-        return [None if token < 0 else token for token in torch.where(logits.isfinite().all(1), tokens, -1).tolist()]
+        return progress.decoding
 
-    def _advance(self, request: _Request, token: int | None) -> list[Message]:
-        if token is None:
+    def _advance(self, request: _Request, token: int | Exception) -> list[Message]:
+        if isinstance(token, Exception):
+            return [failure(request.begin.request_id, self.name, token)]
+        if token == NOT_FINITE:
             return [non_finite(request.begin.request_id, "the LLM's output")]
         progress, segment = request.progress, request.segments[0]
         if token >= self._llm.speech_tokens:
             return [self._send(request, ends_segment=True)]
-        progress.generated.append(token)
+        progress.generated += 1
         if progress.silence.passes(token):
             progress.unsent.append(token)
             progress.passed += 1
-        if len(progress.generated) >= segment.max_tokens:
+        if progress.generated >= segment.max_tokens:
             return [self._send(request, ends_segment=True, truncated=True)]
         # Tokens go out only when they let the flow solve another block.
         known = len(request.begin.voice.tokens) + progress.passed

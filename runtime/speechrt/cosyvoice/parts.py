@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 
 from speechrt.backends.runner import Runner
+from speechrt.backends.trtllm_decoder import TrtLlmDecoder
 from speechrt.cosyvoice.compiled import CompiledEstimator, CompiledHift, CompiledLlm
 from speechrt.cosyvoice.config import FLOW_FILE, LLM_FILE, VOCODER_FILE, Config
 from speechrt.cosyvoice.dit import Estimator, Timing
@@ -15,13 +17,12 @@ from speechrt.cosyvoice.flow_cache import FlowCache
 from speechrt.cosyvoice.flow_encoder import FlowEncoder
 from speechrt.cosyvoice.flow_solver import FlowSolver
 from speechrt.cosyvoice.hift import Hift
+from speechrt.cosyvoice.precision import FP32, Precision
 from speechrt.cosyvoice.qwen2 import Embeddings, Qwen2
 from speechrt.cosyvoice.vocoder import Vocoder
+from speechrt.decoding import Decoder, Pick, RasPick, SteppedDecoder
 from speechrt.llm_backend import SteppedLlm
 from speechrt.model_folder import ModelFolder
-
-#: The estimator's keys and values in each precision.
-CACHE_DTYPES = {"fp32": torch.float32, "mixed": torch.float16}
 
 
 class Parts:
@@ -31,11 +32,15 @@ class Parts:
         self,
         model: ModelFolder,
         device: torch.device,
-        precision: str = "fp32",
+        precision: Precision = FP32,
         runner: Callable[[str], Runner | None] = lambda network: None,
+        llm_engine: Path | None = None,
     ) -> None:
-        """`runner` gives the compiled form of "llm", "estimator" or "hift"; or None, to run it in PyTorch."""
-        self.model, self.device, self.precision = model, device, precision
+        """`runner` gives the compiled form of "llm", "estimator" or "hift"; or None, to run it in PyTorch.
+
+        `llm_engine` is a folder that `trtllm-build` wrote.
+        """
+        self.model, self.device, self.precision, self.llm_engine = model, device, precision, llm_engine
         self.config = Config.from_dict(model.config)
         self._runner = runner
 
@@ -43,7 +48,8 @@ class Parts:
         return self.model.network(lambda: Qwen2(self.config.llm), LLM_FILE, "decoder", self.device)
 
     def torch_estimator(self) -> Estimator:
-        return self.model.network(lambda: Estimator(self.config.flow), FLOW_FILE, "estimator", self.device)
+        estimator = self.model.network(lambda: Estimator(self.config.flow), FLOW_FILE, "estimator", self.device)
+        return estimator.in_precision(self.precision)
 
     def torch_hift(self) -> Hift:
         return self.model.network(lambda: Hift(self.config.vocoder), VOCODER_FILE, "hift", self.device)
@@ -62,10 +68,18 @@ class Parts:
         network = self.torch_llm() if runner is None else CompiledLlm(runner, config)
         return SteppedLlm(network, self.embeddings(), config.layers, config.kv_width, self.device)
 
+    def decoder(self, pick: Pick | None = None) -> Decoder:
+        """Close it. It samples as the model was meant to, unless given another `pick`."""
+        config = self.config.llm
+        pick = pick or RasPick(config.sampling, config.speech_tokens)
+        if self.llm_engine is None:
+            return SteppedDecoder(self.llm(), pick)
+        return TrtLlmDecoder(self.llm_engine, self.embeddings(), pick, config.speech_tokens, self.device)
+
     def flow_solver(self, cache_bytes: int) -> FlowSolver:
         config, runner = self.config.flow, self._runner("estimator")
         estimator = self.torch_estimator() if runner is None else CompiledEstimator(runner, config)
-        cache = FlowCache(config, cache_bytes, CACHE_DTYPES[self.precision], self.device)
+        cache = FlowCache(config, cache_bytes, self.precision, self.device)
         return FlowSolver(estimator, self.timing(), cache)
 
     def vocoder(self) -> Vocoder:

@@ -11,13 +11,18 @@ from speechrt.cosyvoice.flow_stage import FlowStage
 from speechrt.cosyvoice.frontend_stage import FrontendStage
 from speechrt.cosyvoice.llm_stage import LlmStage
 from speechrt.cosyvoice.parts import Parts
+from speechrt.cosyvoice.precision import Precision
 from speechrt.cosyvoice.vocoder_stage import VocoderStage
 from speechrt.deployment import Deployment
 from speechrt.stage import Stage
 
+#: Raise a backend's when its compiled networks' tensors or arithmetic change, so that older engines are built again.
+NETWORK_REVISIONS = {"torch": 1, "onnx": 1, "tensorrt": 2}
+
 
 def parts_of(deployment: Deployment) -> Parts:
-    return Parts(deployment.model, deployment.device, deployment.manifest.precision, deployment.runner)
+    precision = Precision(frozenset(deployment.manifest.fp16_sites))
+    return Parts(deployment.model, deployment.device, precision, deployment.runner, deployment.llm_engine)
 
 
 def _frontend(deployment: Deployment) -> FrontendStage:
@@ -26,7 +31,7 @@ def _frontend(deployment: Deployment) -> FrontendStage:
 
 def _llm(deployment: Deployment) -> LlmStage:
     parts = parts_of(deployment)
-    return LlmStage(parts.llm(), parts.config)
+    return LlmStage(parts.decoder(), parts.config)
 
 
 def _flow(deployment: Deployment) -> FlowStage:

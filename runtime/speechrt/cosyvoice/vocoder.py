@@ -14,6 +14,9 @@ from speechrt.cosyvoice.excitation import F0_LOOKAHEAD_FRAMES, Excitation
 from speechrt.cosyvoice.hift import HiftNetwork, tail_size
 from speechrt.cosyvoice.tails import Tails
 
+#: Of one call of the network. It bounds a TensorRT plan's shapes, and memory on every backend.
+MAX_DECODE_FRAMES = 500
+
 
 @dataclass
 class VocoderState:
@@ -55,9 +58,14 @@ class Vocoder:
         """Add mel [frames, bins] to each state and return its new samples. A state that ends is spent."""
         for state, mel in zip(states, mels, strict=True):
             state.mel = torch.cat([state.mel, mel.to(self._device)])
-        counts = [len(state.mel) - (0 if end else self._lookahead) for state, end in zip(states, ends, strict=True)]
-        if rows := [row for row, count in enumerate(counts) if count > 0]:
-            self._decode([states[row] for row in rows], [counts[row] for row in rows], [ends[row] for row in rows])
+        rows = list(zip(states, ends, strict=True))
+        while rows := [(state, end) for state, end in rows if len(state.mel) > (0 if end else self._lookahead)]:
+            ready = [len(state.mel) - (0 if end else self._lookahead) for state, end in rows]
+            self._decode(
+                [state for state, _ in rows],
+                [min(count, MAX_DECODE_FRAMES) for count in ready],
+                [end and count <= MAX_DECODE_FRAMES for (_, end), count in zip(rows, ready, strict=True)],
+            )
         return [self._take(state, end) for state, end in zip(states, ends, strict=True)]
 
     def _decode(self, states: list[VocoderState], counts: list[int], ends: list[bool]) -> None:

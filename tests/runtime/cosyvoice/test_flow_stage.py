@@ -4,6 +4,7 @@ import torch
 
 from speechrt.cosyvoice.flow_cache import BlockTable, block_bytes
 from speechrt.cosyvoice.flow_solver import Span
+from speechrt.cosyvoice.precision import FP32
 from speechrt.messages import Cancel, Done, Failed, Mel, Tokens
 from tests.support import assert_close, drive, flow_messages, flow_stage, made_up_voice, mel_of, run_flow
 
@@ -64,7 +65,7 @@ def test_a_ragged_batch_equals_each_request_alone(parts, config):
 
 @pytest.mark.parametrize("blocks", [0, 2, 4])
 def test_a_full_pool_costs_time_but_changes_nothing(parts, config, blocks):
-    stage, voice = flow_stage(parts, blocks * block_bytes(config, torch.float32)), made_up_voice(config, 78)
+    stage, voice = flow_stage(parts, blocks * block_bytes(config, FP32)), made_up_voice(config, 78)
     out = drive(stage, flow_messages("a", voice, TOKENS) + flow_messages("b", voice, TOKENS[::-1]))
     assert_close(mel_of(out, "a"), uncached(parts, voice, TOKENS), 2e-4)
     assert_close(mel_of(out, "b"), uncached(parts, voice, TOKENS[::-1]), 2e-4)
@@ -74,7 +75,7 @@ def test_a_full_pool_costs_time_but_changes_nothing(parts, config, blocks):
 
 
 def test_only_idle_prompts_are_evicted(parts, config):
-    stage = flow_stage(parts, 4 * block_bytes(config, torch.float32))
+    stage = flow_stage(parts, 4 * block_bytes(config, FP32))
     busy, idle, new = (made_up_voice(config, 53, seed) for seed in range(3))
     begin, *rest = flow_messages("busy", busy, TOKENS, piece=5)
     out = drive(stage, [begin, rest[0]])

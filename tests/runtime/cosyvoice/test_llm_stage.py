@@ -3,9 +3,10 @@ import pytest
 import torch
 
 from speechrt.cosyvoice.llm_stage import LlmStage
+from speechrt.decoding import RasPick, SteppedDecoder
 from speechrt.llm_backend import Capabilities
 from speechrt.messages import Begin, Cancel, Credit, Done, Failed, Segment, Tokens
-from tests.support import CPU, assert_close, drive, made_up_voice
+from tests.support import CPU, assert_close, drive, made_up_voice, tokens_of
 
 STOP = 6562
 
@@ -36,40 +37,40 @@ def request(parts, name="a", least=0, most=100, prompt=78, ids=(6561, 7000, 6563
     return [begin, Segment(name, np.array(ids), least, most), Done(name)]
 
 
-def tokens_of(out, name="a"):
-    return [token for m in out if isinstance(m, Tokens) and m.request_id == name for token in m.tokens.tolist()]
+def stage_on(backend, config):
+    return LlmStage(SteppedDecoder(backend, RasPick(config.llm.sampling, config.llm.speech_tokens)), config)
 
 
 @pytest.mark.parametrize("stop", [6561, 6562, 6563, 6564, 6760])
 def test_every_stop_id_is_masked_until_the_minimum_and_never_reaches_the_flow(parts, stop):
-    out = drive(LlmStage(ScriptedLlm(lambda step: stop), parts.config), request(parts, least=4))
+    out = drive(stage_on(ScriptedLlm(lambda step: stop), parts.config), request(parts, least=4))
     assert tokens_of(out) == [100, 101, 102, 103]
     assert not out[-2].truncated
 
 
 def test_reaching_the_cap_is_reported(parts):
-    out = drive(LlmStage(ScriptedLlm(lambda step: 7), parts.config), request(parts, most=12))
+    out = drive(stage_on(ScriptedLlm(lambda step: 7), parts.config), request(parts, most=12))
     assert (tokens_of(out), out[-2].truncated) == ([7] * 12, True)
 
 
 def test_ras_breaks_a_loop_that_argmax_stays_in(parts):
-    out = drive(LlmStage(ScriptedLlm(lambda step: 7), parts.config), request(parts, most=12, temperature=1.0))
+    out = drive(stage_on(ScriptedLlm(lambda step: 7), parts.config), request(parts, most=12, temperature=1.0))
     assert tokens_of(out) == [7, *range(101, 111), 7]
 
 
 def test_tokens_leave_when_they_complete_a_block_with_its_look_ahead(parts):
-    out = drive(LlmStage(ScriptedLlm(lambda step: 7), parts.config), request(parts, most=60, prompt=76))
+    out = drive(stage_on(ScriptedLlm(lambda step: 7), parts.config), request(parts, most=60, prompt=76))
     assert [len(m.tokens) for m in out if isinstance(m, Tokens)] == [2, 25, 25, 8]
 
 
 def test_long_silence_is_kept_from_the_flow(parts):
     script = [7, *[1, 2] * 4, 8, 28, STOP]
-    out = drive(LlmStage(ScriptedLlm(script.__getitem__), parts.config), request(parts))
+    out = drive(stage_on(ScriptedLlm(script.__getitem__), parts.config), request(parts))
     assert tokens_of(out) == [7, 1, 2, 1, 2, 1, 8, 28]
 
 
 def test_it_waits_for_playback_credit(parts):
-    stage = LlmStage(ScriptedLlm(lambda step: 7), parts.config)
+    stage = stage_on(ScriptedLlm(lambda step: 7), parts.config)
     assert len(tokens_of(drive(stage, request(parts, most=900)))) == 750
     assert len(tokens_of(drive(stage, [Credit("a", 50)]))) == 50
     assert isinstance(drive(stage, [Credit("a", 800)])[-1], Done)
@@ -79,9 +80,9 @@ def test_tokens_depend_on_the_seed_and_not_on_the_batch(parts):
     def messages(seed):
         return request(parts, f"r{seed}", 30, 30, ids=range(10, 20 + seed % 2 * 5), seed=seed, temperature=1.0)
 
-    stage = LlmStage(parts.llm(), parts.config)
+    stage = stage_on(parts.llm(), parts.config)
     together = drive(stage, [message for seed in range(4) for message in messages(seed)])
-    alone = [tokens_of(drive(LlmStage(parts.llm(), parts.config), messages(seed)), f"r{seed}") for seed in range(4)]
+    alone = [tokens_of(drive(stage_on(parts.llm(), parts.config), messages(seed)), f"r{seed}") for seed in range(4)]
     assert [tokens_of(together, f"r{seed}") for seed in range(4)] == alone
     assert alone[0] != alone[2]
     assert stage.stats.largest_batch == 4
@@ -89,7 +90,7 @@ def test_tokens_depend_on_the_seed_and_not_on_the_batch(parts):
 
 def test_cancel_frees_the_sequence(parts):
     backend = parts.llm()
-    stage = LlmStage(backend, parts.config)
+    stage = stage_on(backend, parts.config)
     stage.receive(request(parts, least=50))
     stage.step()
     assert list(backend._caches) == ["a"]
@@ -100,7 +101,7 @@ def test_cancel_frees_the_sequence(parts):
 def test_non_finite_logits_fail_the_request(parts):
     backend = ScriptedLlm(lambda step: 7)
     backend.extend = lambda new_ids: torch.full((1, 6761), torch.nan)
-    last = drive(LlmStage(backend, parts.config), request(parts, temperature=1.0))[-1]
+    last = drive(stage_on(backend, parts.config), request(parts, temperature=1.0))[-1]
     assert isinstance(last, Failed) and "NaN" in last.reason
 
 

@@ -6,19 +6,13 @@ import torch
 from speechrt.cosyvoice.config import TOKENIZER_FILE
 from speechrt.cosyvoice.llm_stage import SilenceFilter
 from speechrt.cosyvoice.parts import Parts
-from speechrt.cosyvoice.prompt import Prompt, PromptBuilder
+from speechrt.cosyvoice.prompt import PromptBuilder
 from speechrt.cosyvoice.stages import parts_of
 from speechrt.cosyvoice.tokenizer import TextTokenizer
 from speechrt.sampling import sample
-from tests.support import CPU, MODES, assert_close
+from tests.support import CPU, MODES, assert_close, recorded_prompt
 
 TRANSCRIPT = "The morning train left the station before the rain began."
-
-
-def recorded_prompt(vectors, mode):
-    return Prompt(
-        *(vectors[f"llm.{mode}.{n}"][0].tolist() for n in ("prompt_text_ids", "text_ids", "prompt_speech_tokens"))
-    )
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -33,6 +33,17 @@ def test_any_chunking_in_a_ragged_batch_equals_the_whole(parts, seed):
         assert_close(torch.cat(row), expected, 2e-5)
 
 
+@pytest.mark.parametrize("frames", [20, 21, 23, 47])
+def test_a_long_piece_is_decoded_in_bounded_calls_with_the_same_result(parts, monkeypatch, frames):
+    whole, counts = parts.vocoder(), []
+    (expected,) = whole.feed([whole.new_state()], [mel(frames, 0)], [True])
+    monkeypatch.setattr("speechrt.cosyvoice.vocoder.MAX_DECODE_FRAMES", 20)
+    bounded = Vocoder(whole.excitation, lambda *inputs: counts.append(int(inputs[2].max())) or whole.hift(*inputs))
+    actual, _ = bounded.feed([bounded.new_state(), bounded.new_state()], [mel(frames, 0), mel(9, 1)], [True, False])
+    assert max(counts) == 20 and sum(counts) == frames
+    assert_close(actual, expected, 2e-5)
+
+
 def test_a_late_chunk_is_the_same_work_as_an_early_one(parts):
     vocoder, sizes = parts.vocoder(), []
 

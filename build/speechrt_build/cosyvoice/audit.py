@@ -1,0 +1,61 @@
+"""Chooses which parts of this checkpoint's estimator can be FP16."""
+
+from __future__ import annotations
+
+import logging
+
+import torch
+
+from speechrt.cosyvoice.parts import Parts
+from speechrt.cosyvoice.precision import FP32, MIXED_BLOCK_PARTS, Precision, site
+from speechrt_build.cosyvoice.flow_trace import first_fault
+from speechrt_build.cosyvoice.probes import Probe, Probes
+from speechrt_build.cosyvoice.verification import MIXED_LIMITS, compare_flow, stage_name
+
+log = logging.getLogger(__name__)
+
+# Other texts and voices reach further than the probes do.
+_MAX_FP16_PEAK = torch.finfo(torch.float16).max / 4
+# FP16 has 11 bits. Past this score, rounding Q and K can move it by 0.5, and its attention weight by half.
+_MAX_SCORE_OF_FP16_OPERANDS = 1024
+# The share of verification's limits that rounding may use. The rest is for a GPU's other order of sums.
+_BUDGET = 0.5
+
+
+def audit(probes: Probes) -> Precision:
+    """Promotes what lacks headroom in FP16. Then runs the rest in FP16, and promotes until that is close to FP32."""
+    flow, peaks, depth = probes.flow, probes.ranges.peaks, probes.ranges.depth
+    precision = Precision.mixed(depth)
+    precision = precision.promoted(name for name in precision.fp16_sites if peaks[name] > _MAX_FP16_PEAK)
+    sharp = [layer for layer in range(depth) if peaks[site("scores", layer)] > _MAX_SCORE_OF_FP16_OPERANDS]
+    precision = precision.promoted(site("qk", layer) for layer in sharp)
+    # Attention that sharp turns any earlier rounding into a few wrong picks, which only many frames show.
+    trial = flow if sharp else flow[:2]
+    while precision != FP32 and (column := _column_at_fault(probes, trial, precision)) is not None:
+        log.info("  FP16 rounding is over budget at %s", stage_name(column))
+        precision = _promote(precision, column, depth)
+    if precision == FP32:
+        log.warning("no part of this checkpoint's estimator is safe in FP16, so it is all FP32")
+    return precision
+
+
+def with_fused_attention(precision: Precision, depth: int) -> Precision:
+    """In the blocks whose queries, keys and values are all FP16: there is no such kernel for FP32."""
+    fusable = [layer for layer in range(depth) if set(precision.cache_dtypes(layer)) == {torch.float16}]
+    return precision.lowered(site("fused", layer) for layer in fusable)
+
+
+def _column_at_fault(probes: Probes, trial: list[Probe], precision: Precision) -> int | None:
+    for result in compare_flow(Parts(probes.fp32.model, probes.fp32.device, precision), trial):
+        if not result.is_within(MIXED_LIMITS, _BUDGET):
+            return first_fault(result.errors, _BUDGET * MIXED_LIMITS.mel)[1]
+    return None
+
+
+def _promote(precision: Precision, column: int, depth: int) -> Precision:
+    """The part at fault. If it is FP32 already, it amplifies rounding: that before it, or that of earlier steps."""
+    columns = [[site("position")], *([site(part, layer) for part in MIXED_BLOCK_PARTS] for layer in range(depth))]
+    for suspects in (columns[column : column + 1], columns[:column]):
+        if (promoted := precision.promoted(name for sites in suspects for name in sites)) != precision:
+            return promoted
+    return FP32

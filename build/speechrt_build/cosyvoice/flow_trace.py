@@ -1,0 +1,102 @@
+"""What a solve computes at each step and block, read from the keys and values that every estimator returns anyway.
+
+So a built engine is traced as it will serve, with no debug outputs that would change how it is compiled.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from speechrt.cosyvoice.dit import EstimatorInputs, History
+from speechrt.cosyvoice.flow_cache import GUIDANCE_ROWS
+from speechrt.cosyvoice.flow_solver import FlowSolver, Span
+
+#: (layer, queries, keys), in the layouts of `History.attend`
+OnAttend = Callable[[int, Tensor, Tensor], None]
+
+
+@dataclass(frozen=True)
+class Trace:
+    """On the host. Frames are the last axis but one."""
+
+    mel: Tensor  # [frames, mel_bins]
+    velocity: Tensor  # [steps, GUIDANCE_ROWS, frames, mel_bins]
+    #: [steps, depth, keys or values, GUIDANCE_ROWS, frames, head_dim]. Heads are summed with random signs, which keeps
+    #: distances in expectation and any NaN. Whole, ten seconds would take 1.8 GB.
+    cached: Tensor
+
+    @classmethod
+    def join(cls, pieces: Sequence[Trace]) -> Trace:
+        return cls(*(torch.cat(parts, -2) for parts in zip(*(vars(piece).values() for piece in pieces), strict=True)))
+
+    def errors(self, expected: Trace) -> Tensor:
+        """[steps, 1 + depth] relative L2: of the first block's input, then of each block. Not finite is infinite.
+
+        Keys and values are two projections of a block's input. What is wrong in both came from the block before.
+        """
+        own = _distance(self.cached, expected.cached)
+        inputs = torch.cat([own.amin(2), _distance(self.velocity, expected.velocity)[:, None]], 1)
+        return torch.cat([inputs[:, :1], torch.maximum(own.amax(2), inputs[:, 1:])], 1)
+
+
+def _distance(actual: Tensor, expected: Tensor) -> Tensor:
+    difference, size = (x.flatten(-3).double().norm(dim=-1) for x in (actual - expected, expected))
+    return (difference / size.clamp(min=1e-30)).nan_to_num(torch.inf, torch.inf)
+
+
+def first_fault(errors: Tensor, limit: float) -> tuple[int, int]:
+    """The first step that passes `limit`, or else the worst; and the column of `errors` that added most to it."""
+    worst = errors.amax(1)
+    step = int(torch.where(worst > limit, torch.inf, worst).argmax())
+    return step, int(errors[step].clamp(max=1e30).diff(prepend=errors.new_zeros(1)).argmax())
+
+
+class FlowTracer:
+    """Takes over a solver."""
+
+    def __init__(self, solver: FlowSolver, on_attend: OnAttend = lambda layer, queries, keys: None) -> None:
+        self._solver, self._estimator, self._on_attend = solver, solver.estimator, on_attend
+        shape, generator = (solver.config.heads, 1, solver.config.head_dim), torch.Generator().manual_seed(0)
+        self._signs = (2.0 * torch.randint(2, shape, generator=generator) - 1).to(solver.cache.device)
+
+    def solve(self, spans: Sequence[Span]) -> list[Trace]:
+        steps: list[tuple[Tensor, Tensor]] = []
+
+        def traced(inputs: EstimatorInputs, history: History) -> tuple[Tensor, Tensor]:
+            watched = _WatchedHistory(history, self._signs, self._on_attend)
+            velocity, signals = self._estimator(inputs, watched)
+            steps.append((velocity.cpu(), torch.stack(watched.cached).cpu()))
+            return velocity, signals
+
+        self._solver.estimator = traced
+        mels = self._solver.solve(spans)
+        velocity, cached = (torch.stack(parts).split(GUIDANCE_ROWS, -3) for parts in zip(*steps, strict=True))
+        return [
+            Trace(mel.cpu(), *(x[..., : len(mel), :] for x in rest))
+            for mel, *rest in zip(mels, velocity, cached, strict=True)
+        ]
+
+
+class _WatchedHistory:
+    def __init__(self, history: History, signs: Tensor, on_attend: OnAttend) -> None:
+        self._history, self._signs, self._on_attend = history, signs, on_attend
+        self.cached: list[Tensor] = []
+
+    def read(self, layer: int) -> tuple[Tensor, Tensor]:
+        return self._history.read(layer)
+
+    def write(self, layer: int, keys: Tensor, values: Tensor) -> None:
+        self._note(keys, values)
+        self._history.write(layer, keys, values)
+
+    def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+        self._note(keys, values)
+        self._on_attend(layer, queries, keys)
+        return self._history.attend(layer, queries, keys, values, mask)
+
+    def _note(self, keys: Tensor, values: Tensor) -> None:
+        self.cached.append(torch.stack([(new * self._signs).sum(1) for new in (keys, values)]))

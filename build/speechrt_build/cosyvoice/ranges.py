@@ -1,0 +1,45 @@
+"""The largest magnitude that each part of the FP32 estimator holds: weights, inputs and results."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from speechrt.cosyvoice.attention import split_heads
+from speechrt.cosyvoice.dit import PROJECTION_PARTS, Estimator
+from speechrt.cosyvoice.precision import site
+
+
+class Ranges:
+    def __init__(self, depth: int) -> None:
+        self.depth = depth
+        #: By site. Each block also has a "residual": its input and output. NaN counts as infinite.
+        self.peaks: dict[str, float] = defaultdict(float)
+
+    def watch(self, estimator: object) -> None:
+        assert isinstance(estimator, Estimator)
+        for conv in estimator.position:
+            self._watch(conv, site("position"))
+        for layer, block in enumerate(estimator.blocks):
+            block.register_forward_hook(partial(self._note_call, site("residual", layer)))
+            for projection, part in PROJECTION_PARTS.items():
+                self._watch(block.get_submodule(projection), site(part, layer))
+
+    def note_scores(self, layer: int, queries: Tensor, keys: Tensor) -> None:
+        """An `OnAttend`. The attention kernel never shows its scores."""
+        self._note(site("scores", layer), split_heads(queries, keys.shape[1]) * keys.shape[3] ** -0.5 @ keys.mT)
+
+    def _watch(self, layer: nn.Module, name: str) -> None:
+        self._note(name, *layer.parameters())
+        layer.register_forward_hook(partial(self._note_call, name))
+
+    def _note_call(self, name: str, module: nn.Module, inputs: Any, result: Tensor) -> None:
+        self._note(name, inputs[0], result)
+
+    def _note(self, name: str, *tensors: Tensor) -> None:
+        for tensor in tensors:
+            self.peaks[name] = max(self.peaks[name], float(tensor.abs().max().nan_to_num(torch.inf, torch.inf)))

@@ -1,0 +1,127 @@
+"""The probes through the path that serves (cached, batched, chunked), against one plain FP32 pass."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from speechrt.cosyvoice.flow_cache import BlockTable, block_bytes
+from speechrt.cosyvoice.flow_solver import Span
+from speechrt.cosyvoice.parts import Parts
+from speechrt.decoding import Decoding
+from speechrt.errors import SynthesisError
+from speechrt_build.checks import Check, relative_error
+from speechrt_build.cosyvoice.flow_trace import FlowTracer, Trace, first_fault
+from speechrt_build.cosyvoice.probes import Probe, Probes
+
+
+class FlowLimits(NamedTuple):
+    """Relative L2."""
+
+    mel: float
+    #: At any step. It is wide in every precision: where attention is very sharp, another order of FP32 sums is enough
+    #: to change which frame a head picks, and one such pick moves a short probe's keys by a few percent.
+    block: float = 0.1
+
+
+FP32_LIMITS = FlowLimits(mel=5e-3)
+MIXED_LIMITS = FlowLimits(mel=2e-2)
+#: By the type of the LLM's weights. An engine that is wired wrongly is near 1.
+LLM_LIMITS = {"fp32": 1e-3, "bf16": 5e-2, "int8": 1e-1, "fp8": 2e-1}
+_VOCODER_LIMIT = 1e-3
+_LLM_STEPS = 4
+_LLM_SECONDS = 300
+
+
+def stage_name(column: int) -> str:
+    """Of a column of `Trace.errors`."""
+    return f"block {column - 1}" if column else "the input layers"
+
+
+@dataclass(frozen=True)
+class FlowResult:
+    probe: str
+    mel_error: float
+    #: From `Trace.errors`.
+    errors: Tensor
+
+    def is_within(self, limits: FlowLimits, share: float = 1) -> bool:
+        return self.mel_error <= share * limits.mel and float(self.errors.max()) <= share * limits.block
+
+    def checks(self, limits: FlowLimits) -> list[Check]:
+        step, column = first_fault(self.errors, limits.mel)
+        origin = f"{stage_name(column)} at step {step + 1}"
+        return [
+            Check(f"{self.probe} mel", self.mel_error, limits.mel, origin),
+            Check(f"{self.probe} blocks", float(self.errors.max()), limits.block, origin),
+        ]
+
+
+def compare_flow(candidate: Parts, probes: Sequence[Probe]) -> Iterator[FlowResult]:
+    """`probes` are pairs of a streamed and a whole one, and each pair is solved when its results are read."""
+    config = candidate.config.flow
+    blocks = max(len(probe.context) for probe in probes) // config.block_frames
+    solver = candidate.flow_solver(blocks * block_bytes(config, candidate.precision))
+    tracer = FlowTracer(solver)
+    for streamed, whole in zip(probes[::2], probes[1::2], strict=True):
+        assert streamed.cuts is not None
+        table, whole_span = BlockTable(), Span(BlockTable(), whole.context, chunked=False, keep=False)
+        first, *rest = (Span(table, streamed.context[a:b], True, True) for a, b in pairwise((0, *streamed.cuts)))
+        # A ragged batch, unless it would be mostly padding.
+        batches = [[first, whole_span]] if len(whole.context) < 2 * len(first.context) else [[first], [whole_span]]
+        first_trace, whole_trace = (trace for batch in batches for trace in tracer.solve(batch))
+        streamed_trace = Trace.join([first_trace, *(tracer.solve([span])[0] for span in rest)])
+        solver.cache.pool.release(table.blocks)
+        for probe, trace in ((streamed, streamed_trace), (whole, whole_trace)):
+            yield FlowResult(probe.name, relative_error(trace.mel, probe.expected.mel), trace.errors(probe.expected))
+
+
+def check_llm(candidate: Parts, probes: Probes, limit: float) -> Check:
+    """Both utterances at once, held to their FP32 tokens."""
+    scripts = {str(row): u for row, u in enumerate(probes.utterances)}
+    seen: dict[str, list[Tensor]] = {name: [] for name in scripts}
+
+    def follow(batch: Sequence[Decoding], generated: Sequence[Sequence[int]], logits: Tensor) -> Tensor:
+        for row, scores in zip(batch, logits.cpu(), strict=True):
+            seen[row.name].append(scores)
+        tokens = [scripts[row.name].tokens[len(past)] for row, past in zip(batch, generated, strict=True)]
+        return torch.tensor(tokens, device=logits.device)
+
+    rows = [Decoding(name, u.prompt_ids, 0, _LLM_STEPS, 0, torch.Generator()) for name, u in scripts.items()]
+    received: dict[str, list[int | Exception]] = {name: [] for name in scripts}
+    with closing(candidate.decoder(follow)) as decoder:
+        deadline = time.monotonic() + _LLM_SECONDS
+        while batch := [row for row in rows if len(received[row.name]) < _LLM_STEPS]:
+            if time.monotonic() > deadline:
+                raise SynthesisError(f"the LLM gave no tokens for {_LLM_SECONDS} s")
+            for name, token in decoder.next_tokens(batch).items():
+                if token != scripts[name].tokens[len(received[name])]:
+                    raise SynthesisError(f"the LLM returned something other than the token that was picked ({token})")
+                received[name].append(token)
+
+    plain, expected = probes.fp32.llm(), []
+    for name, script in scripts.items():
+        # A prefill of its own for each step, so that no cache is read.
+        expected.append(plain.extend({f"{name} {n}": script.prompt_ids + script.tokens[:n] for n in range(_LLM_STEPS)}))
+    actual = torch.stack([scores for name in scripts for scores in seen[name]])
+    return Check("llm logits", relative_error(actual, torch.cat(expected)), limit)
+
+
+def check_vocoder(candidate: Parts, probes: Probes) -> Check:
+    """On noise with the level and spread of speech, as long as the longest probe."""
+    frames, bins = len(probes.flow[-1].context), candidate.config.vocoder.mel_bins
+    mel = torch.randn(frames, bins, generator=torch.Generator().manual_seed(0)) - torch.linspace(3, 7, bins)
+    vocoder = candidate.vocoder()
+    state = vocoder.new_state()
+    first, _ = vocoder.feed([state, vocoder.new_state()], [mel[:22], mel[5:40]], [False, True])
+    (rest,) = vocoder.feed([state], [mel[22:]], [True])
+    vocoder = probes.fp32.vocoder()
+    (expected,) = vocoder.feed([vocoder.new_state()], [mel], [True])
+    return Check("vocoder audio", relative_error(torch.cat([first, rest]), expected), _VOCODER_LIMIT)

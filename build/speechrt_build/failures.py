@@ -1,0 +1,36 @@
+"""The record of a failed build, so that `auto` does not spend minutes on it again at every start."""
+
+from __future__ import annotations
+
+import shutil
+from typing import Any
+
+from speechrt.deployment import network_revision
+from speechrt.libraries import library_version
+from speechrt.model_folder import ModelFolder
+from speechrt.records import read_record, write_record
+from speechrt_build.recipe import Recipe
+
+_FORMAT = "speechrt-failure"
+_FORMAT_VERSION = 1
+
+
+class Failures:
+    def __init__(self, model: ModelFolder, recipe: Recipe) -> None:
+        #: The failed verification's report goes here too.
+        self.folder = model.path / "failed" / recipe.name
+        self._file = self.folder / "failure.json"
+        versions = [library_version(name) for name in recipe.libraries]
+        self._inputs = [model.weights_hash, network_revision(model.family, recipe.backend), recipe.gpu, *versions]
+
+    def recall(self) -> str | None:
+        """Why the same build failed, if it did."""
+        record: dict[str, Any] | None = read_record(self._file, _FORMAT, _FORMAT_VERSION, dict)
+        return record["reason"] if record and record["inputs"] == self._inputs else None
+
+    def record(self, reason: str) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        write_record(self._file, _FORMAT, _FORMAT_VERSION, {"inputs": self._inputs, "reason": reason})
+
+    def forget(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)

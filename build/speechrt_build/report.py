@@ -1,0 +1,64 @@
+"""What a build measured: as text for the terminal, and as a page with a plot."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import Tensor
+
+from speechrt_build.checks import Check
+
+REPORT_FILE = "report.md"
+PLOT_FILE = "errors.png"
+_SMALLEST_SHOWN = 1e-8
+
+
+@dataclass(frozen=True)
+class Report:
+    checks: list[Check]
+    #: A header, then a row for each of the network's blocks.
+    blocks: list[list[str]]
+    #: By probe: [steps, blocks], relative L2 from FP32.
+    errors: dict[str, Tensor]
+
+    @property
+    def fault(self) -> str | None:
+        return next(filter(None, (check.fault for check in self.checks)), None)
+
+    def text(self) -> str:
+        """Markdown that also reads well as it is."""
+        checks = [[c.name, f"{c.error:.1e}", f"{c.limit:g}", "FAILED" if c.fault else "passed"] for c in self.checks]
+        return f"{table(self.blocks)}\n\n{table([['check', 'from FP32', 'limit', 'result'], *checks])}"
+
+    def save(self, folder: Path, title: str) -> None:
+        legend = "Peaks are the largest magnitudes in FP32; FP16 ends at 65,504. Errors are relative L2 from FP32."
+        page = f"# {title}\n\n{legend}\n\n{self.text()}\n\n![Error by step and block]({PLOT_FILE})\n"
+        (folder / REPORT_FILE).write_text(page, encoding="utf-8")
+        self._plot(folder / PLOT_FILE)
+
+    def _plot(self, path: Path) -> None:
+        from matplotlib import colormaps
+        from matplotlib.colors import LogNorm
+        from matplotlib.figure import Figure
+
+        names = [row[0] for row in self.blocks[1:]]
+        figure = Figure(figsize=(1.5 + 2.8 * len(self.errors), 2 + 0.2 * len(names)), layout="constrained")
+        panels = figure.subplots(1, len(self.errors), sharey=True, squeeze=False)[0]
+        shown = [errors.clamp(min=_SMALLEST_SHOWN) for errors in self.errors.values()]
+        finite = [value for errors in shown for value in errors[errors.isfinite()].tolist()] or [1.0]
+        colours, scale = colormaps["viridis"].with_extremes(bad="red"), LogNorm(min(finite) / 1.1, max(finite) * 1.1)
+        for panel, probe, errors in zip(panels, self.errors, shown, strict=True):
+            extent = 0.5, len(errors) + 0.5, len(names) - 0.5, -0.5
+            image = panel.imshow(errors.T.numpy(), colours, scale, aspect="auto", extent=extent)
+            panel.set(title=probe, xlabel="Euler step")
+        panels[0].set_yticks(range(len(names)), names)
+        figure.colorbar(image, ax=list(panels), label="from FP32 (red: not finite)")
+        figure.savefig(path)
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [rows[0], ["-" * width for width in widths], *rows[1:]]
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)

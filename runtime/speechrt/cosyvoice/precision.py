@@ -1,0 +1,53 @@
+"""Which parts of the estimator round to FP16. The PyTorch network, the TensorRT ones and the cache all follow it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+#: position: both position convolutions. residual: the stream between blocks. The rest are per block.
+#: qk: the query and key projections, and the cached keys. scores, softmax: their results.
+#: values: the value and output projections, the cached values and their product with the attention weights.
+#: ff: both feed-forward projections. fused: one TensorRT attention kernel takes the place of scores and softmax.
+Part = Literal["position", "residual", "qk", "scores", "softmax", "values", "ff", "fused"]
+#: What `mixed` has in FP16 in a block, unless the audit promotes it.
+MIXED_BLOCK_PARTS: tuple[Part, ...] = ("qk", "values", "ff")
+
+
+def site(part: Part, layer: int | None = None) -> str:
+    """As manifests store it."""
+    return part if layer is None else f"blocks.{layer}.{part}"
+
+
+@dataclass(frozen=True)
+class Precision:
+    """With no sites, FP32. Norms, activations, rotary and the input and output projections always compute in FP32."""
+
+    fp16_sites: frozenset[str] = frozenset()
+
+    @classmethod
+    def mixed(cls, depth: int) -> Precision:
+        """Before the audit."""
+        return cls().lowered([site("position"), *(site(p, layer) for layer in range(depth) for p in MIXED_BLOCK_PARTS)])
+
+    def is_fp16(self, part: Part, layer: int | None = None) -> bool:
+        return site(part, layer) in self.fp16_sites
+
+    def dtype(self, part: Part, layer: int | None = None) -> torch.dtype:
+        return torch.float16 if self.is_fp16(part, layer) else torch.float32
+
+    def cache_dtypes(self, layer: int) -> tuple[torch.dtype, torch.dtype]:
+        """Of keys, and of values."""
+        return self.dtype("qk", layer), self.dtype("values", layer)
+
+    def promoted(self, sites: Iterable[str]) -> Precision:
+        return Precision(self.fp16_sites.difference(sites))
+
+    def lowered(self, sites: Iterable[str]) -> Precision:
+        return Precision(self.fp16_sites.union(sites))
+
+
+FP32 = Precision()

@@ -1,0 +1,134 @@
+"""The TensorRT-LLM path on a TEST DOUBLE of the library (tests/doubles) and a stand-in for the GPU."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+from speechrt import ModelError, Speech
+from speechrt.backends import devices, tensorrt_runner
+from speechrt.backends.onnx_runner import OnnxRunner
+from speechrt.cosyvoice.bench_request import bench_request
+from speechrt.cosyvoice.parts import Parts
+from speechrt.cosyvoice.precision import FP32, Precision
+from speechrt.deployment import Deployment
+from speechrt.manifest import Manifest
+from speechrt_build import builder
+from speechrt_build.cosyvoice import engines, plans
+from speechrt_build.cosyvoice.audit import with_fused_attention
+from speechrt_build.cosyvoice.llm_engine import why_no_llm_engine
+from speechrt_build.recipe import Recipe
+from tests.reference_flow import call_estimator
+from tests.support import CPU, assert_close, relative_error, scaled
+
+MIXED = Precision.mixed(3)
+
+
+def recipe(precision="mixed"):
+    return Recipe("tensorrt", precision, "tensorrt_llm", "a GPU", "sm90")
+
+
+@pytest.mark.parametrize(
+    "precision",
+    [FP32, MIXED, MIXED.promoted(["blocks.1.qk", "blocks.2.values"]), with_fused_attention(MIXED, 3)],
+    ids=["fp32", "mixed", "promoted", "fused"],
+)
+def test_the_binding_meets_the_estimator_vectors(trtllm_double, reference_model, vectors, tmp_path, precision):
+    plans.build_estimator(reference_model, precision, recipe(), tmp_path, tmp_path / "plan")
+    engine = trtllm_double.ENGINES[(tmp_path / "plan").read_bytes()]
+    assert not engine.has_tf32 and engine.ranges["frames"] == [(1, 50, 100), (1, 500, 1000), (1, 1500, 4500)]
+    for chunked, name in ((False, "out_full"), (True, "out_streaming")):
+        velocity = call_estimator(Parts(reference_model, CPU, precision, lambda network: engine), vectors, chunked)
+        if precision == FP32:
+            assert_close(velocity, vectors[f"estimator.{name}"], 1e-4)
+        else:
+            assert 1e-5 < relative_error(velocity, vectors[f"estimator.{name}"]) < 2e-3
+
+
+@pytest.fixture(scope="module")
+def hift_onnx(quick_model, tmp_path_factory):
+    path = tmp_path_factory.mktemp("hift") / "hift.onnx"
+    engines.export_hift(Parts(quick_model, CPU), path)
+    return path
+
+
+@pytest.fixture
+def model(trtllm_double, monkeypatch, hift_onnx, quick_checkpoint):
+    """On the stand-in GPU, the vocoder's plan is its ONNX file."""
+
+    def load_plan(plan, library, device):
+        assert library == "tensorrt"
+        return OnnxRunner(plan, CPU) if plan.name == "hift.plan" else trtllm_double.ENGINES[plan.read_bytes()]
+
+    for module in (tensorrt_runner, engines):
+        monkeypatch.setattr(module, "TensorRTRunner", load_plan)
+    monkeypatch.setattr(engines, "export_hift", lambda parts, path: shutil.copy(hift_onnx, path))
+    monkeypatch.setattr(plans, "build_vocoder", lambda onnx, config, recipe, plan: shutil.copy(onnx, plan))
+    monkeypatch.setattr(devices, "gpu_name", lambda device: "a GPU")
+    return scaled(quick_checkpoint, {})
+
+
+def test_it_builds_verifies_and_speaks(model, trtllm_double):
+    folder = builder.build(model, recipe())
+    manifest = Manifest.find(folder)
+    assert folder.name == "trtllm-mixed-sm90" and manifest.libraries["tensorrt_llm"] == "1.2.1"
+    assert list(manifest.files) == ["estimator.plan", "hift.plan", "llm/config.json", "llm/rank0.engine"]
+    assert "blocks.0.fused" in manifest.fp16_sites and 1e-3 < manifest.checks["llm logits"]["error"] < 1e-2
+    assert json.loads((folder / "llm/config.json").read_text())["pretrained_config"]["dtype"] == "bfloat16"
+    with Deployment.open(folder).engine() as engine:
+        executor = engine._pipeline.stages[1]._decoder._executor
+        assert Speech.join(engine._submit(bench_request(model, 1, 1, 0))).seconds == pytest.approx(1)
+    assert not executor.thread.is_alive()
+
+
+def test_fused_attention_that_is_wrong_on_this_gpu_is_dropped(model, trtllm_double, monkeypatch):
+    functional, real = trtllm_double.functional, trtllm_double.functional.TrtAttention.get_output
+    monkeypatch.setattr(
+        functional.TrtAttention, "get_output", lambda *args: functional.tanh(functional.gelu(real(*args)))
+    )
+    folder = builder.build(model, recipe("fp8"))
+    assert Manifest.find(folder).fp16_sites == sorted(MIXED.fp16_sites)
+    assert (
+        json.loads((folder / "llm/config.json").read_text())["pretrained_config"]["quantization"]["quant_algo"] == "FP8"
+    )
+
+
+def test_a_wrong_llm_engine_fails_the_build(model, monkeypatch):
+    from tensorrt_llm import qwen
+
+    monkeypatch.setattr(qwen.nn, "rms_norm", lambda x, shape, weight, eps: x)
+    with pytest.raises(ModelError, match=r"failed verification: llm logits is .*--precision mixed"):
+        builder.build(model, recipe("int8"))
+
+
+def test_a_failure_of_trtllm_build_is_quoted(model, monkeypatch, tmp_path):
+    (tmp_path / "broken/tensorrt_llm").mkdir(parents=True)
+    (tmp_path / "broken/tensorrt_llm/__init__.py").write_text("raise ImportError('libmpi.so.40 is missing')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "broken"))
+    with pytest.raises(ModelError, match=r"trtllm-build failed with status 1 .*libmpi\.so\.40 is missing"):
+        builder.build(model, recipe())
+
+
+def test_an_llm_that_tensorrt_llm_has_no_kernel_for_stays_on_pytorch(parts):
+    assert "heads of size 16" in why_no_llm_engine(parts.config.llm, recipe())
+    with pytest.raises(ModelError, match="cannot have int8 weights"):
+        why_no_llm_engine(parts.config.llm, recipe("int8"))
+
+
+def test_a_plan_built_without_a_gpu_is_verified_when_first_loaded(model, trtllm_double):
+    folder = builder.build(model, recipe("fp32"))
+    unverified = json.loads((folder / "manifest.json").read_text()) | {"verified": False, "checks": {}}
+    (folder / "manifest.json").write_text(json.dumps(unverified))
+    engine, plans_built = trtllm_double.ENGINES[(folder / "estimator.plan").read_bytes()], len(trtllm_double.ENGINES)
+    assert Deployment.open(builder.build(model, recipe("fp32"))).manifest.checks["long whole mel"]["error"] < 1e-5
+    assert len(trtllm_double.ENGINES) == plans_built
+
+    (folder / "manifest.json").write_text(json.dumps(unverified))
+    engine.outputs["new_values_1"].compute = lambda *args, real=engine.outputs["new_values_1"].compute: (
+        real(*args) * torch.inf
+    )
+    with pytest.raises(ModelError, match="NaN or infinity, starting in block 1 at step 1"):
+        builder.build(model, recipe("fp32"))
+    with pytest.raises(ModelError, match="not yet verified"):
+        Deployment.open(folder)
