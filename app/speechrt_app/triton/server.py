@@ -96,7 +96,7 @@ class TritonServer:
         assert self._process.stdout is not None
         with self._process.stdout as lines:
             for line in map(str.rstrip, lines):
-                if line and not _HARMLESS.search(line):
+                if line and (self._deployment.manifest.gpu or not _HARMLESS.search(line)):
                     (log.warning if self._is_ready else self._output.append)(line)
 
     def _wait_until_ready(self) -> None:
