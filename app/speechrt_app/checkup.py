@@ -1,0 +1,61 @@
+"""Builds, verifies and streams on every path that this machine has."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import logging
+
+import torch
+
+from speechrt.deployment import Deployment
+from speechrt.errors import ModelError, SpeechError
+from speechrt.model_folder import ModelFolder
+from speechrt_app.bench import Workload, measure
+from speechrt_build.builder import build
+from speechrt_build.recipe import QUANTISED, Recipe, choose_recipes
+from speechrt_build.report import table
+
+log = logging.getLogger(__name__)
+
+_SECONDS = 4
+_STREAMS = 8
+
+
+def check_every_path(model: ModelFolder) -> tuple[str, list[str]]:
+    """The report, and the names of the paths that failed."""
+    rows = [["path", "result", "worst mel error", "LLM error", "first audio", f"real time x, {_STREAMS} streams"]]
+    faults = {}
+    for recipe in _recipes():
+        try:
+            rows.append([recipe.name, "passed", *_check(model, recipe)])
+        except SpeechError as error:
+            rows.append([recipe.name, "FAILED", *[""] * 4])
+            faults[recipe.name] = str(error)
+        # The next path sizes its cache by the memory that is free.
+        gc.collect()
+        torch.cuda.empty_cache()
+    return "\n".join([table(rows), *(f"{name}: {fault}" for name, fault in faults.items())]), list(faults)
+
+
+def _recipes() -> list[Recipe]:
+    recipes = choose_recipes()
+    for backend, precision in [("onnx", "auto"), *(("tensorrt", kind) for kind in ("fp32", *QUANTISED))]:
+        with contextlib.suppress(ModelError):  # not on this machine
+            recipes += choose_recipes(backend, precision)[:1]
+    return [recipe for recipe in recipes if recipe.gpu == recipes[0].gpu]
+
+
+def _check(model: ModelFolder, recipe: Recipe) -> list[str]:
+    deployment = Deployment.open(build(model, recipe))
+    errors = {name: check["error"] for name, check in deployment.manifest.checks.items()}
+    log.info("streaming on %s", recipe.name)
+    alone = measure(deployment, Workload(_SECONDS))
+    gc.collect()
+    together = measure(deployment, Workload(_SECONDS, concurrency=_STREAMS))
+    return [
+        f"{max(error for name, error in errors.items() if name.endswith('mel')):.1e}",
+        f"{errors['llm logits']:.1e}",
+        f"{alone['first_audio_ms']:.0f} ms",
+        f"{together['times_real_time']:.1f}",
+    ]

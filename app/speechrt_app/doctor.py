@@ -1,0 +1,85 @@
+"""What this machine has, what it would run, and what would make it faster."""
+
+from __future__ import annotations
+
+import os
+import platform
+import shutil
+import subprocess
+import sys
+
+import torch
+
+from speechrt.errors import ModelError
+from speechrt.libraries import TENSORRT_LLM, library_version
+from speechrt_build.recipe import RTX, Recipe, choose_recipes, why_no_tensorrt_llm
+
+_LIBRARIES = {
+    "PyTorch": "torch",
+    "TensorRT-LLM": TENSORRT_LLM,
+    "TensorRT": "tensorrt",
+    "TensorRT-RTX": RTX,
+    "ONNX Runtime": "onnxruntime",
+}
+
+
+def diagnose() -> str:
+    installed = {"Python": platform.python_version(), "GPU": _gpu()}
+    installed |= {name: _version(module) for name, module in _LIBRARIES.items()}
+    installed["Triton"] = shutil.which("tritonserver") or f"nvidia-pytriton: {_version('pytriton')}"
+    first, *others = choose_recipes()
+    lines = [f"{name:<13} {state}" for name, state in installed.items()]
+    lines += ["", f"auto takes {first.name}: {_describe(first)}."]
+    if others:
+        lines.append(f"If that fails its build or verification: {', then '.join(recipe.name for recipe in others)}.")
+    advice = _advice(first)
+    lines += ["", "To go faster:", *(f"  {step}" for step in advice)] if advice else ["That is the fastest path."]
+    return "\n".join(lines)
+
+
+def _gpu() -> str:
+    if not torch.cuda.is_available():
+        return "none that PyTorch can use"
+    gpu = torch.cuda.get_device_properties(0)
+    return f"{gpu.name}, sm{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB, CUDA {torch.version.cuda}"
+
+
+def _version(module: str) -> str:
+    try:
+        version = library_version(module)
+    except ModelError as error:
+        return str(error)
+    if version and module == TENSORRT_LLM:
+        # In a child, since a broken MPI ends the process that imports it.
+        command = [sys.executable, "-c", f"import {module}"]
+        result = subprocess.run(command, env=dict(os.environ), capture_output=True, errors="replace")
+        if result.returncode:
+            return f"{version}, but it does not import ({''.join(result.stderr.strip().splitlines()[-1:])})"
+    return version or "not installed"
+
+
+def _describe(recipe: Recipe) -> str:
+    if recipe.library == TENSORRT_LLM:
+        return "the LLM and the estimator on TensorRT-LLM, and the vocoder on TensorRT"
+    if recipe.backend == "tensorrt":
+        library = "TensorRT-RTX" if recipe.library == RTX else "TensorRT"
+        return f"the estimator and the vocoder on {library}, and the LLM on PyTorch"
+    return f"everything on PyTorch, on {recipe.gpu or 'the CPU'}"
+
+
+def _advice(recipe: Recipe) -> list[str]:
+    if recipe.gpu is None:
+        if not shutil.which("nvidia-smi"):
+            return ["Use a machine with an NVIDIA GPU and its driver, and run `make setup` there."]
+        if torch.version.cuda is None:
+            return ["This PyTorch is a CPU build. Run `pip install --force-reinstall torch`, or `make setup`."]
+        return [f"PyTorch cannot use the driver. Check `nvidia-smi`, and that it supports CUDA {torch.version.cuda}."]
+    steps = []
+    if recipe.backend != "tensorrt":
+        steps.append("For the estimator and the vocoder, run `pip install 'tensorrt>=10.14'`.")
+    if recipe.library != TENSORRT_LLM and torch.cuda.get_device_capability(0) >= (8, 0):
+        steps.append(
+            f"{why_no_tensorrt_llm() or 'TensorRT does not work'}. With Python 3.12 or 3.10, Open MPI and a driver "
+            "from 580 on, `make -B setup` installs TensorRT-LLM 1.2.1. The image in docker/ has it too."
+        )
+    return steps
