@@ -1,6 +1,4 @@
 # MODEL reaches the commands through the environment, so any path works. ARGS holds further flags.
-SUITS := -c 'import sys; sys.exit(not (3, 10) <= sys.version_info < (3, 13))' 2>/dev/null
-PYTHON ?= $(shell for p in python3 python3.12 python3.11 python3.10; do $$p $(SUITS) && echo $$p && break; done)
 BIN := .venv/bin
 export SPEECHRT_HOME ?= $(CURDIR)/engines
 override MODEL := $(value MODEL)
@@ -10,17 +8,8 @@ export MODEL
 
 setup: .venv/.installed
 
-# PyPI's torch for Linux is a CUDA build. The two ONNX Runtimes share files, so one has to go before the other comes.
-.venv/.installed: pyproject.toml
-	@$(or $(PYTHON),false) $(SUITS) || { echo "error: speechrt needs Python 3.10 to 3.12; install one, or set PYTHON=" >&2; exit 2; }
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet torch==2.13.0 -e '.[dev,play,tensorrt-rtx]'
-	@if nvidia-smi -L >/dev/null 2>&1; then \
-		set -ex; \
-		$(BIN)/pip uninstall --quiet --yes onnxruntime onnxruntime-gpu; \
-		$(BIN)/pip install --quiet onnxruntime-gpu 'numpy<2'; \
-		$(BIN)/pip install --quiet 'tensorrt>=10.14' || echo "warning: TensorRT did not install, so TensorRT-RTX will be used"; \
-	fi
+.venv/.installed: pyproject.toml install.sh
+	./install.sh
 	@touch $@
 
 demo: setup
@@ -37,7 +26,7 @@ test: setup
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-slow: setup
 	$(BIN)/pytest -m slow -s $(ARGS)
@@ -46,6 +35,7 @@ test-slow: setup
 test-gpu: PYTHON := $(if $(wildcard $(BIN)/python),$(BIN)/python,python3)
 test-gpu: export PYTHONPATH := app:model_repo:client:build:convert:runtime
 test-gpu:
-	$(PYTHON) -m pytest tests/gpu
+	$(PYTHON) -m pytest tests/gpu; tests=$$?; \
+	$(PYTHON) -m speechrt_app doctor --check --model "$${MODEL:-random:cosyvoice3}" && exit $$tests
 	$(PYTHON) -m speechrt_app bench --model random:cosyvoice3 --seconds 22
 	$(PYTHON) -m speechrt_app bench --model random:cosyvoice3 --concurrency 16

@@ -1,0 +1,49 @@
+"""What can be checked of docker/ without a Docker engine."""
+
+import argparse
+import json
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from speechrt_app.commands import serve
+from tests.support import ROOT
+
+DOCKERFILE = (ROOT / "docker/Dockerfile").read_text()
+
+
+def compose(**environment):
+    """The service, as Compose itself validates and resolves it."""
+    program = shutil.which("docker-compose") or pytest.skip("docker-compose is not installed")
+    command = [program, "--file", ROOT / "docker/compose.yaml", "config", "--format", "json"]
+    return json.loads(subprocess.check_output(command, env=environment))["services"]["speechrt"]
+
+
+def test_the_service_runs_a_valid_command_and_publishes_its_ports_on_loopback():
+    service, parser = compose(MODEL="/cache/my model"), argparse.ArgumentParser()
+    serve.add_flags(parser)
+    assert service["command"][:2] == ["speechrt", "serve"]
+    flags = parser.parse_args(service["command"][2:])
+    assert flags.model == "/cache/my model"
+    published = [(port["host_ip"], port["target"]) for port in service["ports"]]
+    assert published == [("127.0.0.1", port) for port in (flags.http_port, flags.grpc_port, flags.metrics_port)]
+    assert service["healthcheck"]["test"][-1] == f"http://127.0.0.1:{flags.http_port}/v2/health/ready"
+
+
+def test_the_service_has_a_gpu_shared_memory_and_a_volume_for_both_caches():
+    service = compose()
+    assert service["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
+    assert int(service["shm_size"]) >= 1 << 30
+    (volume,) = service["volumes"]
+    assert re.findall(r"\w+_HOME=(/\w+)/", DOCKERFILE) == [volume["target"]] * 2
+    assert (service["build"]["context"], service["build"]["dockerfile"]) == (str(ROOT), "docker/Dockerfile")
+
+
+def test_the_image_gets_all_that_the_wheel_is_made_of():
+    project = pytest.importorskip("tomllib").loads((ROOT / "pyproject.toml").read_text())
+    needed = {package.split("/")[0] for package in project["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]}
+    copied = set(re.findall(r"^!(.*)", (ROOT / "docker/Dockerfile.dockerignore").read_text(), re.MULTILINE))
+    assert needed | {"pyproject.toml", project["project"]["readme"], "install.sh"} <= copied
+    assert all((ROOT / name).exists() for name in copied)
