@@ -8,6 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from speechrt.deployment import Deployment, family_module, network_revision
 from speechrt.errors import ModelError, SpeechError
 from speechrt.libraries import library_version
@@ -43,6 +45,8 @@ def build(model: ModelFolder, recipe: Recipe, retry: bool = True) -> Path:
             except SpeechError as error:
                 failures.record(reason := f"{error}; {_remedy(recipe)}")
                 raise ModelError(reason) from None
+            except torch.OutOfMemoryError:
+                raise ModelError(f"the GPU ran out of memory for {recipe.name}; stop what else is using it") from None
     return folder
 
 

@@ -10,7 +10,7 @@ from speechrt.cosyvoice.precision import FP32, Precision, site
 from speechrt_build.cosyvoice.audit import _promote, audit, with_fused_attention
 from speechrt_build.cosyvoice.flow_trace import first_fault
 from speechrt_build.cosyvoice.probes import Probes
-from speechrt_build.cosyvoice.verification import MIXED_LIMITS, compare_flow
+from speechrt_build.cosyvoice.verification import MIXED_LIMITS, compare_flow, verify_flow
 from speechrt_convert.cosyvoice.seeded import write_checkpoint
 from tests.reference_flow import call_estimator, evaluated, reference_voice
 from tests.support import CPU, QUICK, flow_stage, mel_of, relative_error, run_flow, scaled
@@ -74,9 +74,13 @@ def test_naive_builds_fail_verification_at_the_right_block(case, backend, naive)
 def test_the_audited_build_passes_and_is_within_two_percent_on_one_call(case, backend):
     parts = BACKENDS[backend](case.model, case.mixed)
     assert all(result.is_within(MIXED_LIMITS) for result in compare_flow(parts, case.probes.flow))
-    for chunked in (False, True):
-        expected = call_estimator(Parts(case.model, CPU), made_up_call(), chunked)
-        assert 0 < relative_error(call_estimator(parts, made_up_call(), chunked), expected) < 0.02
+    errors = [
+        relative_error(*(call_estimator(p, made_up_call(), chunked) for p in (parts, Parts(case.model, CPU))))
+        for chunked in (False, True)
+    ]
+    promoted = sorted(MIXED.fp16_sites - case.mixed.fp16_sites)
+    print(f"{case.peak[0]} {case.probes.ranges.peaks[case.peak[0]]:.1e} {promoted} {backend}: {max(errors):.1e}")
+    assert all(0 < error < 0.02 for error in errors)
 
 
 def test_weights_that_underflow_are_found_by_their_error(quick_checkpoint):
@@ -90,8 +94,9 @@ def test_mixed_mel_of_the_reference_is_within_one_percent(reference_model, vecto
     for stream, name in ((False, "offline"), (True, "chunk_masked")):
         stage = flow_stage(BACKENDS[backend](reference_model, reference_precision))
         mel = mel_of(run_flow(stage, "a", reference_voice(vectors), vectors["flow.tokens"][0], stream=stream))
+        print(f"reference, {name}, {backend}: {(error := relative_error(mel.T, vectors[f'flow.{name}.mel'][0])):.1e}")
         # The lower bound shows that FP16 rounding really happens.
-        assert 1e-5 < relative_error(mel.T, vectors[f"flow.{name}.mel"][0]) < 2e-3
+        assert 1e-5 < error < 2e-3
 
 
 @pytest.fixture(scope="module")
@@ -102,11 +107,28 @@ def reference_precision(reference_model):
 
 
 def test_promotion_widens_from_the_block_to_what_feeds_it_to_everything():
-    own = _promote(MIXED, 2, 3)
+    own = _promote(MIXED, 2, 3, amplifies=False)
     assert MIXED.fp16_sites - own.fp16_sites == {"blocks.1.qk", "blocks.1.values", "blocks.1.ff"}
-    before = _promote(own, 2, 3)
+    before = _promote(own, 2, 3, amplifies=False)
     assert before.fp16_sites == {"blocks.2.qk", "blocks.2.values", "blocks.2.ff"}
-    assert _promote(before, 2, 3) == FP32
+    assert _promote(before, 2, 3, amplifies=False) == FP32
+    fed_first = MIXED.fp16_sites - _promote(MIXED, 2, 3, amplifies=True).fp16_sites
+    assert fed_first == {"position", "blocks.0.qk", "blocks.0.values", "blocks.0.ff"}
+
+
+def test_a_chaotic_checkpoint_is_verified_step_by_step_and_a_wrong_engine_still_fails(quick_checkpoint):
+    model = scaled(quick_checkpoint, {f"transformer_blocks.{n}.attn.to_{p}": 600 for n in LAYERS for p in "qk"})
+    probes, estimator = Probes(model, CPU, with_long=False).flow, Parts(model, CPU).torch_estimator()
+
+    def verify(factor):
+        parts = Parts(model, CPU)
+        parts.torch_estimator = lambda: lambda *call: (factor * (result := estimator(*call))[0], result[1])
+        return verify_flow(parts, probes)[1]
+
+    checks = verify(1 + 1e-4)
+    assert checks[0].name == "streamed step-by-step mel" and not any(check.fault for check in checks)
+    assert checks[0].error > 1e-5
+    assert "streamed mel is" in verify(1.02)[0].fault
 
 
 def test_only_blocks_with_fp16_operands_are_fused():

@@ -37,11 +37,10 @@ def deployment(request, quick_model):
 
 
 def test_the_gpu_computes_what_the_cpu_does(deployment):
-    parts, probes, precision = parts_of(deployment), Probes(deployment.model, CPU, True), deployment.manifest.precision
+    parts, probes = parts_of(deployment), Probes(deployment.model, CPU, True)
     assert (parts.llm_engine is not None) == deployment.engines.name.startswith("trtllm")
-    limits = verification.FP32_LIMITS if precision == "fp32" else verification.MIXED_LIMITS
     on_gpu = [replace(probe, context=probe.context.cuda()) for probe in probes.flow]
-    checks = [check for result in verification.compare_flow(parts, on_gpu) for check in result.checks(limits)]
+    _, checks = verification.verify_flow(parts, on_gpu)
     checks.append(verification.check_llm(parts, probes, deployment.manifest.checks["llm logits"]["limit"]))
     checks.append(verification.check_vocoder(parts, probes))
     assert [check.fault for check in checks if check.fault] == []

@@ -20,6 +20,8 @@ _MAX_FP16_PEAK = torch.finfo(torch.float16).max / 4
 _MAX_SCORE_OF_FP16_OPERANDS = 1024
 # The share of verification's limits that rounding may use. The rest is for a GPU's other order of sums.
 _BUDGET = 0.5
+# Ten steps average a call's error away, so the mel alone would let a far worse call pass.
+_MAX_CALL_ERROR = 1e-2
 
 
 def audit(probes: Probes) -> Precision:
@@ -33,7 +35,7 @@ def audit(probes: Probes) -> Precision:
     trial = flow if sharp else flow[:2]
     while precision != FP32 and (column := _column_at_fault(probes, trial, precision)) is not None:
         log.info("  FP16 rounding is over budget at %s", stage_name(column))
-        precision = _promote(precision, column, depth)
+        precision = _promote(precision, column, depth, amplifies=column - 1 in sharp)
     if precision == FP32:
         log.warning("no part of this checkpoint's estimator is safe in FP16, so it is all FP32")
     return precision
@@ -47,15 +49,19 @@ def with_fused_attention(precision: Precision, depth: int) -> Precision:
 
 def _column_at_fault(probes: Probes, trial: list[Probe], precision: Precision) -> int | None:
     for result in compare_flow(Parts(probes.fp32.model, probes.fp32.device, precision), trial):
-        if not result.is_within(MIXED_LIMITS, _BUDGET):
+        if not result.is_within(MIXED_LIMITS, _BUDGET) or result.call_error > _MAX_CALL_ERROR:
             return first_fault(result.errors, _BUDGET * MIXED_LIMITS.mel)[1]
     return None
 
 
-def _promote(precision: Precision, column: int, depth: int) -> Precision:
-    """The part at fault. If it is FP32 already, it amplifies rounding: that before it, or that of earlier steps."""
+def _promote(precision: Precision, column: int, depth: int, amplifies: bool) -> Precision:
+    """The part at fault, then what feeds it; the other way round if it is known to amplify what it is fed.
+
+    With both in FP32, the rounding comes from earlier steps, and so from any part.
+    """
     columns = [[site("position")], *([site(part, layer) for part in MIXED_BLOCK_PARTS] for layer in range(depth))]
-    for suspects in (columns[column : column + 1], columns[:column]):
+    own, before = columns[column : column + 1], columns[:column]
+    for suspects in (before, own) if amplifies else (own, before):
         if (promoted := precision.promoted(name for sites in suspects for name in sites)) != precision:
             return promoted
     return FP32

@@ -109,11 +109,10 @@ class EngineBuild:
         plans.build_estimator(model, self._precision, recipe, self._work, plan)
 
     def _report(self, parts: Parts, *others: Check) -> Report:
-        limits = verification.FP32_LIMITS if self._recipe.precision == "fp32" else verification.MIXED_LIMITS
-        results = list(verification.compare_flow(parts, self._probes.flow))
+        results, checks = verification.verify_flow(parts, self._probes.flow)
         worst = torch.cat([result.errors for result in results]).amax(0).tolist()
         return Report(
-            [*(check for result in results for check in result.checks(limits)), *others],
+            [*checks, *others],
             self._block_table(parts.precision, worst),
             {result.probe: result.errors for result in results},
         )

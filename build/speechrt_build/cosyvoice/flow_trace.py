@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from speechrt.cosyvoice.dit import EstimatorInputs, History
 from speechrt.cosyvoice.flow_cache import GUIDANCE_ROWS
@@ -33,13 +34,17 @@ class Trace:
     def join(cls, pieces: Sequence[Trace]) -> Trace:
         return cls(*(torch.cat(parts, -2) for parts in zip(*(vars(piece).values() for piece in pieces), strict=True)))
 
+    def velocity_errors(self, expected: Trace) -> Tensor:
+        """[steps] relative L2."""
+        return _distance(self.velocity, expected.velocity)
+
     def errors(self, expected: Trace) -> Tensor:
         """[steps, 1 + depth] relative L2: of the first block's input, then of each block. Not finite is infinite.
 
         Keys and values are two projections of a block's input. What is wrong in both came from the block before.
         """
         own = _distance(self.cached, expected.cached)
-        inputs = torch.cat([own.amin(2), _distance(self.velocity, expected.velocity)[:, None]], 1)
+        inputs = torch.cat([own.amin(2), self.velocity_errors(expected)[:, None]], 1)
         return torch.cat([inputs[:, :1], torch.maximum(own.amax(2), inputs[:, 1:])], 1)
 
 
@@ -63,22 +68,29 @@ class FlowTracer:
         shape, generator = (solver.config.heads, 1, solver.config.head_dim), torch.Generator().manual_seed(0)
         self._signs = (2.0 * torch.randint(2, shape, generator=generator) - 1).to(solver.cache.device)
 
-    def solve(self, spans: Sequence[Span]) -> list[Trace]:
+    def solve(self, spans: Sequence[Span], follow: Sequence[Tensor] | None = None) -> list[Trace]:
+        """`follow` has another trace's velocity for each span. Every step then starts from where that trace did.
+
+        The mel still sums this estimator's velocities, but their errors do not feed into later steps.
+        """
         steps: list[tuple[Tensor, Tensor]] = []
+        frames = max(len(span.context) for span in spans)
+        followed = torch.cat([pad(v, (0, 0, 0, frames - v.shape[2])) for v in follow], 1) if follow else None
 
         def traced(inputs: EstimatorInputs, history: History) -> tuple[Tensor, Tensor]:
             watched = _WatchedHistory(history, self._signs, self._on_attend)
             velocity, signals = self._estimator(inputs, watched)
             steps.append((velocity.cpu(), torch.stack(watched.cached).cpu()))
-            return velocity, signals
+            return velocity if followed is None else followed[len(steps) - 1].to(velocity.device), signals
 
         self._solver.estimator = traced
-        mels = self._solver.solve(spans)
-        velocity, cached = (torch.stack(parts).split(GUIDANCE_ROWS, -3) for parts in zip(*steps, strict=True))
-        return [
-            Trace(mel.cpu(), *(x[..., : len(mel), :] for x in rest))
-            for mel, *rest in zip(mels, velocity, cached, strict=True)
-        ]
+        mels = [mel.cpu() for mel in self._solver.solve(spans)]
+        velocity, cached = (torch.stack(parts) for parts in zip(*steps, strict=True))
+        if followed is not None:
+            drift = sum(map(self._solver.change, range(len(steps)), velocity - followed), torch.zeros(()))
+            mels = [mel + row[: len(mel)] for mel, row in zip(mels, drift, strict=True)]
+        per_span = zip(mels, velocity.split(GUIDANCE_ROWS, -3), cached.split(GUIDANCE_ROWS, -3), strict=True)
+        return [Trace(mel, *(x[..., : len(mel), :] for x in rest)) for mel, *rest in per_span]
 
 
 class _WatchedHistory:

@@ -69,9 +69,14 @@ class FlowSolver:
             span.table.tails = span_tails.clone()
         return [row[: len(span.context)] for row, span in zip(mel, spans, strict=True)]
 
+    def change(self, step: int, velocity: Tensor) -> Tensor:
+        """What one Euler step adds to each span's mel, from the velocities of its two rows."""
+        guidance = self.config.guidance
+        return self._step_sizes[step] * ((1 + guidance) * velocity[0::2] - guidance * velocity[1::2])
+
     def _integrate(self, spans: Sequence[Span], fresh: list[list[int]]) -> tuple[Tensor, Tensor]:
         """Rows come in pairs: each span's conditional row, then its unconditional one."""
-        size, guidance = self.config.block_frames, self.config.guidance
+        size = self.config.block_frames
         context = pad_sequence([span.context for span in spans], batch_first=True)
         context = torch.stack([context, torch.zeros_like(context)], 1).flatten(0, 1)
         history = PagedHistory(self.cache, [span.table.blocks for span in spans], fresh, context.shape[1])
@@ -87,13 +92,13 @@ class FlowSolver:
         tail_frames = (kept + torch.arange(tails.shape[2], device=self._device))[:, :, None].expand_as(tails[0])
 
         x = self._noise[(starts[::GUIDANCE_ROWS] + frames).clamp(max=len(self._noise) - 1)]
-        for step, step_size in enumerate(self._step_sizes):
+        for step in range(self.config.steps):
             history.step = step
             both = x.repeat_interleave(GUIDANCE_ROWS, 0)
             inputs = EstimatorInputs(both, context, self._modulation[step], cos, sin, mask, tails[step])
             velocity, signals = self.estimator(inputs, history)
             tails[step] = torch.cat([tails[step], signals], 1).gather(1, tail_frames)
-            x = x + step_size * ((1 + guidance) * velocity[0::2] - guidance * velocity[1::2])
+            x = x + self.change(step, velocity)
         return x, tails
 
     def _mask(self, spans: Sequence[Span], starts: Tensor, frames: Tensor, past_frames: int) -> Tensor:
