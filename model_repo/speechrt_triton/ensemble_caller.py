@@ -6,7 +6,9 @@ Triton cancels no running step of an ensemble, so control messages go to each st
 from __future__ import annotations
 
 import threading
+import time
 import uuid
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,12 +23,17 @@ from speechrt_triton import codec
 _CANCEL_POLL_SECONDS = 0.05
 # Far below the LLM's lead, and rare enough to cost little.
 _CREDIT_EVERY_TOKENS = 100
+# Triton 2.51 lets go of a finished call on a thread that lacks the GIL. If that is the last reference, the tensors are
+# freed there, which crashes Python 3.12 and is a race on earlier ones. It gives no sign when it is done, so ours
+# outlasts it by a wide margin.
+_KEEP_FINISHED_SECONDS = 10.0
 
 
 class EnsembleCaller:
     def __init__(self, ensemble: str, steps: list[str]) -> None:
         self._ensemble, self._steps = ensemble, steps
         self._watched: dict[str, Callable[[], bool]] = {}
+        self._finished: deque[tuple[float, Any]] = deque()
         self._lock = threading.Lock()
         self._closed = threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="speechrt-cancel", daemon=True)
@@ -35,7 +42,7 @@ class EnsembleCaller:
     def speak(self, request: Request, is_cancelled: Callable[[], bool]) -> Iterator[Speech]:
         request_id, played, credited = uuid.uuid4().hex, 0, 0
         last: Message | None = None
-        responses = _call(self._ensemble, Start(request_id, request))
+        responses = self._call(self._ensemble, Start(request_id, request))
         self._watched[request_id] = is_cancelled
         try:
             for last in responses:
@@ -65,6 +72,8 @@ class EnsembleCaller:
     def _watch(self) -> None:
         """A caller's own thread is blocked on the ensemble, and would notice only at the next chunk."""
         while not self._closed.wait(_CANCEL_POLL_SECONDS):
+            while self._finished and self._finished[0][0] < time.monotonic() - _KEEP_FINISHED_SECONDS:
+                self._finished.popleft()
             for request_id in list(self._watched):
                 with self._lock:  # a finished request must not be asked
                     cancelled = request_id in self._watched and self._watched[request_id]()
@@ -75,22 +84,24 @@ class EnsembleCaller:
 
     def _control(self, message: Control, models: list[str]) -> None:
         for model in models:
-            for reply in _call(model, message):
+            for reply in self._call(model, message):
                 assert isinstance(reply, Failed)
                 pb.Logger.log_warn(f"{model} took no {type(message).__name__}: {reply.reason}")
 
+    def _call(self, model: str, message: Message) -> Iterator[Message]:
+        """Sends now, and gives the replies. Triton's own errors come as `Failed`, like those of the stages."""
 
-def _call(model: str, message: Message) -> Iterator[Message]:
-    """Sends now, and gives the replies. Triton's own errors come as `Failed`, like those of the stages."""
+        def replies(responses: Any) -> Iterator[Message]:
+            try:
+                for response in responses:
+                    if response.has_error():
+                        yield Failed(message.request_id, "internal", response.error().message())
+                        return
+                    for tensor in response.output_tensors():
+                        yield codec.decode(tensor.as_numpy())
+            finally:
+                self._finished.append((time.monotonic(), responses))
 
-    def replies(responses: Any) -> Iterator[Message]:
-        for response in responses:
-            if response.has_error():
-                yield Failed(message.request_id, "internal", response.error().message())
-                return
-            for tensor in response.output_tensors():
-                yield codec.decode(tensor.as_numpy())
-
-    inputs = [pb.Tensor("message_in", codec.encode(message))]
-    request = pb.InferenceRequest(model_name=model, inputs=inputs, requested_output_names=["message_out"])
-    return replies(request.exec(decoupled=True))
+        inputs = [pb.Tensor("message_in", codec.encode(message))]
+        request = pb.InferenceRequest(model_name=model, inputs=inputs, requested_output_names=["message_out"])
+        return replies(request.exec(decoupled=True))
