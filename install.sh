@@ -19,10 +19,8 @@ gpu_fact() { nvidia-smi --id=0 --query-gpu="$1" --format=csv,noheader 2>/dev/nul
 
 pip_install() { .venv/bin/pip install --quiet "$@"; }
 
-# Holds what is installed of the packages that have to match each other's CUDA.
-pin_cuda_packages() {
-    .venv/bin/pip list --format=freeze | grep -Ei '^(torch|torchvision|tensorrt|tensorrt[-_]llm)==' >.venv/pins.txt
-}
+# Holds the packages that match $1 at their installed builds, which have to share one CUDA.
+pin() { .venv/bin/pip list --format=freeze | grep -Ei "^($1)==" >.venv/pins.txt; }
 
 why_no_tensorrt_llm() {
     local driver capability
@@ -46,7 +44,7 @@ install_beside_tensorrt_llm() {
     # In NVIDIA's image that Python is itself a virtual environment, which --system-site-packages would look past.
     "$python" -c 'import site; print(f"import site; list(map(site.addsitedir, {site.getsitepackages()!r}))")' \
         >"$(.venv/bin/python -c 'import site; print(site.getsitepackages()[0])')/inherited.pth"
-    pin_cuda_packages
+    pin 'torch|torchvision|tensorrt|tensorrt.llm'
     pip_install --constraint .venv/pins.txt -e '.[dev]'
 }
 
@@ -54,7 +52,7 @@ install_with_tensorrt_llm() {
     # PyPI's torch 2.9.1 is built for CUDA 12.
     make_venv "$llm_python" &&
         pip_install torch==2.9.1 torchvision --index-url https://download.pytorch.org/whl/cu130 &&
-        pin_cuda_packages &&
+        pin 'torch|torchvision' &&
         pip_install --constraint .venv/pins.txt -e '.[dev,play,tensorrt-llm,tensorrt-rtx]' &&
         .venv/bin/python -c 'import tensorrt_llm' >/dev/null
 }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import shlex
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -100,7 +101,12 @@ class Deployment:
         return self._family().STAGES[name](self)
 
     def engine(self) -> Engine:
-        stages = [self.stage(name) for name in self._family().STAGES]
+        stages = []
+        with ExitStack() as on_failure:
+            for name in self._family().STAGES:
+                stages.append(self.stage(name))
+                on_failure.callback(stages[-1].close)
+            on_failure.pop_all()
         return Engine(stages, self.sample_rate, self.manifest.backend, self.manifest.precision)
 
     def _family(self) -> ModuleType:

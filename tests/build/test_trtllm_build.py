@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import threading
 
 import pytest
 import torch
@@ -69,7 +70,7 @@ def model(trtllm_double, monkeypatch, hift_onnx, quick_checkpoint):
     return scaled(quick_checkpoint, {})
 
 
-def test_it_builds_verifies_and_speaks(model, trtllm_double):
+def test_it_builds_verifies_and_speaks(model, monkeypatch):
     folder = builder.build(model, recipe())
     manifest = Manifest.find(folder)
     assert folder.name == "trtllm-mixed-sm90" and manifest.libraries["tensorrt_llm"] == "1.2.1"
@@ -80,6 +81,12 @@ def test_it_builds_verifies_and_speaks(model, trtllm_double):
         executor = engine._pipeline.stages[1]._decoder._executor
         assert Speech.join(engine._submit(bench_request(model, 1, 1, 0))).seconds == pytest.approx(1)
     assert not executor.thread.is_alive()
+
+    threads = threading.active_count()
+    monkeypatch.setattr(Parts, "vocoder", lambda parts: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        Deployment.open(folder).engine()
+    assert threading.active_count() == threads  # a later stage that cannot load leaves no executor running
 
 
 def test_fused_attention_that_is_wrong_on_this_gpu_is_dropped(model, trtllm_double, monkeypatch):

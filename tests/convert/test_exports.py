@@ -121,7 +121,9 @@ def test_nor_is_any_other_tensor(seeded_model, tmp_path, write):
 def test_convert_writes_the_exports_and_keeps_them_current(speechrt, checkpoint, tmp_path):
     command, out = ("convert", "--model", checkpoint, "--out", "out"), tmp_path / "out"
     assert speechrt(*command, "--export")[0] == 0 and not (out / "huggingface").exists()
-    assert speechrt(*command)[1].count("exported the LLM") == 2
+    assert speechrt("convert", "--model", "out") == (0, "", "")
+    assert speechrt("convert", "--model", "out", "--export", "tensorrt-llm")[1].count("exported the LLM") == 1
+    assert speechrt(*command)[1].count("exported the LLM") == 1
     assert json.loads((out / "tensorrt-llm/config.json").read_text())["dtype"] == "bfloat16"
     assert (out / "huggingface/model.safetensors").stat().st_mode == (out / "config.json").stat().st_mode
     (out / "huggingface/tokenizer.json").unlink()

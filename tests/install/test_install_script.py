@@ -18,7 +18,7 @@ case "$1 $2" in
 esac
 """
 PIP = """#!/bin/bash
-if [[ $1 == list ]]; then printf 'numpy==1.26.4\\ntorch==2.9.1+cu130\\n'; else echo "$*" >>calls; fi
+if [[ $1 == list ]]; then printf 'tensorrt==11.4\\ntorch==2.9.1+cu130\\n'; else echo "$*" >>calls; fi
 """
 NVIDIA_SMI = """#!/bin/bash
 case "$2" in *driver_version) echo {driver} ;; *compute_cap) echo {capability} ;; *) echo "a GPU" ;; esac

@@ -7,17 +7,20 @@ import argparse
 from speechrt_app.commands.model_flags import add_model_flags, add_out_flag
 from speechrt_app.loading import converted
 from speechrt_convert.exporting import EXPORTS, export
+from speechrt_convert.sources import resolve
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add_model_flags(parser)
     add_out_flag(parser)
     parser.add_argument(
-        "--export", nargs="*", choices=EXPORTS, help="default: both. With no value, none; `build` and `serve` need none"
+        "--export", nargs="*", choices=EXPORTS, help="default: both, unless the model is a built folder; no value: none"
     )
 
 
 def run(args: argparse.Namespace) -> None:
     model = converted(args.model, args.rl, args.out)
-    for name in EXPORTS if args.export is None else args.export:
+    # A built folder that is only named may be read-only.
+    default = () if args.out is None and resolve(args.model).kind == "converted" else EXPORTS
+    for name in default if args.export is None else args.export:
         export(model, name)
