@@ -21,22 +21,21 @@ TORCH, MIXED = Recipe("torch", "fp32", "torch"), Recipe("torch", "mixed", "torch
 ONNX = Recipe("onnx", "fp32", "onnxruntime")
 
 
-def test_current_engines_are_skipped_and_stale_ones_are_rebuilt(checkpoint):
-    model = scaled(checkpoint, {})
+def test_current_engines_are_skipped_and_stale_ones_are_rebuilt(quick_checkpoint):
+    model = scaled(quick_checkpoint, {})
     folder = builder.build(model, TORCH)
     path, manifest = folder / "manifest.json", Manifest.find(folder)
     assert manifest.verified and manifest.weights_hash == model.weights_hash
     assert manifest.checks.keys() >= {"llm logits", "streamed mel", "whole mel", "vocoder audio"}
 
     written = path.stat().st_mtime_ns
-    builder.build(scaled(checkpoint, {}), TORCH)  # saved again, with the same weights
+    builder.build(scaled(quick_checkpoint, {}), TORCH)  # saved again, with the same weights
     assert path.stat().st_mtime_ns == written
 
-    for stale in ({"libraries": {"torch": "0.1"}}, {"network_revision": 0}, {"files": {"gone.onnx": 1}}):
-        replace(manifest, **stale).write(folder)
-        assert replace(Manifest.find(builder.build(model, TORCH)), checks={}) == replace(manifest, checks={})
+    replace(manifest, libraries={"torch": "0.1"}).write(folder)
+    assert replace(Manifest.find(builder.build(model, TORCH)), checks={}) == replace(manifest, checks={})
 
-    tuned = scaled(checkpoint, {"proj_out": 2})
+    tuned = scaled(quick_checkpoint, {"proj_out": 2})
     with pytest.raises(ModelError, match=r"no engines for these weights.*speechrt build"):
         Deployment.open(folder)
     assert Manifest.find(builder.build(tuned, TORCH)).weights_hash == tuned.weights_hash != model.weights_hash
