@@ -37,7 +37,9 @@ why_no_tensorrt_llm() {
     fi
 }
 
-make_venv() { [[ $(.venv/bin/python --version 2>/dev/null) == "$("$1" --version)" ]] || "$1" -m venv --clear .venv; }
+make_venv() {
+    [[ -x .venv/bin/pip && $(.venv/bin/python --version) == "$("$1" --version)" ]] || "$1" -m venv --clear .venv
+}
 
 install_beside_tensorrt_llm() {
     make_venv "$python"

@@ -16,7 +16,7 @@ from speechrt.libraries import library_version
 from speechrt.manifest import Manifest
 from speechrt.model_folder import ModelFolder, file_sizes
 from speechrt_build.failures import Failures
-from speechrt_build.recipe import Recipe
+from speechrt_build.recipe import QUANTISED, Recipe
 from speechrt_build.report import REPORT_FILE, Report
 from speechrt_convert.conversion import scratch_folder
 
@@ -79,9 +79,8 @@ def _make_ready(model: ModelFolder, recipe: Recipe, manifest: Manifest | None, s
         verification = "not yet verified on a device; the checks are of its networks, evaluated on the CPU"
     _require(report, recipe, folder, failed, verification)
     checks = {check.name: {"error": check.error, "limit": check.limit} for check in report.checks}
-    replace(manifest, gpu=recipe.gpu, verified=recipe.can_run_here, verification=verification, checks=checks).write(
-        folder
-    )
+    manifest = replace(manifest, gpu=recipe.gpu, verified=recipe.can_run_here, verification=verification, checks=checks)
+    manifest.write(folder)
 
     if folder != final:
         shutil.rmtree(final, ignore_errors=True)
@@ -122,12 +121,7 @@ def _require(report: Report, recipe: Recipe, passed: Path, failed: Path, verific
 
 
 def _remedy(recipe: Recipe) -> str:
-    if recipe.precision in ("int8", "fp8"):
+    if recipe.precision in QUANTISED:
         return "build with --precision mixed"
-    if recipe.backend == "torch":
-        return "build with --precision fp32" if recipe.precision == "mixed" else "check the checkpoint"
-    return (
-        "build with --precision fp32 or --backend torch"
-        if recipe.precision == "mixed"
-        else "build with --backend torch"
-    )
+    safer = ["--precision fp32"] * (recipe.precision != "fp32") + ["--backend torch"] * (recipe.backend != "torch")
+    return f"build with {' or '.join(safer)}" if safer else "check the checkpoint"

@@ -10,7 +10,7 @@ from speechrt.cosyvoice.precision import FP32, Precision, site
 from speechrt_build.cosyvoice.audit import _promote, audit, with_fused_attention
 from speechrt_build.cosyvoice.flow_trace import first_fault
 from speechrt_build.cosyvoice.probes import Probes
-from speechrt_build.cosyvoice.verification import MIXED_LIMITS, compare_flow, verify_flow
+from speechrt_build.cosyvoice.verification import MIXED_LIMITS, check_vocoder, compare_flow, verify_flow
 from speechrt_convert.cosyvoice.seeded import write_checkpoint
 from tests.reference_flow import call_estimator, evaluated, reference_voice
 from tests.support import CPU, QUICK, flow_stage, mel_of, relative_error, run_flow, scaled
@@ -129,6 +129,14 @@ def test_a_chaotic_checkpoint_is_verified_step_by_step_and_a_wrong_engine_still_
     assert checks[0].name == "streamed step-by-step mel" and not any(check.fault for check in checks)
     assert checks[0].error > 1e-5
     assert "streamed mel is" in verify(1.02)[0].fault
+
+
+def test_a_vocoder_that_is_slightly_wrong_fails_its_check(quick_model):
+    parts = Parts(quick_model, CPU)
+    hift = parts.torch_hift()
+    hift.last.weight *= 1.05
+    parts.torch_hift = lambda: hift
+    assert "vocoder audio is" in check_vocoder(parts, Probes(quick_model, CPU, with_long=False)).fault
 
 
 def test_only_blocks_with_fp16_operands_are_fused():

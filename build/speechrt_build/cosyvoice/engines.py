@@ -73,11 +73,8 @@ class EngineBuild:
     def verify(self, deployment: Deployment) -> Report:
         parts = parts_of(deployment)
         limit = verification.LLM_LIMITS[self._recipe.llm_weights if parts.llm_engine else "fp32"]
-        llm, vocoder = (
-            verification.check_llm(parts, self._probes, limit),
-            verification.check_vocoder(parts, self._probes),
-        )
-        return self._report(parts, llm, vocoder)
+        llm = verification.check_llm(parts, self._probes, limit)
+        return self._report(parts, llm, verification.check_vocoder(parts, self._probes))
 
     def verify_without_gpu(self) -> Report:
         """After `compile`: the estimator's TensorRT network layer by layer, and the ONNX that the vocoder came from."""
