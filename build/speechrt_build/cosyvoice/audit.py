@@ -26,7 +26,7 @@ _MAX_CALL_ERROR = 1e-2
 
 def audit(probes: Probes) -> Precision:
     """Promotes what lacks headroom in FP16. Then runs the rest in FP16, and promotes until that is close to FP32."""
-    flow, peaks, depth = probes.flow, probes.ranges.peaks, probes.ranges.depth
+    flow, peaks, depth = probes.flow, probes.ranges.peaks, probes.fp32.config.flow.depth
     precision = Precision.mixed(depth)
     precision = precision.promoted(name for name in precision.fp16_sites if peaks[name] > _MAX_FP16_PEAK)
     sharp = [layer for layer in range(depth) if peaks[site("scores", layer)] > _MAX_SCORE_OF_FP16_OPERANDS]

@@ -54,7 +54,7 @@ class Probes:
         self.fp32 = Parts(model, device)
         self._config, self._with_long = self.fp32.config.flow, with_long
         #: Filled as the probes are computed.
-        self.ranges = Ranges(self._config.depth)
+        self.ranges = Ranges()
 
     @cached_property
     def utterances(self) -> list[Utterance]:

@@ -15,8 +15,7 @@ from speechrt.cosyvoice.precision import site
 
 
 class Ranges:
-    def __init__(self, depth: int) -> None:
-        self.depth = depth
+    def __init__(self) -> None:
         #: By site. Each block also has a "residual": its input and output. NaN counts as infinite.
         self.peaks: dict[str, float] = defaultdict(float)
 
