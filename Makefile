@@ -40,7 +40,7 @@ mini: setup
 test-gpu: PYTHON := $(if $(wildcard $(BIN)/python),$(BIN)/python,python3)
 test-gpu: export PYTHONPATH := app:model_repo:client:build:convert:runtime
 test-gpu:
-	$(PYTHON) -m pytest tests/gpu; tests=$$?; \
+	$(PYTHON) -m pytest tests/gpu tests/runtime/cosyvoice/test_ragged_history.py; tests=$$?; \
 	$(PYTHON) -m speechrt_app doctor --check --model "$${MODEL:-random:cosyvoice3}" && exit $$tests
 	$(PYTHON) -m speechrt_app bench --model random:cosyvoice3 --seconds 22
 	for streams in 1 16 64; do \

@@ -19,6 +19,10 @@ from speechrt_convert.cosyvoice.seeded import TINY, write_checkpoint
 from tests.listening import Parrot
 from tests.support import CPU, ODD, QUICK, REFERENCE, ROOT, SEEDED
 
+if not torch.cuda.is_available():
+    assert "triton" not in sys.modules  # it reads this as it is imported
+    os.environ["TRITON_INTERPRET"] = "1"
+
 
 @pytest.fixture(scope="session", autouse=True)
 def home(tmp_path_factory):

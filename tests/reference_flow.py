@@ -29,7 +29,7 @@ def call_estimator(parts, vectors, chunked):
     solver, timing = parts.flow_solver(0), parts.timing()
     x, cond, mu = (vectors[f"estimator.{name}"].mT for name in ("x", "cond", "mu"))
     frames = torch.arange(x.shape[1])
-    history = PagedHistory(solver.cache, Pages.of(solver.cache, [[]], [[]], len(frames)), len(frames))
+    history = PagedHistory(solver.cache, Pages.of(solver.cache, [[]], [[]], len(frames)), None, len(frames))
     visible = frames // 50 <= frames[:, None] // 50 if chunked else torch.ones(len(frames), len(frames), dtype=bool)
     mask = torch.nn.functional.pad(visible & vectors["estimator.mask"].bool(), (history.past_frames, 0))
     angles = (frames[:, None] * timing.frequencies).expand(2, -1, -1)

@@ -93,7 +93,7 @@ def _make_ready(model: ModelFolder, recipe: Recipe, manifest: Manifest | None, s
 def _compile(job: Any, model: ModelFolder, recipe: Recipe, folder: Path) -> Manifest:
     log.info("building the %s engines", recipe.name)
     folder.mkdir()
-    shape_limits, fp16_sites = job.compile(folder)
+    shape_limits, fp16_sites, int8_sites = job.compile(folder)
     return Manifest(
         backend=recipe.backend,
         precision=recipe.precision,
@@ -107,6 +107,7 @@ def _compile(job: Any, model: ModelFolder, recipe: Recipe, folder: Path) -> Mani
         verified=False,
         verification="",
         fp16_sites=fp16_sites,
+        int8_sites=int8_sites,
     )
 
 
@@ -121,7 +122,7 @@ def _require(report: Report, recipe: Recipe, passed: Path, failed: Path, verific
 
 
 def _remedy(recipe: Recipe) -> str:
-    if recipe.precision in QUANTISED:
+    if recipe.precision in QUANTISED and not recipe.is_cpu_int8:
         return "build with --precision mixed"
     safer = ["--precision fp32"] * (recipe.precision != "fp32") + ["--backend torch"] * (recipe.backend != "torch")
     return f"build with {' or '.join(safer)}" if safer else "check the checkpoint"

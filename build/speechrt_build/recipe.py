@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from speechrt.backends.devices import device_for, gpu_name
+from speechrt.backends.products import has_x86_kernels
 from speechrt.backends.tensorrt_runner import LIBRARIES
 from speechrt.errors import ModelError
 from speechrt.libraries import TENSORRT_LLM, import_library, library_version
@@ -17,7 +18,8 @@ from speechrt.libraries import TENSORRT_LLM, import_library, library_version
 log = logging.getLogger(__name__)
 
 #: Each backend's precisions. The last two of `tensorrt` are `mixed`, with the LLM's weights in that type.
-PRECISIONS = {"torch": ("mixed", "fp32"), "onnx": ("fp32",), "tensorrt": ("mixed", "fp32", "int8", "fp8")}
+#: The `int8` of `torch` is for a CPU.
+PRECISIONS = {"torch": ("mixed", "fp32", "int8"), "onnx": ("fp32",), "tensorrt": ("mixed", "fp32", "int8", "fp8")}
 QUANTISED = ("int8", "fp8")
 RTX = "tensorrt_rtx"
 
@@ -40,6 +42,10 @@ class Recipe:
     @property
     def can_run_here(self) -> bool:
         return self.backend != "tensorrt" or self.gpu is not None
+
+    @property
+    def is_cpu_int8(self) -> bool:
+        return (self.backend, self.precision) == ("torch", "int8")
 
     @property
     def runtime(self) -> str:
@@ -67,7 +73,9 @@ def choose_recipes(backend: str = "auto", precision: str = "auto", target: str |
         raise ModelError(f"there is no backend {backend!r}; use auto, {', '.join(PRECISIONS)}")
     if target is not None and backend not in ("auto", "tensorrt"):
         raise ModelError(f"--target is for TensorRT plans, not for the {backend} backend; leave one of them out")
-    if backend == "auto" and (target is not None or precision in QUANTISED):
+    if backend == "auto" and (
+        target is not None or precision == "fp8" or (precision == "int8" and torch.cuda.is_available())
+    ):
         backend = "tensorrt"
     named = "torch" if backend == "auto" else backend
     if precision not in ("auto", *PRECISIONS[named]):
@@ -78,6 +86,11 @@ def choose_recipes(backend: str = "auto", precision: str = "auto", target: str |
     if backend == "onnx":
         return [Recipe("onnx", "fp32", "onnxruntime", gpu_name(device_for("onnx")))]
 
+    if precision == "int8":
+        if not has_x86_kernels():
+            raise ModelError("int8 on a CPU needs an x86 processor with AVX2; use --precision fp32")
+        return [Recipe("torch", "int8", "torch")]
+
     recipes = []
     if backend == "auto" and torch.cuda.is_available() and _tensorrt_libraries():
         try:
@@ -86,7 +99,7 @@ def choose_recipes(backend: str = "auto", precision: str = "auto", target: str |
             log.warning("not using tensorrt: %s", error)
     gpu = gpu_name(device_for("torch"))
     # A CPU only imitates FP16, which is slower than FP32.
-    kinds = [precision] if precision != "auto" else PRECISIONS["torch"] if gpu else ["fp32"]
+    kinds = [precision] if precision != "auto" else ["mixed", "fp32"] if gpu else ["fp32"]
     return recipes + [Recipe("torch", kind, "torch", gpu) for kind in kinds]
 
 

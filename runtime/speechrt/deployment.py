@@ -86,7 +86,7 @@ class Deployment:
     def device(self) -> torch.device:
         from speechrt.backends.devices import device_for
 
-        return device_for(self.manifest.backend)
+        return device_for(self.manifest.backend, self.manifest.precision)
 
     @property
     def sample_rate(self) -> int:

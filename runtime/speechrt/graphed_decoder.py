@@ -12,13 +12,12 @@ from torch.nn.functional import embedding, pad
 
 from speechrt.backends.graphs import ROW_BUCKETS, Graphed, Outputs, Recorder, bucket, buckets_down_from
 from speechrt.decoding import Decoding, RasPick
+from speechrt.kv_slots import LENGTH_STEP
 from speechrt.sampling import draw_noise
 from speechrt.slotted_llm import SlottedLlm
 
 #: Steps between two waits for the device. Those past a sequence's end are wasted, and a new request waits them out.
 BURST = 4
-#: Attention reads the cache up to a multiple of this.
-_LENGTH_STEP = 256
 _WARM_LENGTH = 1024
 
 
@@ -65,7 +64,7 @@ class GraphedDecoder:
         """The largest first, so that the others fit into its memory."""
         self._slots.reserve(bucket(max_batch, ROW_BUCKETS), _WARM_LENGTH)
         for rows in buckets_down_from(max_batch, ROW_BUCKETS):
-            for length in range(_WARM_LENGTH, 0, -_LENGTH_STEP):
+            for length in range(_WARM_LENGTH, 0, -LENGTH_STEP):
                 self._run([], rows, length, 1)
 
     def close(self) -> None:
@@ -76,7 +75,7 @@ class GraphedDecoder:
         rows = [by_name[name] for name in self._slots.place(list(by_name), 0)]
         size = bucket(len(rows), ROW_BUCKETS)
         self._slots.reserve(size, 0)
-        length = -(-(max(map(self._slots.length_in, range(size))) + BURST) // _LENGTH_STEP) * _LENGTH_STEP
+        length = -(-(max(map(self._slots.length_in, range(size))) + BURST) // LENGTH_STEP) * LENGTH_STEP
         self._slots.reserve(size, length)
         for row, tokens in zip(rows, self._run(rows, size, length, BURST).tolist(), strict=False):
             self._slots.lengths[row.name] += BURST

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 import torch
 
-_LENGTH_STEP = 256
+#: Slots grow by this many tokens, and a graph reads them up to a multiple of it.
+LENGTH_STEP = 256
 
 
 class KvSlots:
@@ -26,7 +27,7 @@ class KvSlots:
         planes, old_slots, heads, old_length, head_dim = old.shape
         if slots > old_slots or length > old_length:
             slots = old_slots if slots <= old_slots else max(slots, old_slots * 3 // 2)
-            length = max(old_length, -(-length // _LENGTH_STEP) * _LENGTH_STEP)
+            length = max(old_length, -(-length // LENGTH_STEP) * LENGTH_STEP)
             self.storage = old.new_zeros(planes, slots, heads, length, head_dim)
             self.storage[:, :old_slots, :, :old_length] = old
             self._owners += [None] * (slots - old_slots)

@@ -10,7 +10,7 @@ from speechrt.libraries import library_version
 from speechrt.records import read_record, write_record
 
 FORMAT = "speechrt-engines"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST_FILE = "manifest.json"
 
 
@@ -34,6 +34,8 @@ class Manifest:
     checks: dict[str, dict[str, float]] = field(default_factory=dict)
     #: The parts of the estimator that the audit left in FP16. Version 1 had no such field, and no audit.
     fp16_sites: list[str] = field(default_factory=list)
+    #: The products that PyTorch runs in INT8 on a CPU. From version 3 on.
+    int8_sites: list[str] = field(default_factory=list)
 
     @classmethod
     def find(cls, folder: Path) -> Manifest | None:

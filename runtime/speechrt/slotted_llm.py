@@ -21,7 +21,7 @@ class SlottedLlm:
 
     def __init__(self, network: InPlaceNetwork, embed: Callable[[Tensor], Tensor], slots: KvSlots) -> None:
         self.network, self.slots, self.device = network, slots, slots.storage.device
-        self._embed = embed
+        self.embed = embed
 
     @torch.inference_mode()
     def extend(self, new_ids: Mapping[str, Sequence[int]], first_slot: int = 0) -> Tensor:
@@ -42,7 +42,7 @@ class SlottedLlm:
         lengths, width = self.slots.lengths, max(map(len, ids))
         starts = [lengths[name] for name in names]
         self.slots.reserve(0, max(starts) + width)
-        embeds = self._embed(torch.tensor([[*row, *[0] * (width - len(row))] for row in ids])).to(self.device)
+        embeds = self.embed(torch.tensor([[*row, *[0] * (width - len(row))] for row in ids])).to(self.device)
         first, last = torch.tensor([starts, [len(row) - 1 for row in ids]], device=self.device)
         cache = self.slots.storage[:, first_slot : first_slot + len(names), :, : max(starts) + width]
         logits = self.network(embeds, first[:, None] + torch.arange(width, device=self.device), last, cache)

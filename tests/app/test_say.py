@@ -58,7 +58,7 @@ def assert_refused(result, message):
         (["Hi", "-o", "out.mp3"], "the output is WAV"),
         (["Hi", "--model", "./absent"], "is not a folder"),
         (["Hi", "--model", "."], "has no cosyvoice3.yaml"),
-        (["Hi", "--precision", "int8"], "int8 weights need TensorRT-LLM"),
+        (["Hi", "--precision", "fp8"], "fp8 weights need TensorRT-LLM"),
     ],
 )
 def test_bad_input_is_one_line_and_no_file(speechrt, tmp_path, flags, message):

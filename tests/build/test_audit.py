@@ -122,7 +122,7 @@ def test_a_chaotic_checkpoint_is_verified_step_by_step_and_a_wrong_engine_still_
 
     def verify(factor):
         parts = Parts(model, CPU)
-        parts.torch_estimator = lambda: lambda *call: (factor * (result := estimator(*call))[0], result[1])
+        parts.estimator = lambda: lambda *call: (factor * (result := estimator(*call))[0], result[1])
         return verify_flow(parts, probes)[1]
 
     checks = verify(1 + 1e-4)

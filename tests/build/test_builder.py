@@ -99,7 +99,7 @@ def test_build_promotes_what_overflows_prints_the_table_and_serves_it(speechrt, 
     assert (folder / "errors.png").read_bytes().startswith(b"\x89PNG")
     with Deployment.open(folder).engine() as engine:
         assert engine.precision == "mixed" and engine.synthesize("Hi.", seed=0, normalize=False).samples.std() > 0
-        assert engine._pipeline.stages[2]._solver.estimator.blocks[0].up.weight.dtype == torch.float16
+        assert engine._pipeline.stages[2]._solver.estimator._blocks[0]._up(torch.ones(1, 64)).dtype == torch.float16
 
 
 def test_a_failed_build_names_the_block_and_auto_does_not_repeat_it(quick_checkpoint, monkeypatch, caplog):

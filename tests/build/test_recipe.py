@@ -17,8 +17,8 @@ ALL = {"tensorrt_llm": "1.2.1", "tensorrt": "10.14.1", "tensorrt_rtx": "1.7.1"}
     [
         (("tensorrt",), "needs a CUDA GPU"),
         (("onnx", "mixed"), "no precision 'mixed'"),
-        (("torch", "int8"), "no precision 'int8'"),
-        (("auto", "int8"), "int8 weights need TensorRT-LLM on a GPU"),
+        (("torch", "fp8"), "no precision 'fp8'"),
+        (("tensorrt", "int8"), "int8 weights need TensorRT-LLM on a GPU"),
         (("tensorrt", "fp8", "sm89"), "only for the GPU that it is on"),
         (("auto", "bf16"), "no precision 'bf16'"),
         (("onnx", "auto", "sm89"), "--target is for TensorRT"),
@@ -36,6 +36,9 @@ def test_a_named_path_that_is_unavailable_is_an_error(flags, message):
     [
         (None, ALL, (), ["torch-fp32"]),
         (None, {}, ("auto", "mixed"), ["torch-mixed"]),
+        (None, ALL, ("auto", "int8"), ["torch-int8"]),
+        ((9, 0), ALL, ("auto", "int8"), ["trtllm-int8-sm90"]),
+        ((9, 0), ALL, ("torch", "int8"), ["torch-int8"]),
         ((9, 0), {}, (), TORCH),
         ((9, 0), ALL, (), ["trtllm-mixed-sm90", "tensorrt-mixed-sm90", *TORCH]),
         ((9, 0), ALL, ("tensorrt",), ["trtllm-mixed-sm90", "tensorrt-mixed-sm90"]),

@@ -67,7 +67,7 @@ def test_graphs_record_and_give_the_eager_result(deployment, caplog):
     for eager in (False, True):
         with replace(deployment, eager=eager).engine(warm=True) as engine:
             results.append(Speech.join(engine._submit(request)))
-    assert "without CUDA graphs" not in caplog.text
+    assert "without CUDA graphs" not in caplog.text and "copies its history" not in caplog.text
     assert results[0].speech_tokens.tolist() == results[1].speech_tokens.tolist()
     assert_close(results[0].mel, results[1].mel, 2e-4 if engine.precision == "fp32" else 2e-2)
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from safetensors import safe_open
 
 from speechrt.cosyvoice.config import Config
+from speechrt.cosyvoice.parts import Parts
 from speechrt.cosyvoice.precision import Precision
 from speechrt.deployment import Deployment
 from speechrt.manifest import Manifest
@@ -33,6 +34,14 @@ def test_version_1_engines_are_still_current_except_for_tensorrt_plans_which_had
 def test_a_version_2_manifest_opens_with_its_precision():
     manifest = Manifest.find(ROOT / "tests/data/format_2")
     assert Precision(frozenset(manifest.fp16_sites)) == Precision.mixed(3)
+
+
+def test_a_version_3_manifest_opens_with_its_int8_products(parts):
+    sites, names = Manifest.find(ROOT / "tests/data/format_3").int8_sites, []
+    named = Parts(parts.model, parts.device)
+    named.product = lambda name, weight, bias: names.append(name)
+    named.llm(), named.estimator()
+    assert sites == sorted(names) and Manifest.find(ROOT / "tests/data/format_2").int8_sites == []
 
 
 def test_version_1_tensors_are_the_ones_that_the_networks_load(seeded_model):

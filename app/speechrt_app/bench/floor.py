@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from speechrt.backends.int8 import Int8Product
+from speechrt.backends.products import float_product
 from speechrt.deployment import Deployment, family_module
 from speechrt_app.bench.workload import Workload
 
@@ -35,8 +37,10 @@ def floor_figures(deployment: Deployment, workload: Workload, wall_seconds: floa
 
 def _flops(device: torch.device, dtype: torch.dtype) -> float:
     side = _SIZES[device.type][0]
-    matrix = torch.randn(side, side, device=device).to(dtype)
-    return 2 * side**3 / _fastest(lambda: matrix @ matrix)
+    matrix = torch.randn(side, side, device=device)
+    matrix = matrix if dtype == torch.int8 else matrix.to(dtype)
+    product = (Int8Product if dtype == torch.int8 else float_product)(matrix, None)
+    return 2 * side**3 / _fastest(lambda: product(matrix))
 
 
 def _bandwidth(device: torch.device) -> float:

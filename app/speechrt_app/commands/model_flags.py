@@ -33,7 +33,7 @@ def add_backend_flags(parser: argparse.ArgumentParser) -> None:
         "--precision",
         default="auto",
         choices=["auto", "fp32", "mixed", "int8", "fp8"],
-        help="int8 and fp8 are mixed, with the LLM's weights quantised by TensorRT-LLM",
+        help="on a GPU, int8 and fp8 are mixed with the LLM's weights quantised; on a CPU, int8 takes in the flow too",
     )
 
 

@@ -14,7 +14,7 @@ from speechrt.backends.runner import Runner
 from speechrt.backends.tensorrt_runner import TensorRTRunner
 from speechrt.cosyvoice.config import MAX_SEGMENT_FRAMES
 from speechrt.cosyvoice.parts import Parts
-from speechrt.cosyvoice.precision import FP32, MIXED_BLOCK_PARTS, Part, Precision, site
+from speechrt.cosyvoice.precision import FP32, MIXED_BLOCK_PARTS, Part, Precision, product_site, site
 from speechrt.cosyvoice.stages import parts_of
 from speechrt.deployment import LLM_FOLDER, Deployment
 from speechrt.errors import SpeechError
@@ -22,6 +22,7 @@ from speechrt.model_folder import ModelFolder
 from speechrt_build.checks import Check
 from speechrt_build.cosyvoice import plans, verification
 from speechrt_build.cosyvoice.audit import audit, with_fused_attention
+from speechrt_build.cosyvoice.int8_choice import choose_int8
 from speechrt_build.cosyvoice.llm_engine import build_llm_engine, why_no_llm_engine
 from speechrt_build.cosyvoice.onnx_networks import export_hift, export_networks
 from speechrt_build.cosyvoice.probes import Probes
@@ -34,6 +35,7 @@ log = logging.getLogger(__name__)
 _CPU = torch.device("cpu")
 _PEAK_COLUMNS: tuple[Part, ...] = ("scores", *MIXED_BLOCK_PARTS, "residual")
 _CHOSEN_PARTS: tuple[Part, ...] = (*MIXED_BLOCK_PARTS, "fused")
+_PRODUCTS = ("qkv", "out", "up", "down")
 
 
 class EngineBuild:
@@ -48,12 +50,15 @@ class EngineBuild:
         self._config = self._probes.fp32.config
         self._precision = FP32
 
-    def compile(self, folder: Path) -> tuple[dict[str, Any], list[str]]:
-        """Returns the shape limits and the FP16 sites."""
+    def compile(self, folder: Path) -> tuple[dict[str, Any], list[str], list[str]]:
+        """Returns the shape limits, the FP16 sites and the INT8 sites."""
         model, recipe = self._model, self._recipe
         limits: dict[str, Any] = {"segment_frames": MAX_SEGMENT_FRAMES}
         no_llm_engine = why_no_llm_engine(self._config.llm, recipe)
-        if recipe.precision != "fp32":
+        if recipe.is_cpu_int8:
+            log.info("measuring each product in INT8")
+            self._precision = choose_int8(self._probes)
+        elif recipe.precision != "fp32":
             log.info("auditing the checkpoint's precision")
             self._precision = audit(self._probes)
         if recipe.backend == "onnx":
@@ -68,11 +73,12 @@ class EngineBuild:
             plans.build_vocoder(self._work / "hift.onnx", self._config.vocoder, recipe, folder / "hift.plan")
             limits["estimator_profiles"] = plans.estimator_profiles(self._config.flow)
             limits["vocoder_profiles"] = [plans.VOCODER_PROFILE]
-        return limits, sorted(self._precision.fp16_sites)
+        return limits, sorted(self._precision.fp16_sites), sorted(self._precision.int8_sites)
 
     def verify(self, deployment: Deployment) -> Report:
         parts = parts_of(deployment)
-        limit = verification.LLM_LIMITS[self._recipe.llm_weights if parts.llm_engine else "fp32"]
+        is_rounded = parts.llm_engine or parts.precision.has_int8("llm")
+        limit = verification.LLM_LIMITS[self._recipe.llm_weights if is_rounded else "fp32"]
         llm = verification.check_llm(parts, self._probes, limit)
         return self._report(parts, llm, verification.check_vocoder(parts, self._probes))
 
@@ -119,8 +125,10 @@ class EngineBuild:
         position = [f"{peaks[site('position')]:.1e}", "position" if precision.is_fp16("position") else "nothing"]
         rows = [["input", *[""] * (len(_PEAK_COLUMNS) - 1), *position]]
         for layer in range(self._config.flow.depth):
-            in_fp16 = [part for part in _CHOSEN_PARTS if precision.is_fp16(part, layer)]
+            rounded: list[str] = [part for part in _CHOSEN_PARTS if precision.is_fp16(part, layer)]
+            rounded += [name for name in _PRODUCTS if product_site("estimator", layer, name) in precision.int8_sites]
             row = [f"{peaks[site(part, layer)]:.1e}" for part in _PEAK_COLUMNS]
-            rows.append([f"block {layer}", *row, " ".join(in_fp16) or "nothing"])
-        header = ["estimator", *(f"peak {part}" for part in _PEAK_COLUMNS), "in FP16", "worst error"]
+            rows.append([f"block {layer}", *row, " ".join(rounded) or "nothing"])
+        kind = "INT8" if self._recipe.is_cpu_int8 else "FP16"
+        header = ["estimator", *(f"peak {part}" for part in _PEAK_COLUMNS), f"in {kind}", "worst error"]
         return [header, *([*row, f"{error:.1e}"] for row, error in zip(rows, errors, strict=True))]

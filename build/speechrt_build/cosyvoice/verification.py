@@ -16,7 +16,6 @@ from torch import Tensor
 from speechrt.cosyvoice.flow_cache import BlockTable, block_bytes
 from speechrt.cosyvoice.flow_solver import Span
 from speechrt.cosyvoice.parts import Parts
-from speechrt.cosyvoice.precision import FP32
 from speechrt.decoding import Decoding
 from speechrt.errors import SynthesisError
 from speechrt_build.checks import Check, relative_error
@@ -37,6 +36,7 @@ class FlowLimits(NamedTuple):
 
 FP32_LIMITS = FlowLimits(mel=5e-3)
 MIXED_LIMITS = FlowLimits(mel=2e-2)
+INT8_LIMITS = FlowLimits(mel=5e-2, block=0.2)
 #: By the type of the LLM's weights. An engine that is wired wrongly is near 1.
 LLM_LIMITS = {"fp32": 1e-3, "bf16": 5e-2, "int8": 1e-1, "fp8": 2e-1}
 _VOCODER_LIMIT = 1e-3
@@ -100,9 +100,10 @@ def compare_flow(candidate: Parts, probes: Sequence[Probe], in_step: bool = Fals
 
 
 def verify_flow(candidate: Parts, probes: Sequence[Probe]) -> tuple[list[FlowResult], list[Check]]:
-    limits = FP32_LIMITS if candidate.precision == FP32 else MIXED_LIMITS
+    is_int8 = candidate.precision.has_int8("estimator")
+    limits = INT8_LIMITS if is_int8 else MIXED_LIMITS if candidate.precision.fp16_sites else FP32_LIMITS
     results = list(compare_flow(candidate, probes))
-    if candidate.precision == FP32 and not all(result.is_within(limits) for result in results):
+    if limits == FP32_LIMITS and not all(result.is_within(limits) for result in results):
         # Very sharp attention can make the flow chaotic, and then no two orders of FP32 sums end at one mel. An engine
         # with nothing left to promote is right if each of its steps is.
         in_step = list(compare_flow(candidate, probes, in_step=True))

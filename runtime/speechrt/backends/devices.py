@@ -11,9 +11,9 @@ import torch
 _CPU_CACHE_LIMIT_BYTES = 6 << 30
 
 
-def device_for(backend: str) -> torch.device:
+def device_for(backend: str, precision: str | None = None) -> torch.device:
     """The first visible GPU where the backend can use it; otherwise the CPU."""
-    if not torch.cuda.is_available():
+    if not torch.cuda.is_available() or (backend, precision) == ("torch", "int8"):
         return torch.device("cpu")
     if backend == "onnx":
         from speechrt.backends.onnx_runner import has_cuda_provider

@@ -18,8 +18,8 @@ def split_heads(x: Tensor, heads: int) -> Tensor:
     return x.reshape(x.shape[0], x.shape[1], heads, -1).transpose(1, 2)
 
 
-def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, kv_heads: int, group: int = 1) -> Tensor:
-    """[B, T, kv_heads * group * D] over [B, kv_heads, S, D], where mask [B, T, S] is true.
+def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, kv_heads: int, group: int = 1) -> Tensor:
+    """[B, T, kv_heads * group * D] over [B, kv_heads, S, D], where mask [B, T, S] is true, or everywhere.
 
     Query heads that share keys are laid out as more positions, so the keys are never copied for them.
     """
@@ -28,7 +28,9 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, kv_heads
         return attend(queries.float(), keys.float(), values.float(), mask, kv_heads, group).to(values.dtype)
     rows, length = queries.shape[:2]
     q = queries.reshape(rows, length, kv_heads, group, -1).permute(0, 2, 3, 1, 4).flatten(2, 3)
-    mixed = scaled_dot_product_attention(q, keys, values, (mask.repeat(1, group, 1) if group > 1 else mask)[:, None])
+    if mask is not None:
+        mask = (mask.repeat(1, group, 1) if group > 1 else mask)[:, None]
+    mixed = scaled_dot_product_attention(q, keys, values, mask)
     return mixed.reshape(rows, kv_heads, group, length, -1).permute(0, 3, 1, 2, 4).flatten(2)
 
 

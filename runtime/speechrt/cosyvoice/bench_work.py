@@ -28,15 +28,18 @@ class Work:
 
 def work_of(deployment: Deployment, seconds: float, prompt_seconds: float, segments: int, streams: int) -> list[Work]:
     """Of the LLM, the flow and the vocoder."""
-    config, precision = parts_of(deployment).config, deployment.manifest.precision
+    parts = parts_of(deployment)
+    config, precision = parts.config, deployment.manifest.precision
     flow = config.flow
     tokens, prompt = (round(length * config.tokens_per_second) for length in (seconds, prompt_seconds))
     frames = (prompt - flow.settled_tokens(prompt) + tokens) * flow.frames_per_token
     with torch.device("meta"):
         llm_weights, flow_weights = _weights(Qwen2(config.llm)), _weights(Estimator(flow))
     flow_type = torch.float16 if precision != "fp32" and deployment.manifest.gpu else torch.float32
+    flow_type = torch.int8 if parts.precision.has_int8("estimator") else flow_type
     llm_type = torch.bfloat16 if deployment.llm_engine else torch.float32
-    llm_bytes = llm_weights * (1 if precision in ("int8", "fp8") else llm_type.itemsize)
+    is_quantised = precision in ("int8", "fp8") if deployment.llm_engine else parts.precision.has_int8("llm")
+    llm_bytes = llm_weights * (1 if is_quantised else llm_type.itemsize)
     llm_calls = segments * tokens / min(streams, llm_stage.MAX_BATCH)
     flow_calls = segments * flow.steps * math.ceil(frames / flow.block_frames) / min(streams, flow_stage.MAX_BATCH)
     flow_rows = segments * frames * flow.steps * GUIDANCE_ROWS

@@ -133,12 +133,20 @@ class Estimator(nn.Module):
         return self
 
     def forward(self, inputs: EstimatorInputs, history: History) -> tuple[Tensor, Tensor]:
+        x, signals = self.enter(inputs)
+        for block in self.blocks:
+            x = block(x, inputs, history)
+        return self.leave(x, inputs), signals
+
+    def enter(self, inputs: EstimatorInputs) -> tuple[Tensor, Tensor]:
+        """The first block's input, and what both position convolutions read."""
         signals = [self.embed(torch.cat([inputs.x, inputs.context], -1))]
         for conv, tail in zip(self.position, inputs.tails.chunk(2, -1), strict=True):
             signals.append(
                 mish(_apply(conv, torch.cat([tail, signals[-1]], 1).transpose(1, 2)).float()).transpose(1, 2)
             )
-        x = (signals[0] + signals[2]).to(self._residual)
-        for block in self.blocks:
-            x = block(x, inputs, history)
-        return self.project(_modulate(x, inputs.modulation[-1], inputs.modulation[-2])), torch.cat(signals[:2], -1)
+        return (signals[0] + signals[2]).to(self._residual), torch.cat(signals[:2], -1)
+
+    def leave(self, x: Tensor, inputs: EstimatorInputs) -> Tensor:
+        """The velocity, from the last block's output."""
+        return self.project(_modulate(x, inputs.modulation[-1], inputs.modulation[-2]))

@@ -13,7 +13,7 @@ from speechrt.backends.graphs import ROW_BUCKETS, Graphed, Outputs, Recorder, bu
 from speechrt.cosyvoice.config import MAX_SEGMENT_FRAMES
 from speechrt.cosyvoice.dit import EstimatorInputs, EstimatorNetwork, Timing
 from speechrt.cosyvoice.flow_cache import GUIDANCE_ROWS, BlockTable, FlowCache
-from speechrt.cosyvoice.paged_history import PagedHistory, Pages
+from speechrt.cosyvoice.paged_history import PagedHistory, Pages, attention_mask, per_row
 
 # The length is part of the model's definition: a shorter draw gives other values.
 _NOISE_FRAMES = 15_000
@@ -51,6 +51,7 @@ class FlowSolver:
         timing: Timing,
         cache: FlowCache,
         recorder: Callable[[], Recorder | None] = lambda: None,
+        history: type[PagedHistory] = PagedHistory,
     ) -> None:
         """With a `recorder`, all steps of a stream's next block are one graph."""
         self.cache = cache
@@ -67,6 +68,12 @@ class FlowSolver:
         self._idle = Span(BlockTable(), torch.zeros(1, 3 * self.config.mel_bins, device=self._device), True, False)
         self._graphs = Graphed("flow", recorder)
         self._recordable = estimator
+        self._history, self._widths = history, _WIDTH_BUCKETS[-1:] if history.has_free_width else _WIDTH_BUCKETS
+
+    @property
+    def is_graphed(self) -> bool:
+        """For spans of up to one block. Whoever has put another estimator in place wants its Python to run."""
+        return self._graphs.is_on and self.estimator is self._recordable
 
     @torch.inference_mode()
     def solve(self, spans: Sequence[Span]) -> list[Tensor]:
@@ -74,11 +81,9 @@ class FlowSolver:
         size = self.config.block_frames
         fresh = [self.cache.allocate(len(span.context) // size if span.keep else 0) for span in spans]
         frames, width = max(len(span.context) for span in spans), max(len(span.table.blocks) for span in spans)
-        # Whoever has put another estimator in place wants its Python to run.
-        is_graphed = self._graphs.is_on and self.estimator is self._recordable
         try:
-            if is_graphed and frames <= size and width <= _WIDTH_BUCKETS[-1]:
-                mel, tails = self._replay(spans, fresh, bucket(len(spans), ROW_BUCKETS), bucket(width, _WIDTH_BUCKETS))
+            if self.is_graphed and frames <= size and width <= self._widths[-1]:
+                mel, tails = self._replay(spans, fresh, bucket(len(spans), ROW_BUCKETS), bucket(width, self._widths))
             else:
                 pages = Pages.of(self.cache, [span.table.blocks for span in spans], fresh, frames)
                 mel, tails = self._integrate(*self._inputs(spans, fresh, frames), *pages)
@@ -95,7 +100,7 @@ class FlowSolver:
         """The largest graph first, so that the others fit into its memory."""
         if self._graphs.is_on:
             for count in buckets_down_from(max_batch, ROW_BUCKETS):
-                for width in buckets_down_from(_WARM_WIDTH, _WIDTH_BUCKETS):
+                for width in buckets_down_from(_WARM_WIDTH, self._widths):
                     self._replay([], [], count, width)
         elif self._device.type == "cuda":
             self.solve([replace(self._idle, table=BlockTable())])
@@ -126,32 +131,21 @@ class FlowSolver:
         )
 
     def _integrate(self, context: Tensor, counts: Tensor, tails: Tensor, *pages: Tensor) -> Outputs:
-        """Rows come in pairs: each span's conditional row, then its unconditional one.
-
-        `counts` has each span's frames: those before it, its own, those of one block of its mask, and those to keep.
-        """
-        history = PagedHistory(self.cache, Pages(*pages), context.shape[1])
+        history = self._history(self.cache, Pages(*pages), counts, context.shape[1])
         context = torch.stack([context, torch.zeros_like(context)], 1).flatten(0, 1)
-        starts, lengths, reach, kept = _per_row(counts).T[:, :, None].unbind()
+        starts, _, _, kept = per_row(counts).T[:, :, None].unbind()
         frames = torch.arange(context.shape[1], device=self._device)
         angles = (starts + frames)[:, :, None] * self._frequencies
         cos, sin = angles.cos(), angles.sin()
-
-        visible = torch.minimum((frames // reach + 1) * reach, lengths)
-        sees_past = torch.arange(history.past_frames, device=self._device) < starts
-        mask = torch.cat([sees_past[:, None].expand(-1, len(frames), -1), frames < visible[:, :, None]], 2)
+        mask = attention_mask(counts, history.past_frames, len(frames))
         tail_frames = (kept + torch.arange(tails.shape[2], device=self._device))[:, :, None].expand_as(tails[0])
 
         x = self._noise[(starts[::GUIDANCE_ROWS] + frames).clamp(max=len(self._noise) - 1)]
         next_tails = torch.empty_like(tails)
         for step in range(self.config.steps):
             history.step = step
-            inputs = EstimatorInputs(_per_row(x), context, self._modulation[step], cos, sin, mask, tails[step])
+            inputs = EstimatorInputs(per_row(x), context, self._modulation[step], cos, sin, mask, tails[step])
             velocity, signals = self.estimator(inputs, history)
             next_tails[step] = torch.cat([tails[step], signals], 1).gather(1, tail_frames)
             x = x + self.change(step, velocity)
         return x, next_tails
-
-
-def _per_row(per_span: Tensor) -> Tensor:
-    return torch.stack([per_span] * GUIDANCE_ROWS, 1).flatten(0, 1)

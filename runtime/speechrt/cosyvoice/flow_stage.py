@@ -122,6 +122,11 @@ class FlowStage(Stage[_Request]):
             segment.table = self._cache.find_prompt(voice.key)
             if segment.table is None and (stop := self._config.settled_tokens(len(voice.tokens))):
                 return self._job(request, stop, is_prompt=True)
+            # A last block of the prompt that only lacked its look-ahead is solved while the LLM goes on. With the
+            # first chunk it would make a span too long for a graph.
+            stop = min(self._config.settled_tokens(length), segment.solved // size * size)
+            if self._solver.is_graphed and segment.table and stop > len(segment.table.blocks) * size:
+                return self._job(request, stop, is_prompt=False)
         segment.table = segment.table or BlockTable()
         stop = length if segment.ended else self._config.settled_tokens(length)
         if stream:
@@ -150,7 +155,7 @@ class FlowStage(Stage[_Request]):
             return [non_finite(begin.request_id, "the flow's mel")]
         if not job.is_prompt:
             segment.unsent.append(mel[(segment.solved - start) * ratio :].numpy())
-            segment.solved = job.stop
+            segment.solved = max(segment.solved, job.stop)
         elif len(job.span.table.blocks) * self._config.block_tokens == job.stop:
             self._cache.remember_prompt(begin.voice.key, job.span.table)
         return []

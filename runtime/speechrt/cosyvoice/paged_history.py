@@ -10,7 +10,7 @@ from torch import Tensor
 
 from speechrt.block_pool import NULL_BLOCK
 from speechrt.cosyvoice.attention import attend, attend_with_fp16_scores
-from speechrt.cosyvoice.flow_cache import FlowCache
+from speechrt.cosyvoice.flow_cache import GUIDANCE_ROWS, FlowCache
 
 
 class Pages(NamedTuple):
@@ -38,14 +38,32 @@ class Pages(NamedTuple):
         return cls(*(index.to(cache.device) for index in (past.view(-1, cache.config.heads, width), *flat)))
 
 
+def per_row(per_span: Tensor) -> Tensor:
+    """Rows come in pairs: each span's conditional row, then its unconditional one."""
+    return torch.stack([per_span] * GUIDANCE_ROWS, 1).flatten(0, 1)
+
+
+def attention_mask(counts: Tensor, past_frames: int, new_frames: int) -> Tensor:
+    """[rows, new_frames, past_frames + new_frames], from `PagedHistory`'s counts."""
+    starts, lengths, reach, _ = per_row(counts).T[:, :, None].unbind()
+    frames = torch.arange(new_frames, device=counts.device)
+    visible = torch.minimum((frames // reach + 1) * reach, lengths)
+    sees_past = torch.arange(past_frames, device=counts.device) < starts
+    return torch.cat([sees_past[:, None].expand(-1, new_frames, -1), frames < visible[:, :, None]], 2)
+
+
 class PagedHistory:
     """A `History` over the pool. Set `step` before each estimator call."""
 
-    def __init__(self, cache: FlowCache, pages: Pages, new_frames: int) -> None:
-        self.step = 0
+    #: Whether blocks that a row does not have cost nothing.
+    has_free_width = False
+
+    def __init__(self, cache: FlowCache, pages: Pages, counts: Tensor, new_frames: int) -> None:
+        """`counts` has each span's frames: those before it, its own, those of a mask's block, and those to keep."""
+        self.step, self._counts = 0, counts
         self._storage, self._precision = cache.storage, cache.precision
         self._past, self._sources, self._targets = pages
-        size = cache.config.block_frames
+        self._block_frames = size = cache.config.block_frames
         self.past_frames = self._past.shape[2] * size
         self._past_and_room = torch.nn.functional.pad(self._past, (0, -(-new_frames // size)))
         self._buffers: dict[object, Tensor] = {}
@@ -74,9 +92,9 @@ class PagedHistory:
         """Two of [B, heads, frames, head_dim], in buffers that the steps reuse: new memory costs more than the copy."""
         gathered = []
         for index, stored in enumerate(self._storage[layer]):
-            key = buffer, index, stored.dtype
-            if key not in self._buffers:
-                self._buffers[key] = stored.new_empty(*tiles.shape, *stored.shape[2:])
-            torch.index_select(stored[self.step], 0, tiles.flatten(), out=self._buffers[key].flatten(0, 2))
-            gathered.append(self._buffers[key].flatten(2, 3))
+            key, count = (buffer, index, stored.dtype), tiles.numel()
+            if key not in self._buffers or len(self._buffers[key]) < count:
+                self._buffers[key] = stored.new_empty(count, *stored.shape[2:])
+            out = torch.index_select(stored[self.step], 0, tiles.flatten(), out=self._buffers[key][:count])
+            gathered.append(out.view(*tiles.shape[:2], -1, stored.shape[3]))
         return gathered

@@ -7,22 +7,27 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from speechrt.backends.graphs import Recorder, recorder_for
+from speechrt.backends.int8 import Int8Product, Int8Weights
+from speechrt.backends.products import Product, ProductMaker, float_product, pack_convolutions
 from speechrt.backends.runner import Runner
 from speechrt.backends.trtllm_decoder import TrtLlmDecoder
 from speechrt.cosyvoice.compiled import CompiledEstimator, CompiledHift, CompiledLlm
 from speechrt.cosyvoice.config import FLOW_FILE, LLM_FILE, VOCODER_FILE, Config
-from speechrt.cosyvoice.dit import Estimator, Timing
+from speechrt.cosyvoice.dit import Estimator, EstimatorNetwork, Timing
 from speechrt.cosyvoice.excitation import Excitation
 from speechrt.cosyvoice.flow_cache import FlowCache
 from speechrt.cosyvoice.flow_encoder import FlowEncoder
 from speechrt.cosyvoice.flow_solver import FlowSolver
+from speechrt.cosyvoice.fused_dit import FusedEstimator
 from speechrt.cosyvoice.fused_qwen2 import FusedQwen2
 from speechrt.cosyvoice.graphed_hift import GraphedHift
 from speechrt.cosyvoice.hift import Hift, HiftNetwork
 from speechrt.cosyvoice.precision import FP32, Precision
 from speechrt.cosyvoice.qwen2 import Embeddings, Qwen2
+from speechrt.cosyvoice.ragged_history import fastest_history
 from speechrt.cosyvoice.vocoder import Vocoder
 from speechrt.decoding import Decoder, Pick, RasPick, SteppedDecoder
 from speechrt.graphed_decoder import GraphedDecoder
@@ -30,6 +35,10 @@ from speechrt.kv_slots import KvSlots
 from speechrt.llm_backend import SteppedLlm
 from speechrt.model_folder import ModelFolder
 from speechrt.slotted_llm import SlottedLlm
+
+
+def int8_product(site: str, weight: Tensor, bias: Tensor | None) -> Product:
+    return (Int8Weights if site.startswith("llm.") else Int8Product)(weight, bias)
 
 
 class Parts:
@@ -56,6 +65,9 @@ class Parts:
         guidance = config.flow.guidance if guidance is None else guidance
         self.config = replace(config, flow=replace(config.flow, steps=steps or config.flow.steps, guidance=guidance))
         self.recorder: Callable[[], Recorder | None] = lambda: None if eager else recorder_for(device)
+        self.product: ProductMaker = lambda site, weight, bias: (
+            int8_product(site, weight, bias) if site in precision.int8_sites else float_product(weight, bias)
+        )
         self._runner, self._eager = runner, eager
 
     def torch_llm(self) -> Qwen2:
@@ -82,7 +94,7 @@ class Parts:
         if runner is None and not self._eager:
             plain = self.model.network(lambda: Qwen2(config), LLM_FILE, "decoder", None)
             slots = KvSlots(config.layers, config.kv_heads, config.head_dim, self.device)
-            return SlottedLlm(FusedQwen2(plain, config, self.device), self.embeddings(), slots)
+            return SlottedLlm(FusedQwen2(plain, config, self.device, self.product), self.embeddings(), slots)
         network = self.torch_llm() if runner is None else CompiledLlm(runner, config)
         return SteppedLlm(network, self.embeddings(), config.layers, config.kv_width, self.device)
 
@@ -94,14 +106,22 @@ class Parts:
             return TrtLlmDecoder(self.llm_engine, self.embeddings(), pick, config.speech_tokens, self.device)
         backend = self.llm()
         if isinstance(backend, SlottedLlm) and isinstance(pick, RasPick) and self.recorder():
-            return GraphedDecoder(backend, pick, self.embeddings().speech, self.recorder)
+            return GraphedDecoder(backend, pick, backend.embed(torch.arange(config.speech_vocab)), self.recorder)
         return SteppedDecoder(backend, pick)
 
+    def estimator(self) -> EstimatorNetwork:
+        if runner := self._runner("estimator"):
+            return CompiledEstimator(runner, self.config.flow)
+        plain = self.torch_estimator()
+        return plain if self._eager else FusedEstimator(plain, self.config.flow, self.product)
+
     def flow_solver(self, cache_bytes: int) -> FlowSolver:
-        config, runner = self.config.flow, self._runner("estimator")
-        estimator = self.torch_estimator() if runner is None else CompiledEstimator(runner, config)
+        config, estimator = self.config.flow, self.estimator()
         cache = FlowCache(config, cache_bytes, self.precision, self.device)
-        return FlowSolver(estimator, self.timing(), cache, self.recorder if runner is None else lambda: None)
+        if not isinstance(estimator, FusedEstimator):
+            return FlowSolver(estimator, self.timing(), cache)
+        history = fastest_history(config, self.precision, self.device)
+        return FlowSolver(estimator, self.timing(), cache, self.recorder, history)
 
     def vocoder(self) -> Vocoder:
         config, runner = self.config.vocoder, self._runner("hift")
@@ -110,7 +130,10 @@ class Parts:
         )
         hift: HiftNetwork
         if runner is None:
-            hift = GraphedHift(self.torch_hift(), config, self.config.flow.block_frames, self.recorder)
+            network = self.torch_hift()
+            if not self._eager:
+                pack_convolutions(network)
+            hift = GraphedHift(network, config, self.config.flow.block_frames, self.recorder)
         else:
             hift = CompiledHift(runner, config)
         return Vocoder(excitation.with_float64_f0(), hift)

@@ -1,9 +1,9 @@
-"""Which parts of the estimator round to FP16. The PyTorch network, the TensorRT ones and the cache all follow it."""
+"""Which parts of the estimator round to FP16, and which products are INT8. Every network and the cache follow it."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -13,6 +13,7 @@ import torch
 #: values: the value and output projections, the cached values and their product with the attention weights.
 #: ff: both feed-forward projections. fused: one TensorRT attention kernel takes the place of scores and softmax.
 Part = Literal["position", "residual", "qk", "scores", "softmax", "values", "ff", "fused"]
+Network = Literal["llm", "estimator"]
 #: What `mixed` has in FP16 in a block, unless the audit promotes it.
 MIXED_BLOCK_PARTS: tuple[Part, ...] = ("qk", "values", "ff")
 
@@ -22,11 +23,18 @@ def site(part: Part, layer: int | None = None) -> str:
     return part if layer is None else f"blocks.{layer}.{part}"
 
 
+def product_site(network: Network, layer: int, product: str) -> str:
+    """Of one product of a fused network, as manifests store it."""
+    return f"{network}.{layer}.{product}"
+
+
 @dataclass(frozen=True)
 class Precision:
     """With no sites, FP32. Norms, activations, rotary and the input and output projections always compute in FP32."""
 
     fp16_sites: frozenset[str] = frozenset()
+    #: Only for the fused PyTorch networks, on a CPU.
+    int8_sites: frozenset[str] = frozenset()
 
     @classmethod
     def mixed(cls, depth: int) -> Precision:
@@ -36,6 +44,9 @@ class Precision:
     def is_fp16(self, part: Part, layer: int | None = None) -> bool:
         return site(part, layer) in self.fp16_sites
 
+    def has_int8(self, network: Network) -> bool:
+        return any(name.startswith(f"{network}.") for name in self.int8_sites)
+
     def dtype(self, part: Part, layer: int | None = None) -> torch.dtype:
         return torch.float16 if self.is_fp16(part, layer) else torch.float32
 
@@ -44,10 +55,10 @@ class Precision:
         return self.dtype("qk", layer), self.dtype("values", layer)
 
     def promoted(self, sites: Iterable[str]) -> Precision:
-        return Precision(self.fp16_sites.difference(sites))
+        return replace(self, fp16_sites=self.fp16_sites.difference(sites))
 
     def lowered(self, sites: Iterable[str]) -> Precision:
-        return Precision(self.fp16_sites.union(sites))
+        return replace(self, fp16_sites=self.fp16_sites.union(sites))
 
 
 FP32 = Precision()

@@ -21,9 +21,16 @@ NETWORK_REVISIONS = {"torch": 1, "onnx": 1, "tensorrt": 2}
 
 
 def parts_of(deployment: Deployment) -> Parts:
-    precision = Precision(frozenset(deployment.manifest.fp16_sites))
-    options = deployment.eager, deployment.steps, deployment.guidance
-    return Parts(deployment.model, deployment.device, precision, deployment.runner, deployment.llm_engine, *options)
+    return Parts(
+        deployment.model,
+        deployment.device,
+        Precision(frozenset(deployment.manifest.fp16_sites), frozenset(deployment.manifest.int8_sites)),
+        deployment.runner,
+        deployment.llm_engine,
+        eager=deployment.eager,
+        steps=deployment.steps,
+        guidance=deployment.guidance,
+    )
 
 
 def _frontend(deployment: Deployment) -> FrontendStage:

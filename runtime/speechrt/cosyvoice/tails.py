@@ -29,7 +29,8 @@ class Tails:
         else:
             tail = self._packed[:, self._offset : self._offset + channels * length].reshape(-1, channels, length)
         self._offset += channels * length
-        x = torch.cat([tail, x], 2)
+        # A packed convolution's result lies frame by frame, as the next one wants it.
+        x = torch.cat([tail.mT, x.mT], 1).mT if x.stride(1) == 1 < x.stride(2) else torch.cat([tail, x], 2)
         steps = self._frames[:, None, None] * per_frame + torch.arange(length, device=x.device)
         self._next.append(x.gather(2, steps.expand(-1, channels, -1)).flatten(1))
         return x

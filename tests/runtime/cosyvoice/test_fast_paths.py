@@ -7,16 +7,29 @@ import pytest
 import torch
 
 from speechrt.cosyvoice.llm_stage import LlmStage
+from speechrt.cosyvoice.paged_history import PagedHistory
 from speechrt.cosyvoice.parts import Parts
 from speechrt.cosyvoice.precision import FP32, Precision
 from speechrt.graphed_decoder import GraphedDecoder
 from speechrt.messages import Begin, Done, Failed, Segment
 from tests.graph_double import CpuRecorder
-from tests.support import CPU, assert_close, drive, flow_messages, flow_stage, made_up_voice, mel_of, tokens_of
+from tests.support import (
+    CPU,
+    assert_close,
+    drive,
+    flow_messages,
+    flow_stage,
+    made_up_voice,
+    mel_of,
+    run_flow,
+    tokens_of,
+)
 
 
 @pytest.fixture
-def twins(odd_model, caplog):
+def twins(odd_model, caplog, monkeypatch):
+    monkeypatch.setattr("speechrt.cosyvoice.parts.fastest_history", lambda *_: PagedHistory)  # shapes must be static
+
     def make(precision=FP32):
         fast, recorder = Parts(odd_model, CPU, precision, steps=2), CpuRecorder()
         fast.recorder = lambda: recorder
@@ -116,6 +129,17 @@ def test_the_graphed_flow_on_ragged_streams(twins, precision):
     for seed in range(10):
         assert_close(*(mel_of(out, f"r{seed}") for out in outputs), 2e-4 if precision == FP32 else 2e-2)
     assert recorder.replayed > recorder.recorded
+
+
+@pytest.mark.parametrize("prompt", [20, 22, 25])
+def test_a_cached_voices_chunks_all_come_from_graphs(twins, prompt):
+    fast, plain, recorder = twins()
+    stage, voice = flow_stage(fast), made_up_voice(fast.config.flow, prompt)
+    drive(stage, flow_messages("first", voice, range(12)))
+    before = recorder.replayed, stage.stats.steps
+    actual, expected = (mel_of(run_flow(s, "a", voice, range(25), piece=3)) for s in (stage, flow_stage(plain)))
+    assert_close(actual, expected, 2e-4)
+    assert recorder.replayed - before[0] == stage.stats.steps - before[1] >= 3
 
 
 def test_a_warm_flow_records_nothing_more(twins):

@@ -1,0 +1,82 @@
+"""Products with a layer's weights, in the form that suits the device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+#: Below this many weights, of a matrix and of a convolution, oneDNN's cost per call outweighs what packing saves.
+_MIN_PACKED = {2: 1 << 18, 3: 1 << 13}
+#: The rows that weights are packed for. Any number works.
+USUAL_ROWS = 100
+
+
+class Product:
+    """[rows, inputs] -> [rows, outputs], in the type of the weights."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self._weight, self._bias = weight, bias
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return linear(x.to(self._weight.dtype), self._weight, self._bias)
+
+    def added_to(self, base: Tensor, x: Tensor) -> Tensor:
+        if x.is_cpu or self._bias is not None:
+            return self(x).add_(base)
+        return torch.addmm(base, x, self._weight.T)
+
+
+#: (the product's name, weight, bias)
+ProductMaker = Callable[[str, Tensor, Tensor | None], Product]
+
+
+class _Packed(Product):
+    """A BLAS call rearranges the weights every time, which at a chunk's few rows is a third of its time."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__(torch.ops.mkldnn._reorder_linear_weight(weight, USUAL_ROWS), bias)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise(x, self._weight, self._bias, "none", [], "")
+
+
+class _ImitatedFp16(Product):
+    """Most CPUs have no FP16 units. This rounds as a GPU's do: operands and result, but not the sum."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self._wide = float_product(weight.float(), None if bias is None else bias.float())
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._wide(x.half().float()).half()
+
+
+def float_product(weight: Tensor, bias: Tensor | None) -> Product:
+    if weight.is_cpu and weight.dtype == torch.float16:
+        return _ImitatedFp16(weight, bias)
+    return (_Packed if _is_worth_packing(weight) else Product)(weight, bias)
+
+
+def has_x86_kernels() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+
+
+def pack_convolutions(network: nn.Module) -> None:
+    """In place, where it is faster. Their results then lie frame by frame in memory, and inputs are best so too."""
+    for layer in network.modules():
+        if isinstance(layer, nn.Conv1d) and layer.weight.dtype == torch.float32 and _is_worth_packing(layer.weight):
+            geometry = [0, *map(int, layer.padding)], [1, *layer.stride], [1, *layer.dilation], layer.groups
+            weight = torch.ops.mkldnn._reorder_convolution_weight(layer.weight[:, :, None].contiguous(), *geometry)
+            layer.forward = partial(_convolve, weight, layer.bias, geometry)  # type: ignore[method-assign]
+
+
+def _convolve(weight: Tensor, bias: Tensor | None, geometry: tuple[object, ...], x: Tensor) -> Tensor:
+    x = x.mT.contiguous()[:, None].permute(0, 3, 1, 2)
+    return torch.ops.mkldnn._convolution_pointwise(x, weight, bias, *geometry, "none", [], "")[:, :, 0]
+
+
+def _is_worth_packing(weight: Tensor) -> bool:
+    return weight.is_cpu and weight.numel() >= _MIN_PACKED[weight.ndim] and has_x86_kernels()
