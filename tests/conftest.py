@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 from speechrt.cosyvoice.parts import Parts
+from speechrt.voices.store import VoiceStore
 from speechrt_app import cli, load
 from speechrt_app.evaluation import recognizer
 from speechrt_app.loading import converted, deploy
@@ -24,12 +25,27 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A worker takes a whole file, or a whole folder whose files share a server."""
+    for item in items:
+        folder = item.path.parent.name
+        item.add_marker(pytest.mark.xdist_group(folder if folder in ("gateway", "model_repo") else item.path.stem))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         folder = tmp_path_factory.mktemp("home")
         patch.setenv("SPEECHRT_HOME", str(folder))
+        patch.setenv("SPEECHRT_VOICES", str(folder / "saved voices"))
         yield folder
+
+
+@pytest.fixture
+def store(tmp_path, monkeypatch):
+    monkeypatch.setenv("SPEECHRT_VOICES", str(tmp_path / "store"))
+    return VoiceStore()
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,7 @@ from typing import NoReturn
 from speechrt.errors import InputError, SpeechError, SynthesisError
 from speechrt.files import check_writable, read_text
 from speechrt.request import Options, Voice
-from speechrt.speech import Speech
+from speechrt.voices.advice import warnings_about
 
 
 class Parser(argparse.ArgumentParser):
@@ -37,11 +37,16 @@ def exit_code(command: Callable[[], None]) -> int:
 def add_utterance_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("text", nargs="?", help="what to say")
     parser.add_argument("--file", type=Path, help="a UTF-8 text file to say instead")
+    add_option_flags(parser)
+
+
+def add_option_flags(parser: argparse.ArgumentParser) -> None:
     voice = parser.add_mutually_exclusive_group()
-    voice.add_argument("--voice", metavar="NAME", help="one of the model's voices")
+    voice.add_argument("--voice", metavar="NAME", help="a saved voice, or one of the model's")
     voice.add_argument("--ref-audio", type=Path, metavar="FILE", help="a clip of the voice to clone, up to 30 s")
     parser.add_argument("--ref-text", metavar="TEXT", help="the clip's transcript; without it cloning is cross-lingual")
     parser.add_argument("--instruct", metavar="TEXT", help='how to speak, such as "Speak slowly."')
+    parser.add_argument("--language", metavar="CODE", help="how numbers are read, such as en or de (default: detect)")
     parser.add_argument("--seed", type=int, help="repeat an earlier result")
     parser.add_argument("--temperature", type=float, default=1.0, help="0 is plain argmax (default: 1)")
     parser.add_argument("--no-normalize", action="store_true", help="neither normalise nor split the text")
@@ -50,10 +55,15 @@ def add_utterance_flags(parser: argparse.ArgumentParser) -> None:
 def read_utterance(args: argparse.Namespace) -> tuple[str, Options]:
     if (args.text is None) == (args.file is None):
         raise InputError("give the text either as an argument or with --file")
+    return read_text(args.file) if args.file else args.text, read_options(args)
+
+
+def read_options(args: argparse.Namespace) -> Options:
     if args.ref_text and args.ref_audio is None:
         raise InputError("--ref-text is the transcript of a clip; add --ref-audio")
-    return read_text(args.file) if args.file else args.text, Options(
+    return Options(
         voice=Voice.from_file(args.ref_audio, args.ref_text) if args.ref_audio else args.voice,
+        language=args.language,
         instruct=args.instruct,
         seed=args.seed,
         temperature=args.temperature,
@@ -72,6 +82,11 @@ def check_output(path: Path, *others: Path | None) -> None:
         raise InputError(f"writing {path} would replace another file of this command; pick another name")
 
 
-def warn_if_truncated(speech: Speech) -> None:
-    if speech.truncated:
+def warn_about_voice(options: Options) -> None:
+    for warning in warnings_about(voice) if isinstance(voice := options["voice"], Voice) else []:
+        print("warning:", warning, file=sys.stderr)
+
+
+def warn_if_truncated(truncated: bool) -> None:
+    if truncated:
         print("warning: the model hit its token limit, so words may be missing; try another seed", file=sys.stderr)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,8 @@ Tensors = Mapping[str, NDArray[Any]]
 
 DEFAULT_MODEL = "cosyvoice3"
 OFFLINE_SUFFIX = "_offline"
+#: Where `serve --offline` keeps the streaming model, for the gateway.
+STREAM_SUFFIX = "_stream"
 #: A gRPC stream drops status codes, so the message itself says when the caller is at fault.
 INVALID_PREFIX = "invalid request: "
 _DEFAULT_REFERENCE_RATE = 16_000
@@ -28,29 +30,56 @@ _OPTIONS = {
     "normalize": np.bool_,
     "trace": np.bool_,
     "exact_tokens": np.int64,
+    "language": object,
 }
+_CLIPS = ("reference_wav", "source_wav")
 
 
 def request_to_tensors(request: Request) -> Tensors:
     values: dict[str, tuple[Any, Any]] = {name: (getattr(request, name), kind) for name, kind in _OPTIONS.items()}
     values |= {"target_text": (request.text, object), "plain_text": (not request.markup, np.bool_)}
-    tensors = {}
+    tensors: dict[str, NDArray[Any]] = {}
     if isinstance(request.voice, Voice):
         tensors["reference_wav"] = request.voice.samples[None]
         values["reference_sample_rate"] = request.voice.sample_rate, np.int32
         values["reference_text"] = request.voice.transcript, object
     else:
         values["voice"] = request.voice, object
-    for name, (value, kind) in values.items():
-        if value is not None:
-            tensors[name] = np.array([[value.encode() if kind is object else value]], kind)
-    return tensors
+    if request.source is not None:
+        tensors["source_wav"] = request.source.samples[None]
+        values["source_sample_rate"] = request.source.sample_rate, np.int32
+    if request.live:
+        values |= {"live": (True, np.bool_), "granularity": (request.granularity, object)}
+    if not request.stream:
+        values["whole_segments"] = True, np.bool_
+    return tensors | _tensors(values)
+
+
+class MoreText(NamedTuple):
+    """For a live request, as a Triton request of its own."""
+
+    #: The live request's id.
+    continues: str
+    text: str
+    is_last: bool
+
+    def to_tensors(self) -> Tensors:
+        return _tensors(
+            {
+                "continues": (self.continues, object),
+                "target_text": (self.text, object),
+                "live": (not self.is_last, np.bool_),
+            }
+        )
+
+    @classmethod
+    def from_tensors(cls, tensors: Tensors) -> MoreText:
+        values = _values(tensors)
+        return cls(values["continues"], values["target_text"], not values.get("live"))
 
 
 def request_from_tensors(tensors: Tensors, stream: bool) -> Request:
-    if any(len(tensor) != 1 for tensor in tensors.values()):
-        raise InputError("the batch dimension must be 1; send each utterance as a request of its own")
-    values = {name: _value(name, tensor) for name, tensor in tensors.items() if name != "reference_wav"}
+    values = _values(tensors)
     voice = values.get("voice") or None
     if "reference_wav" in tensors:
         if voice:
@@ -64,7 +93,10 @@ def request_from_tensors(tensors: Tensors, stream: bool) -> Request:
         voice = Voice(samples[:length], rate, values.get("reference_text"))
     elif values.get("reference_text"):
         raise InputError("reference_text was sent without reference_wav; send the clip too")
-    options = {name: values[name] for name in _OPTIONS if name in values}
+    options = {name: values[name] for name in (*_OPTIONS, "live", "granularity") if name in values}
+    if "source_wav" in tensors:
+        options["source"] = Speech(tensors["source_wav"][0], values.get("source_sample_rate", _DEFAULT_REFERENCE_RATE))
+    stream = stream and not values.get("whole_segments")
     return Request(values["target_text"], voice, stream=stream, markup=not values.get("plain_text"), **options)
 
 
@@ -106,6 +138,21 @@ def unreachable(url: str, protocol: str) -> SpeechError:
     return SynthesisError(
         f"no {protocol} server answers at {url}; check the port, and that `speechrt serve` is running"
     )
+
+
+def _tensors(values: Mapping[str, tuple[Any, Any]]) -> dict[str, NDArray[Any]]:
+    """From (value, type) by name. None is left out."""
+    return {
+        name: np.array([[value.encode() if kind is object else value]], kind)
+        for name, (value, kind) in values.items()
+        if value is not None
+    }
+
+
+def _values(tensors: Tensors) -> dict[str, Any]:
+    if any(len(tensor) != 1 for tensor in tensors.values()):
+        raise InputError("the batch dimension must be 1; send each utterance as a request of its own")
+    return {name: _value(name, tensor) for name, tensor in tensors.items() if name not in _CLIPS}
 
 
 def _value(name: str, tensor: NDArray[Any]) -> Any:

@@ -33,6 +33,13 @@ class GrpcClient:
         """The request is sent when the first chunk is asked for. Closing the generator cancels it."""
         return self._call(self._model, Request(text, stream=True, **options))
 
+    def convert(self, source: Speech, **options: Unpack[Options]) -> Speech:
+        return Speech.join(self._submit(Request("", source=source, **options)))
+
+    def _submit(self, request: Request) -> Generator[Speech, None, None]:
+        """A request that is not streamed still comes a segment at a time."""
+        return self._call(self._model, request)
+
     def _call(self, model: str, request: Request) -> Generator[Speech, None, None]:
         import tritonclient.grpc as triton
 

@@ -24,9 +24,15 @@ class HttpClient:
         self._timeout = timeout
 
     def synthesize(self, text: str, **options: Unpack[Options]) -> Speech:
+        return self._call(Request(text, **options))
+
+    def convert(self, source: Speech, **options: Unpack[Options]) -> Speech:
+        return self._call(Request("", source=source, **options))
+
+    def _call(self, request: Request) -> Speech:
         import tritonclient.http as triton
 
-        inputs = contract.triton_inputs(triton, Request(text, **options))
+        inputs = contract.triton_inputs(triton, request)
         scheme, _, address = self._url.rpartition("://")
         try:
             with triton.InferenceServerClient(address, ssl=scheme == "https", network_timeout=self._timeout) as client:

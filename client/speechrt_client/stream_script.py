@@ -26,10 +26,11 @@ def run(argv: Sequence[str] | None) -> None:
     text, options = command_line.read_utterance(args)
     if args.output:
         command_line.check_wav_output(args.output, args)
+    command_line.warn_about_voice(options)
 
     chunks = _timed(GrpcClient(args.url).stream(text, **options))
     speech = Speech.join(_played(chunks) if args.play or not args.output else chunks)
-    command_line.warn_if_truncated(speech)
+    command_line.warn_if_truncated(speech.truncated)
     if args.output:
         speech.save(args.output)
         print(f"wrote {args.output}")

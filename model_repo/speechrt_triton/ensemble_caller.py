@@ -15,10 +15,11 @@ from typing import Any
 import triton_python_backend_utils as pb
 
 from speechrt.errors import SynthesisError
-from speechrt.messages import Audio, Cancel, Control, Credit, Done, Failed, Message, Start
+from speechrt.messages import Audio, Cancel, Control, Credit, Done, Failed, Message, Opened, Start
 from speechrt.request import Request
 from speechrt.speech import Speech
 from speechrt_triton import codec
+from speechrt_triton.live_text import LiveInput
 
 _CANCEL_POLL_SECONDS = 0.05
 # Far below the LLM's lead, and rare enough to cost little.
@@ -39,15 +40,20 @@ class EnsembleCaller:
         self._watcher = threading.Thread(target=self._watch, name="speechrt-cancel", daemon=True)
         self._watcher.start()
 
-    def speak(self, request: Request, is_cancelled: Callable[[], bool]) -> Iterator[Speech]:
+    def speak(
+        self, request: Request, is_cancelled: Callable[[], bool], live: LiveInput | None = None
+    ) -> Iterator[Speech]:
         request_id, played, credited = uuid.uuid4().hex, 0, 0
         last: Message | None = None
+        # This waits for the first response, on one of Triton's few threads for such calls. `Opened` comes at once.
         responses = self._call(self._ensemble, Start(request_id, request))
         self._watched[request_id] = is_cancelled
         try:
             for last in responses:
                 if isinstance(last, Failed):
                     raise last.exception()
+                if isinstance(last, Opened) and live:
+                    live.connect(request_id, lambda message: self._control(message, self._steps[:1]))
                 if isinstance(last, Audio):
                     yield last.speech
                     played += last.num_tokens

@@ -26,6 +26,8 @@ class Decoding:
     max_tokens: int
     temperature: float
     generator: torch.Generator
+    #: What was generated before a pause, which the sampler counts as recent.
+    earlier: tuple[int, ...] = ()
 
 
 #: (sequences, the tokens that each has generated, logits [sequences, vocab]) -> tokens [sequences], on the device
@@ -39,8 +41,11 @@ class Decoder(Protocol):
     def next_tokens(self, batch: Sequence[Decoding]) -> Mapping[str, int | Exception]:
         """Starts the sequences that are new. By name: one more token of each that has one ready, or why it failed."""
 
-    def drop(self, name: str) -> None:
-        """Frees a sequence, finished or not. Its name may then be used again."""
+    def drop(self, name: str, keep: int = 0) -> None:
+        """Frees a sequence, finished or not. Its name may then be used again.
+
+        With `keep`, the next sequence of that name starts with that many of this one's ids, which may stay cached.
+        """
 
     def warm_up(self, max_batch: int) -> None:
         """Before any sequence: do now what the first batch of each size would wait for."""
@@ -62,7 +67,10 @@ class RasPick:
             logits,
             torch.tensor(too_short, device=device),
             torch.tensor([float(row.temperature) for row in batch], device=device),
-            torch.tensor([self.window(tokens) for tokens in generated], device=device),
+            torch.tensor(
+                [self.window([*row.earlier, *tokens]) for row, tokens in zip(batch, generated, strict=True)],
+                device=device,
+            ),
             torch.stack([draw_noise(row.generator, logits.shape[1], self.config) for row in batch]),
         )
 
@@ -99,18 +107,24 @@ class SteppedDecoder:
         self.capabilities, self.device = backend.capabilities, backend.device
         self._backend, self._pick = backend, pick
         self._generated: dict[str, list[int]] = {}
+        self._kept: dict[str, int] = {}
 
     def next_tokens(self, batch: Sequence[Decoding]) -> dict[str, int]:
         generated = [self._generated.setdefault(row.name, []) for row in batch]
-        new_ids = {row.name: tokens[-1:] or row.prompt_ids for row, tokens in zip(batch, generated, strict=True)}
+        new_ids = {
+            row.name: tokens[-1:] or row.prompt_ids[self._kept.pop(row.name, 0) :]
+            for row, tokens in zip(batch, generated, strict=True)
+        }
         picked = self._pick(batch, generated, self._backend.extend(new_ids)).tolist()
         for tokens, token in zip(generated, picked, strict=True):
             tokens.append(token)
         return dict(zip(new_ids, picked, strict=True))
 
-    def drop(self, name: str) -> None:
+    def drop(self, name: str, keep: int = 0) -> None:
         self._generated.pop(name, None)
-        self._backend.truncate(name, 0)
+        self._kept.pop(name, None)
+        self._kept |= {name: keep} if keep else {}
+        self._backend.truncate(name, keep)
 
     def warm_up(self, max_batch: int) -> None:
         warm_up_by_decoding(self)

@@ -9,10 +9,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from speechrt.errors import SynthesisError
-from speechrt.messages import Cancel, Done, Failed, Message, Start
+from speechrt.messages import Cancel, Done, Failed, Message, Opened, Start
 from speechrt.request import Options, Request
 from speechrt.speech import Speech
 from speechrt.stream import Mailbox, Stream
+from speechrt.text.live import Granularity
 from speechrt.worker import Pipeline, Sink
 
 if TYPE_CHECKING:
@@ -37,9 +38,19 @@ class Engine:
         with self._submit(Request(text, **options)) as stream:
             return Speech.join(stream)
 
-    def stream(self, text: str = "", *, live: bool = False, **options: Unpack[Options]) -> Stream:
-        """Start a stream, to read with `for` or `async for`. With `live`, more text may be appended to it."""
-        return self._submit(Request(text, stream=True, live=live, **options))
+    def stream(
+        self, text: str = "", *, live: bool = False, granularity: Granularity = "sentence", **options: Unpack[Options]
+    ) -> Stream:
+        """Start a stream, to read with `for` or `async for`.
+
+        With `live`, more text may be appended to it, and is spoken by the sentence, the clause or the token.
+        """
+        return self._submit(Request(text, stream=True, live=live, granularity=granularity, **options))
+
+    def convert(self, source: Speech, **options: Unpack[Options]) -> Speech:
+        """The same words and timing in another voice."""
+        with self._submit(Request("", source=source, **options)) as stream:
+            return Speech.join(stream)
 
     def close(self) -> None:
         """Stop the stages. Streams that have not ended raise `SynthesisError`."""
@@ -89,7 +100,7 @@ class _Router:
             if isinstance(message, Failed):
                 # Stages before the one that failed are still working.
                 self.pipeline.submit(Cancel(message.request_id))
-            if mailbox is not None:
+            if mailbox is not None and not isinstance(message, Opened):
                 mailbox.put(message)
 
     def close(self) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,9 +29,26 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     scratch = target.with_name(f".{uuid.uuid4().hex}.part")
     try:
         yield scratch
+        with scratch.open("rb") as written:  # or a power cut could leave the new name on no data
+            os.fsync(written.fileno())
         scratch.replace(target)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def file_stem(name: str) -> str:
+    """With whatever a file name cannot hold written as in a URL. Give it a suffix."""
+    return re.sub(r"[%/\x00-\x1f]", lambda match: f"%{ord(match[0]):02X}", name)
+
+
+def named(folder: Path, name: str) -> Path:
+    """The name is UTF-8 on disk. Triton's embedded Python would take it for ASCII, whatever the locale."""
+    return folder / os.fsdecode(name.encode(errors="surrogateescape"))
+
+
+def stem_of(path: Path) -> str:
+    """The inverse of `named`, without the suffix."""
+    return os.fsencode(path.stem).decode(errors="surrogateescape")
 
 
 def read_text(path: Path) -> str:

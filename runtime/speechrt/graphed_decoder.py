@@ -48,16 +48,18 @@ class GraphedDecoder:
     def next_tokens(self, batch: Sequence[Decoding]) -> dict[str, int]:
         running = [row for row in batch if row.name in self._sequences]
         if new := [row for row in batch if row.name not in self._sequences]:
-            logits = self._backend.extend({row.name: row.prompt_ids for row in new}, len(running))
+            logits = self._backend.extend(
+                {row.name: row.prompt_ids[self._slots.lengths.get(row.name, 0) :] for row in new}, len(running)
+            )
             for row, token in zip(new, self._pick(new, [[]] * len(new), logits).tolist(), strict=True):
                 self._sequences[row.name] = _Sequence([token], deque([token]))
         elif not any(self._sequences[row.name].unread for row in batch):
             self._burst(batch)
         return {row.name: unread.popleft() for row in batch if (unread := self._sequences[row.name].unread)}
 
-    def drop(self, name: str) -> None:
+    def drop(self, name: str, keep: int = 0) -> None:
         self._sequences.pop(name, None)
-        self._backend.truncate(name, 0)
+        self._backend.truncate(name, keep)
 
     @torch.inference_mode()
     def warm_up(self, max_batch: int) -> None:
@@ -90,8 +92,9 @@ class GraphedDecoder:
         spare, ras, vocab = size - len(rows), self._pick.config, len(self._table)
         generated = [self._sequences[row.name].generated for row in rows]
         owed = [row.min_tokens - len(tokens) for row, tokens in zip(rows, generated, strict=True)] + [0] * spare
+        recent = [[*row.earlier, *tokens] for row, tokens in zip(rows, generated, strict=True)] + [[]] * spare
         state: Outputs = (
-            torch.tensor([self._pick.window(tokens) for tokens in generated + [[]] * spare], device=self.device),
+            torch.tensor([self._pick.window(tokens) for tokens in recent], device=self.device),
             *torch.tensor([list(map(self._slots.length_in, range(size))), owed], device=self.device),
         )
         temperature = torch.tensor([float(row.temperature) for row in rows] + [0.0] * spare, device=self.device)

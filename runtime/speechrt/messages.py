@@ -1,7 +1,8 @@
 """The vocabulary of the pipeline.
 
-Data flows forward: Start -> Begin, Segment... -> Begin, Tokens... -> Begin, Mel... -> Audio..., and every
-stage ends a request with exactly one Done or Failed. Control messages go to all stages at once.
+Data flows forward: Start -> Begin, Segment... -> Begin, Tokens... -> Begin, Mel... -> Opened, Audio..., and
+every stage ends a request with exactly one Done or Failed. A voice conversion has Tokens in place of its Segments.
+Control messages go to all stages at once.
 """
 
 from __future__ import annotations
@@ -52,6 +53,8 @@ class Segment(Message):
     prompt_ids: NDArray[np.int64]
     min_tokens: int
     max_tokens: int
+    #: This is one turn of live text: the next `Segment` goes on from its end, and has only the further ids.
+    pauses: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,6 +76,11 @@ class Mel(Message):
 
     def voiced_tokens(self) -> int:
         return len(self.tokens)
+
+
+@dataclass(frozen=True, eq=False)
+class Opened(Message):
+    """Every stage now knows the request, so none will miss a control message."""
 
 
 @dataclass(frozen=True, eq=False)

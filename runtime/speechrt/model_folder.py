@@ -8,10 +8,11 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from speechrt.errors import InputError, ModelError, first_line
-from speechrt.files import read_text
+from speechrt.errors import ModelError, first_line
+from speechrt.files import named, read_text, stem_of
 from speechrt.records import read_record, write_record
 from speechrt.request import Voice
+from speechrt.voices.store import unknown_voice
 
 if TYPE_CHECKING:
     from torch import Tensor, device, nn
@@ -86,14 +87,12 @@ class ModelFolder:
         return network.requires_grad_(False).eval().to(on or "cpu")
 
     def voice_names(self) -> list[str]:
-        return sorted(clip.stem for clip in (self.path / VOICES_FOLDER).glob("*.wav"))
+        return sorted(stem_of(clip) for clip in (self.path / VOICES_FOLDER).glob("*.wav"))
 
     def voice(self, name: str) -> Voice:
-        names = self.voice_names()
-        if name not in names:
-            choice = f"use one of {', '.join(names)}, or" if names else "it has none, so"
-            raise InputError(f"this model has no voice called {name!r}; {choice} give a reference clip")
-        transcript = self.path / VOICES_FOLDER / f"{name}.txt"
+        if name not in self.voice_names():
+            raise unknown_voice(name, self.voice_names())
+        transcript = named(self.path / VOICES_FOLDER, f"{name}.txt")
         return Voice.from_file(transcript.with_suffix(".wav"), read_text(transcript) if transcript.exists() else None)
 
 

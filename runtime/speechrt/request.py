@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import hashlib
+import io
 import os
 from dataclasses import dataclass, field
-from typing import TypedDict
+from typing import TypedDict, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
+from speechrt.audio.loudness import frame_powers
 from speechrt.errors import InputError
+from speechrt.speech import MAX_SOURCE_SECONDS, Speech
+from speechrt.text.language import language_code
+from speechrt.text.live import Granularity
 from speechrt.text.split import is_speakable
 
 MIN_CLIP_SECONDS = 0.25
 MAX_CLIP_SECONDS = 30.0
 MIN_CLIP_RATE, MAX_CLIP_RATE = 8_000, 384_000
+_SILENCE = 1e-3  # -60 dB
 NOTHING_TO_SAY = "the text has nothing to say; it needs at least one letter or digit"
 
 
@@ -28,40 +34,51 @@ class Voice:
     transcript: str | None = None
 
     def __post_init__(self) -> None:
-        samples = np.asarray(self.samples)
-        if samples.ndim != 1 or samples.dtype.kind != "f":
-            raise InputError(
-                f"reference audio must be one row of floats in [-1, 1], not {samples.dtype} {list(samples.shape)}"
-            )
-        if not MIN_CLIP_RATE <= self.sample_rate <= MAX_CLIP_RATE:
-            raise InputError(
-                f"reference audio has a rate of {self.sample_rate} Hz; use {MIN_CLIP_RATE} to {MAX_CLIP_RATE} Hz"
-            )
-        seconds = len(samples) / self.sample_rate
-        if seconds > MAX_CLIP_SECONDS:
+        samples = _checked("reference audio", self.samples, self.sample_rate)
+        if len(samples) / self.sample_rate > MAX_CLIP_SECONDS:
             raise InputError(
                 f"reference audio is longer than {MAX_CLIP_SECONDS:g} s; cut the clip, and its transcript to match"
             )
-        if seconds < MIN_CLIP_SECONDS:
-            raise InputError(f"reference audio lasts only {seconds:.2f} s; use a clip of 3 to 10 s")
-        if not np.isfinite(samples).all():
-            raise InputError("reference audio holds NaN or infinite samples; export the clip again")
-        object.__setattr__(self, "samples", samples.astype(np.float32))
+        object.__setattr__(self, "samples", samples)
         object.__setattr__(self, "sample_rate", int(self.sample_rate))
         object.__setattr__(self, "transcript", clean_text("the transcript", self.transcript))
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], transcript: str | None = None) -> Voice:
-        """Read WAV, FLAC, MP3, M4A, Ogg or WebM. Channels are averaged."""
+        """Read WAV, FLAC, MP3, M4A, Ogg or WebM. Channels are averaged, and silence is refused."""
         from speechrt.audio.decode import decode_audio
 
-        samples, rate = decode_audio(path, stop_after_seconds=MAX_CLIP_SECONDS)
-        return cls(samples, rate, transcript)
+        return _audible(cls(*decode_audio(path, MAX_CLIP_SECONDS), transcript), str(path))
 
     @property
     def digest(self) -> str:
         """Identifies the sound. The transcript is no part of what is cached under it."""
         return hashlib.sha256(f"{self.sample_rate}:".encode() + self.samples.tobytes()).hexdigest()
+
+
+def voice_from_bytes(content: bytes, label: str, transcript: str | None) -> Voice:
+    from speechrt.audio.decode import decode_file
+
+    return _audible(Voice(*decode_file(io.BytesIO(content), label, MAX_CLIP_SECONDS), transcript), label)
+
+
+def _audible(voice: Voice, label: str) -> Voice:
+    if frame_powers(voice.samples, voice.sample_rate).max() < _SILENCE**2:
+        raise InputError(f"{label} is silent; check the microphone, and that its channels do not cancel")
+    return voice
+
+
+def _checked(what: str, given: NDArray[np.float32], rate: int) -> NDArray[np.float32]:
+    samples = np.asarray(given)
+    if samples.ndim != 1 or samples.dtype.kind != "f":
+        raise InputError(f"{what} must be one row of floats in [-1, 1], not {samples.dtype} {list(samples.shape)}")
+    if not MIN_CLIP_RATE <= rate <= MAX_CLIP_RATE:
+        raise InputError(f"{what} has a rate of {rate} Hz; use {MIN_CLIP_RATE} to {MAX_CLIP_RATE} Hz")
+    if (seconds := len(samples) / rate) < MIN_CLIP_SECONDS:
+        raise InputError(f"{what} lasts only {seconds:.2f} s; use a clip of 3 to 10 s")
+    if not np.isfinite(samples).all():
+        raise InputError(f"{what} holds NaN or infinite samples; export the clip again")
+    return samples.astype(np.float32)
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,6 +105,7 @@ class Options(TypedDict, total=False):
     temperature: float
     normalize: bool
     trace: bool
+    language: str | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,22 +125,38 @@ class Request:
     markup: bool = False
     # For benchmarks: generate exactly this many speech tokens per segment.
     exact_tokens: int | None = field(default=None, repr=False)
+    language: str | None = None
+    # How much live text is spoken at a time.
+    granularity: Granularity = "sentence"
+    # Speech to say again in the voice, in place of a text.
+    source: Speech | None = None
 
     def __post_init__(self) -> None:
         text = clean_text("the text", self.text)
-        if not self.live and not is_speakable(text or ""):
+        if self.source is not None:
+            self._check_source(self.source, text)
+        elif not self.live and not is_speakable(text or ""):
             raise InputError(NOTHING_TO_SAY if text else "the text is empty; give something to say")
         object.__setattr__(self, "instruct", clean_text("the instruction", self.instruct))
         if not 0.25 <= self.speed <= 4:
             raise InputError(f"speed is {self.speed}; use 0.25 to 4")
-        if self.stream and self.speed != 1:
-            raise InputError("speed cannot be changed while streaming; leave out one of the two")
+        object.__setattr__(self, "language", language_code(self.language))
+        if self.granularity not in (get_args(Granularity) if self.live else ["sentence"]):
+            raise InputError("the granularity is for live text, and is sentence, clause or token; correct it")
         if not 0 <= self.temperature <= 10:
             raise InputError(f"temperature is {self.temperature}; use 0 to 10")
         if self.seed is not None and not 0 <= self.seed < 2**63:
             raise InputError(f"seed is {self.seed}; use 0 to 2**63 - 1")
         if self.exact_tokens is not None and self.exact_tokens < 1:
             raise InputError(f"exact_tokens is {self.exact_tokens}; use 1 or more")
+
+    def _check_source(self, source: Speech, text: str | None) -> None:
+        if text or self.live or self.instruct:
+            raise InputError("a voice conversion takes no text or instruction; leave them out")
+        samples = _checked("the speech to convert", source.samples, source.sample_rate)
+        if source.seconds > MAX_SOURCE_SECONDS:
+            raise InputError(f"the speech to convert is longer than {MAX_SOURCE_SECONDS} s; convert it in parts")
+        object.__setattr__(self, "source", Speech(samples, int(source.sample_rate)))
 
 
 def clean_text(what: str, text: str | None) -> str | None:

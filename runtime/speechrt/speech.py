@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 from speechrt.errors import InputError
 from speechrt.files import replacing
 
+MAX_SOURCE_SECONDS = 300
+
 
 @dataclass(frozen=True, eq=False)
 class Speech:
@@ -27,6 +29,16 @@ class Speech:
     @property
     def seconds(self) -> float:
         return len(self.samples) / self.sample_rate
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str]) -> Speech:
+        """A recording whose voice is to be converted, in any format that a `Voice` may have."""
+        from speechrt.audio.decode import decode_audio
+
+        speech = cls(*decode_audio(path, MAX_SOURCE_SECONDS))
+        if speech.seconds > MAX_SOURCE_SECONDS:
+            raise InputError(f"{path} is longer than {MAX_SOURCE_SECONDS} s; convert it in parts")
+        return speech
 
     @classmethod
     def join(cls, chunks: Iterable[Speech]) -> Speech:
@@ -50,4 +62,8 @@ class Speech:
             file.setnchannels(1)
             file.setsampwidth(2)
             file.setframerate(self.sample_rate)
-            file.writeframes(np.rint(np.clip(self.samples, -1, 1) * 32767).astype("<i2").tobytes())
+            file.writeframes(to_int16(self.samples).tobytes())
+
+
+def to_int16(samples: NDArray[np.float32]) -> NDArray[np.int16]:
+    return np.rint(np.clip(samples, -1, 1) * 32767).astype("<i2")

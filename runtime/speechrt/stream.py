@@ -59,7 +59,7 @@ class Stream:
         self._cancel = weakref.finalize(self, send, Cancel(request_id))
 
     def append(self, text: str) -> None:
-        """Add text to a live stream. Each sentence is spoken once it is complete."""
+        """Add text to a live stream, cut anywhere."""
         if not self._takes_text:
             raise InputError("this stream takes no more text; open it with live=True, and append before end()")
         clean_text("the text", text)

@@ -1,5 +1,7 @@
 import asyncio
 import threading
+import time
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -60,6 +62,34 @@ def test_live_text_sounds_before_it_ends(engine):
     eventually(lambda: is_idle(engine))
 
 
+def test_live_text_at_token_level_sounds_in_mid_sentence_whatever_its_pieces(engine):
+    options, text = {"voice": "low", "seed": 0, "trace": True}, "It costs $3.50. Dr. No agrees with all of that"
+    with engine.stream(text, live=True, granularity="token", **options) as stream:
+        stream.end()
+        whole = Speech.join(stream)
+    with engine.stream(live=True, granularity="token", **options) as stream:
+        for piece in ("It costs $3", ".", "50. Dr"):
+            stream.append(piece)
+        first = next(stream)
+        stream.append(". No agrees with all of that")
+        stream.end()
+        assert Speech.join([first, *stream]).speech_tokens.tolist() == whole.speech_tokens.tolist()
+    eventually(lambda: is_idle(engine))
+
+
+@pytest.mark.parametrize("speed", [0.25, 1.3, 4])
+def test_speed_while_streaming(engine, speed):
+    plain, changed = (Speech.join(engine.stream("Short.", seed=1, speed=own)) for own in (1, speed))
+    assert changed.seconds == pytest.approx(plain.seconds / speed, abs=0.02)
+
+
+def test_a_conversion_keeps_the_sources_tokens_and_takes_the_voice(engine, seeded_model):
+    source = Speech.from_file(seeded_model.path / "voices/low.wav")
+    low, high = (engine.convert(source, voice=name, trace=True) for name in ("low", "high"))
+    assert low.speech_tokens.tolist() == high.speech_tokens.tolist() and low.seconds == source.seconds
+    assert np.abs(low.mel - high.mel).max() > 0.1
+
+
 def test_speech_longer_than_the_llms_lead_completes(engine):
     assert engine.synthesize(LONG[:450], seed=0, speed=4).seconds * 4 > 35
 
@@ -73,6 +103,22 @@ def test_an_abandoned_stream_frees_every_stage(engine, how):
         stream.cancel()
         assert list(stream) == []
     del stream
+    eventually(lambda: is_idle(engine))
+
+
+def test_sixteen_streams_behind_a_slow_vocoder_are_whole_and_ordered_while_others_leave(engine, monkeypatch):
+    vocoder, options = engine._pipeline.stages[-1], {"voice": "low", "seed": 0, "trace": True}
+    expected = list(engine.stream("Hi there.", **options))
+    monkeypatch.setattr(vocoder, "max_batch", 3)
+    monkeypatch.setattr(vocoder, "run", lambda batch, run=vocoder.run: time.sleep(0.02) or run(batch))
+    streams = [engine.stream("Hi there.", **options) for _ in range(19)]
+    for heard in (0, 1, len(expected) - 1):
+        with streams.pop() as stream:
+            assert len(list(islice(stream, heard))) == heard
+    for stream in streams:
+        for chunk, alone in zip(stream, expected, strict=True):
+            assert chunk.seconds == alone.seconds
+            assert_close(chunk.mel, alone.mel, 2e-4)
     eventually(lambda: is_idle(engine))
 
 

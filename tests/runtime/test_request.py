@@ -23,6 +23,9 @@ def write_clip(path, codec, channels):
     [
         ("a.wav", "pcm_u8"),
         ("take: 1.wav", "pcm_s24le"),
+        ("a.wav", "pcm_s32le"),
+        ("a.wav", "pcm_f64le"),
+        ("a.wav", "pcm_mulaw"),
         ("声.wav", "pcm_f32le"),
         ("a.flac", "flac"),
         ("a.mp3", "libmp3lame"),
@@ -50,9 +53,16 @@ def test_unreadable_clips(tmp_path, monkeypatch, content):
         Voice.from_file("clip")
 
 
+@pytest.mark.parametrize("channels", [[0 * TONE] * 2, [0 * TONE + 0.2] * 2, [TONE, -TONE], [TONE / 1000] * 2])
+def test_silence_is_refused(tmp_path, channels):
+    write_clip(tmp_path / "a.wav", "pcm_s16le", channels)
+    with pytest.raises(InputError, match=r"a\.wav is silent"):
+        Voice.from_file(tmp_path / "a.wav")
+
+
 def test_thirty_seconds_is_the_limit(tmp_path):
     for samples in (30 * 8000, 30 * 8000 + 1):
-        Speech(np.zeros(samples, np.float32), 8000).save(tmp_path / f"{samples}.wav")
+        Speech(np.resize(TONE, samples), 8000).save(tmp_path / f"{samples}.wav")
     assert len(Voice.from_file(tmp_path / "240000.wav").samples) == 240_000
     with pytest.raises(InputError, match="longer than 30 s"):
         Voice.from_file(tmp_path / "240001.wav")
@@ -80,7 +90,10 @@ def test_bad_samples(samples, rate, message):
         ({"text": "... 🙂"}, "nothing to say"),
         ({"text": "caf\udce9"}, "not valid Unicode"),
         ({"speed": float("nan")}, "speed"),
-        ({"speed": 2, "stream": True}, "while streaming"),
+        ({"language": "Elvish"}, "language 'elvish' is unknown"),
+        ({"granularity": "token"}, "is for live text"),
+        ({"source": Speech(TONE, 48_000)}, "takes no text"),
+        ({"text": "", "source": Speech(TONE[:9], 48_000)}, "the speech to convert lasts only"),
         ({"temperature": -1}, "temperature"),
         ({"seed": 2**63}, "seed"),
     ],

@@ -3,6 +3,7 @@ import re
 
 import pytest
 
+from speechrt.text.language import detect, language_code
 from speechrt.text.normalize import normalize
 from speechrt.text.split import paragraphs, split_segments, take_sentences
 
@@ -20,18 +21,45 @@ TAGS = re.compile(r"(\[AA1\]|\[breath\]|</?strong>)")
         ("It’s “fine”", 'It\'s "fine"'),
         ("去 café au lait 吧", "去café au lait吧"),
         ("报道[AA1]予", "报道[AA1]予"),
+        ("Die Fläche misst 10 m².", "Die Fläche misst 10 m²."),
+        ("Ich habe 3,50 Euro", "Ich habe 3,50 Euro"),
+        ("Tengo 25 años", "Tengo 25 años"),
+        ("У меня 2 кота", "У меня 2 кота"),
+        ("3월 5일에 만나요", "3월 5일에 만나요"),
+        ("3月5日に会いましょう", "三月五日に会いましょう"),
+        ("The cafe\u0301 in Zürich is at gate 7", "The café in Zürich is at gate seven"),
+        ("号码是13800138000对吗", "号码是幺三八零零幺三八零零零对吗"),
+        ("≈5 km/s", "about five kilometers per second"),
+        ("Call (212) 555-0123.", "Call two one two five five five zero one two three."),
+        ("It is 1,005 or 0.005", "It is thousand and five or zero point oh oh five"),
+        ("PIN 0042", "PIN zero zero four two"),
     ],
 )
 def test_normalize(written, spoken):
-    assert normalize(written, TAGS) == spoken
+    assert normalize(written, TAGS, detect(written)) == spoken
+
+
+def test_a_named_language_decides():
+    assert [normalize("Gate 7", TAGS, language_code(name)) for name in ("de-AT", "English")] == ["Gate 7", "Gate seven"]
+    assert (language_code("Auto"), language_code("zh_CN")) == (None, "zh")
+
+
+def test_a_text_with_no_sign_is_in_the_language_before_it():
+    assert [detect("1, 2, 3.", before) for before in ("zh", "other")] == ["zh", "other"]
+    assert detect("Gate 7", "zh") == "en"
+
+
+def test_kept_digits_are_never_cut_apart():
+    for segment in split_segments("Es kostet 3.50 um 10:30 oder 1,000 und so weiter " * 20, len):
+        assert all(word in ("3.50", "10:30", "1,000") for word in re.findall(r"\S*\d", segment))
 
 
 def test_text_that_wetext_rejects_is_kept():
-    assert normalize("say [AB1] 5 <b>x</b>", TAGS).replace(" ", "").startswith("say[ABone]five")
+    assert normalize("say [AB1] 5 <b>x</b>", TAGS, "en").replace(" ", "").startswith("say[ABone]five")
 
 
 def test_any_run_of_digits_is_spelled():
-    assert normalize("9" * 40 + " ٣", TAGS, lambda text, _: text) == "nine " * 40 + "three"
+    assert normalize("9" * 40 + " ٣", TAGS, "en", lambda text, _: text) == "nine " * 40 + "three"
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -11,7 +11,7 @@ from typing import Any
 
 from rapidfuzz.distance import Levenshtein
 
-from speechrt.text.normalize import is_chinese
+from speechrt.text.language import is_chinese
 
 _CHINESE = ("zh", "yue")
 #: Scored by character: most are written without spaces, and Korean's vary from writer to writer.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
+from typing import BinaryIO
 
 import av
 import numpy as np
@@ -16,12 +17,21 @@ _CONTAINERS = "wav,w64,flac,mp3,aac,ogg,aiff,caf,au,amr,asf,mov,matroska"
 
 
 def decode_audio(path: str | os.PathLike[str], stop_after_seconds: float) -> tuple[NDArray[np.float32], int]:
+    try:
+        # Opened here, because FFmpeg would read a name with a colon as a URL.
+        with Path(path).open("rb") as file:
+            return decode_file(file, str(path), stop_after_seconds)
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", error)
+        raise InputError(f"cannot read the audio file {path}: {cause}; check the path") from None
+
+
+def decode_file(file: BinaryIO, label: str, stop_after_seconds: float) -> tuple[NDArray[np.float32], int]:
     """The mean of the channels, and the rate. Decoding stops once the result is longer than the limit."""
     pieces: list[NDArray[np.float32]] = []
     length = rate = 0
     try:
-        # Opened here, because FFmpeg would read a name with a colon as a URL.
-        with Path(path).open("rb") as file, av.open(file, "r", options={"format_whitelist": _CONTAINERS}) as container:
+        with av.open(file, "r", options={"format_whitelist": _CONTAINERS}) as container:
             to_float = av.AudioResampler(format="flt")
             for decoded in container.decode(audio=0) if container.streams.audio else ():
                 for frame in to_float.resample(decoded):
@@ -29,10 +39,8 @@ def decode_audio(path: str | os.PathLike[str], stop_after_seconds: float) -> tup
                     length, rate = length + frame.samples, frame.sample_rate
                 if length > stop_after_seconds * rate:
                     break
-    except (av.FFmpegError, ValueError):
-        raise InputError(f"cannot read {path} as audio; use an intact WAV, FLAC, MP3, M4A, Ogg or WebM file") from None
-    except OSError as error:
-        raise InputError(f"cannot read the audio file {path}: {error.strerror}; check the path") from None
+    except (av.FFmpegError, ValueError, OSError):
+        raise InputError(f"cannot read {label} as audio; use an intact WAV, FLAC, MP3, M4A, Ogg or WebM file") from None
     if not pieces:
-        raise InputError(f"{path} holds no audio; use a clip of 3 to 10 s")
+        raise InputError(f"{label} holds no audio; use a clip of 3 to 10 s")
     return np.concatenate(pieces), rate

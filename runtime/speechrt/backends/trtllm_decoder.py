@@ -85,7 +85,8 @@ class TrtLlmDecoder:
             self._receive(response)
         return {sequence.decoding.name: sequence.ready.popleft() for sequence in sequences if sequence.ready}
 
-    def drop(self, name: str) -> None:
+    def drop(self, name: str, keep: int = 0) -> None:
+        """The executor keeps nothing, so each turn of live text is a prefill."""
         if sequence := self._by_name.pop(name, None):
             del self._by_client[sequence.client_id]
             if sequence.request_id is not None:

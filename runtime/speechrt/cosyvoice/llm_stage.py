@@ -37,7 +37,11 @@ class _Progress:
 
     silence: SilenceFilter
     decoding: Decoding | None = None
-    generated: int = 0
+    #: In this turn. Only live text at token level has more than one.
+    generated: list[int] = field(default_factory=list)
+    #: The ids that earlier turns read and generated.
+    history: list[int] = field(default_factory=list)
+    earlier: tuple[int, ...] = ()
     unsent: list[int] = field(default_factory=list)
     passed: int = 0
 
@@ -47,7 +51,8 @@ class _Request:
     begin: Begin
     generator: torch.Generator
     progress: _Progress
-    segments: deque[Segment] = field(default_factory=deque)
+    #: A voice conversion has its tokens already.
+    segments: deque[Segment | Tokens] = field(default_factory=deque)
     sent_tokens: int = 0
     played_tokens: int = 0
 
@@ -67,7 +72,7 @@ class LlmStage(Stage[_Request]):
         return _Request(message, generator, self._new_progress()), [message]
 
     def accept(self, state: _Request, message: Message) -> None:
-        if isinstance(message, Segment):
+        if isinstance(message, Segment | Tokens):
             state.segments.append(message)
         elif isinstance(message, Credit):
             state.played_tokens = max(state.played_tokens, message.played_tokens)
@@ -88,38 +93,53 @@ class LlmStage(Stage[_Request]):
         self._decoder.close()
 
     def run(self, batch: list[_Request]) -> list[Message]:
-        tokens = self._decoder.next_tokens([self._decoding(request) for request in batch])
-        if tokens:
+        rows = [(request, first) for request in batch if isinstance(first := request.segments[0], Segment)]
+        out = [self._pass_on(request) for request in batch if isinstance(request.segments[0], Tokens)]
+        if tokens := self._decoder.next_tokens([self._decoding(*row) for row in rows]) if rows else {}:
             self.count_batch(len(tokens))
-        advanced = [request for request in batch if request.begin.request_id in tokens]
-        return [message for r in advanced for message in self._advance(r, tokens[r.begin.request_id])]
+        for request, segment in rows:
+            if request.begin.request_id in tokens:
+                out += self._advance(request, segment, tokens[request.begin.request_id])
+        return out
 
-    def _decoding(self, request: _Request) -> Decoding:
-        begin, segment, progress = request.begin, request.segments[0], request.progress
-        progress.decoding = progress.decoding or Decoding(
-            begin.request_id,
-            segment.prompt_ids.tolist(),
-            segment.min_tokens,
-            segment.max_tokens,
-            begin.temperature,
-            request.generator,
-        )
+    def _pass_on(self, request: _Request) -> Message:
+        message = request.segments.popleft()
+        request.sent_tokens += message.voiced_tokens()
+        return message
+
+    def _decoding(self, request: _Request, segment: Segment) -> Decoding:
+        begin, progress = request.begin, request.progress
+        if progress.decoding is None:
+            # Before the last turn's text, upstream reads the latest speech token a second time.
+            progress.history += ([] if segment.pauses else progress.history[-1:]) + segment.prompt_ids.tolist()
+            limits, sampling = (segment.min_tokens, segment.max_tokens), (begin.temperature, request.generator)
+            progress.decoding = Decoding(begin.request_id, list(progress.history), *limits, *sampling, progress.earlier)
         return progress.decoding
 
-    def _advance(self, request: _Request, token: int | Exception) -> list[Message]:
+    def _pause(self, request: _Request) -> None:
+        progress = request.progress
+        progress.history += progress.generated
+        progress.earlier = (*progress.earlier, *progress.generated)[-self._llm.sampling.window :]
+        progress.decoding, progress.generated = None, []
+        self._decoder.drop(request.begin.request_id, keep=len(progress.history) - 1)
+        request.segments.popleft()
+
+    def _advance(self, request: _Request, segment: Segment, token: int | Exception) -> list[Message]:
         if isinstance(token, Exception):
             return [failure(request.begin.request_id, self.name, token)]
         if token == NOT_FINITE:
             return [non_finite(request.begin.request_id, "the LLM's output")]
-        progress, segment = request.progress, request.segments[0]
+        progress = request.progress
         if token >= self._llm.speech_tokens:
             return [self._send(request, ends_segment=True)]
-        progress.generated += 1
+        progress.generated.append(token)
         if progress.silence.passes(token):
             progress.unsent.append(token)
             progress.passed += 1
-        if progress.generated >= segment.max_tokens:
-            return [self._send(request, ends_segment=True, truncated=True)]
+        if len(progress.generated) >= segment.max_tokens:
+            if not segment.pauses:
+                return [self._send(request, ends_segment=True, truncated=True)]
+            self._pause(request)
         # Tokens go out only when they let the flow solve another block.
         known = len(request.begin.voice.tokens) + progress.passed
         settles_block = self._flow.settled_tokens(known) > self._flow.settled_tokens(known - 1)

@@ -26,3 +26,6 @@ class TextTokenizer:
     def encode(self, text: str, markup: bool = False) -> list[int]:
         self._tokenizer.encode_special_tokens = not markup
         return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self._tokenizer.decode(ids, skip_special_tokens=False))

@@ -8,11 +8,13 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from speechrt.audio.loudness import Leveler
 from speechrt.backends.graphs import ROW_BUCKETS, buckets_down_from
 from speechrt.batching import similar_lengths
 from speechrt.cosyvoice.config import MAX_SEGMENT_FRAMES
+from speechrt.cosyvoice.stretch import Stretcher, stretch_whole
 from speechrt.cosyvoice.vocoder import Vocoder, VocoderState
-from speechrt.messages import Audio, Begin, Mel, Message
+from speechrt.messages import Audio, Begin, Mel, Message, Opened
 from speechrt.speech import Speech
 from speechrt.stage import Stage, non_finite
 
@@ -23,6 +25,8 @@ MAX_BATCH = 16
 class _Request:
     begin: Begin
     vocoder: VocoderState
+    stretcher: Stretcher
+    leveler: Leveler
     waiting: deque[Mel] = field(default_factory=deque)
 
 
@@ -37,7 +41,8 @@ class VocoderStage(Stage[_Request]):
 
     def open(self, message: Message) -> tuple[_Request, list[Message]]:
         assert isinstance(message, Begin)
-        return _Request(message, self._vocoder.new_state()), []
+        state = _Request(message, self._vocoder.new_state(), Stretcher(message.speed), Leveler(self._sample_rate))
+        return state, [Opened(message.request_id)]
 
     def accept(self, state: _Request, message: Message) -> None:
         if isinstance(message, Mel):
@@ -60,25 +65,25 @@ class VocoderStage(Stage[_Request]):
         out: list[Message] = []
         for group in similar_lengths(batch, lambda request: len(request.waiting[0].mel), MAX_SEGMENT_FRAMES):
             pieces = [request.waiting.popleft() for request in group]
-            mels = [_at_speed(torch.from_numpy(p.mel), r.begin.speed) for p, r in zip(pieces, group, strict=True)]
+            mels = list(map(_at_speed, group, pieces))
             waves = self._vocoder.feed([r.vocoder for r in group], mels, [piece.ends_segment for piece in pieces])
             self.count_batch(len(group))
             out += [self._audio(*row) for row in zip(group, pieces, waves, strict=True)]
         return out
 
     def _audio(self, request: _Request, piece: Mel, wave: Tensor) -> Message:
-        if piece.ends_segment:
-            request.vocoder = self._vocoder.new_state()
         wave = wave.cpu()
         if not wave.isfinite().all():
             return non_finite(piece.request_id, "the vocoder's audio")
         tokens, mel = (piece.tokens, piece.mel.T.copy()) if request.begin.trace else (None, None)
-        speech = Speech(wave.numpy().copy(), self._sample_rate, tokens, mel, piece.truncated)
+        samples = request.leveler.apply(wave.numpy().copy())
+        if piece.ends_segment:
+            request.vocoder, request.stretcher = self._vocoder.new_state(), Stretcher(request.begin.speed)
+            request.leveler.end_segment()
+        speech = Speech(samples, self._sample_rate, tokens, mel, piece.truncated)
         return Audio(piece.request_id, speech, len(piece.tokens))
 
 
-def _at_speed(mel: Tensor, speed: float) -> Tensor:
-    """Stretches a whole segment. Requests with another speed are never streamed."""
-    if speed == 1 or not len(mel):
-        return mel
-    return torch.nn.functional.interpolate(mel.T[None], size=max(1, int(len(mel) / speed)), mode="linear")[0].T
+def _at_speed(request: _Request, piece: Mel) -> Tensor:
+    mel, begin = torch.from_numpy(piece.mel), request.begin
+    return request.stretcher.feed(mel, piece.ends_segment) if begin.stream else stretch_whole(mel, begin.speed)

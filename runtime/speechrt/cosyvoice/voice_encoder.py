@@ -54,6 +54,10 @@ class VoiceEncoder:
         features = whisper_log_mel(samples_16k).T[None].contiguous().numpy()
         return _run(self._tokenizer, features, np.array([features.shape[2]], np.int32)).astype(np.int64)
 
+    def tokens_of(self, samples: NDArray[np.float32], rate: int) -> NDArray[np.int64]:
+        """Of up to 30 s."""
+        return self.speech_tokens(resample(torch.from_numpy(samples), rate, ENCODER_RATE))
+
     def _encode(self, voice: Voice, key: str) -> Conditioning:
         config, samples = self._config, torch.from_numpy(voice.samples)
         narrow = resample(samples, voice.sample_rate, ENCODER_RATE)

@@ -4,24 +4,33 @@ from __future__ import annotations
 
 import functools
 import re
+import unicodedata
 from collections.abc import Callable
 from typing import Any
 
-#: (text, is_chinese) -> the text with dates, units and numbers as words.
-Verbalizer = Callable[[str, bool], str]
+#: (text, "zh", "en" or "ja") -> the text with dates, units and numbers as words.
+Verbalizer = Callable[[str, str], str]
 
 _CHINESE_REPLACEMENTS = str.maketrans({"²": "平方", "³": "立方", ".": "。"} | dict.fromkeys("（）【】`"))
 _STRAIGHT_QUOTES = str.maketrans("‘’“”", "''\"\"")
 _LONGEST_NUMBER_DIGITS = 30  # inflect runs out of names soon after
+# Codes and phone numbers, which wetext would read as amounts: a leading zero, ten digits that are not round, or 3-3-4.
+_DIGIT_STRING = re.compile(
+    r"(?<![\d.,:$€£¥])(?:\(?\d{3}\)?[- ]\d{3}-\d{4}|0\d{2,}(?:-\d{4,})*|\d{10,}(?<!0000))(?![.,]?\d)", re.ASCII
+)
+_DIGIT_NAMES = {
+    "en": [f" {name} " for name in ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")],
+    "zh": list("零幺二三四五六七八九"),
+}
+_ABOUT = {"en": " about ", "zh": "约", "ja": "約"}
 
 
-def is_chinese(text: str) -> bool:
-    return re.search("[\u4e00-\u9fff]", text) is not None
-
-
-def wetext_verbalizer(text: str, chinese: bool) -> str:
+def wetext_verbalizer(text: str, language: str) -> str:
+    if names := _DIGIT_NAMES.get(language):
+        text = _DIGIT_STRING.sub(lambda match: "".join(names[int(c)] for c in match[0] if c.isdigit()), text)
+    text = re.sub(r" (?=[.,?!](?!\d))", "", " ".join(text.replace("≈", _ABOUT[language]).split()))
     try:
-        spoken = _wetext().normalize(text, lang="zh" if chinese else "en")
+        spoken = _wetext().normalize(text, lang=language)
     except AssertionError:
         # Its parser rejects some text with brackets. The model then reads that text as it was written.
         return text
@@ -29,21 +38,29 @@ def wetext_verbalizer(text: str, chinese: bool) -> str:
     return re.sub(r'\\(["\\])', r"\1", spoken)
 
 
-def normalize(text: str, tags: re.Pattern[str], verbalize: Verbalizer = wetext_verbalizer) -> str:
-    """`tags` has one group, which matches the model's pronunciation and breath tags; they are left as they are."""
-    chinese = is_chinese(text)
-    pieces = tags.split(" ".join((text if chinese else text.translate(_STRAIGHT_QUOTES)).split()))
+def normalize(
+    text: str, tags: re.Pattern[str], language: str, verbalize: Verbalizer = wetext_verbalizer, is_whole: bool = True
+) -> str:
+    """`tags` has one group, which matches the model's pronunciation and breath tags; they are left as they are.
+
+    A language that wetext does not know keeps its letters and digits.
+    """
+    text = " ".join(unicodedata.normalize("NFC", text).split())
+    if language not in ("zh", "en", "ja"):
+        return text
+    english = language == "en"
+    pieces = tags.split(text.translate(_STRAIGHT_QUOTES) if english else text)
     for index in range(0, len(pieces), 2):
         if core := pieces[index].strip():
-            spoken = verbalize(core, chinese)
-            pieces[index] = pieces[index].replace(core, spoken if chinese else re.sub(r"\d+", _spell_digits, spoken))
+            spoken = verbalize(core, language)
+            pieces[index] = pieces[index].replace(core, re.sub(r"\d+", _spell_digits, spoken) if english else spoken)
     text = "".join(pieces)
-    if not chinese:
+    if language != "zh":
         return text
     # A space stays only between words in an alphabet.
     text = re.sub("(?<![!-\u1fff]) | (?![!-\u1fff])", "", text)
     text = text.translate(_CHINESE_REPLACEMENTS).replace(" - ", "，").replace("——", " ")
-    return re.sub("[，,、]+$", "。", text)
+    return re.sub("[，,、]+$", "。", text) if is_whole else text
 
 
 def _spell_digits(match: re.Match[str]) -> str:

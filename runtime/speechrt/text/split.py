@@ -4,22 +4,30 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
-from speechrt.text.normalize import is_chinese
+from speechrt.text.language import CJK_LETTERS
 
-# In characters for Chinese, and in tokens otherwise.
+# In characters for Chinese and Japanese, and in tokens otherwise.
 _TARGET_LENGTH = 80
-_MIN_LENGTH = 60
+MIN_LENGTH = 60
 _MIN_LAST_LENGTH = 20
-_MAX_SENTENCE_LENGTH = 100
+MAX_SENTENCE_LENGTH = 100
 
 _MAX_PARAGRAPH_CHARACTERS = 2000
 
 _STOPS = ".?!;:"
 _CHINESE_STOPS = "。？！；：、.?!;"
 # Where an overlong sentence is cut, best first: clauses, words, anywhere outside a tag.
-_WEAKER_CUTS = (r"(?<=[,，。？！؟।])", r"(?=\s)", r"(?![^\[<]{0,16}[\]>])")
+_WEAKER_CUTS = (r"(?<=[，。？！؟।])|(?<=,)(?!\d)", r"(?=\s)", r"(?![^\[<]{0,16}[\]>])")
+
+_CLOSERS = r"""["”’')\]）」』]*"""
+# A stop counts once a space follows it, so that "3." can become "3.5".
+_SENTENCE_END = rf"[.?!…]{_CLOSERS}(?=\s)|[。？！।॥؟]{_CLOSERS}|\n\s*\n"
+_CLAUSE_END = r"(?<!\d)[,;:](?=\s)|[，；：،؛]"
+_ABBREVIATION = re.compile(
+    r"\W*(?:Mrs?|Ms|Dr|Prof|St|Mt|Sr|Jr|Gen|Capt|Lt|Rev|Nr|Fig|vs|approx|bzw|ca|[A-HJ-Z]|(?:[A-Za-z]\.)+[A-Za-z])\."
+)
 
 
 def paragraphs(text: str) -> list[str]:
@@ -35,9 +43,21 @@ def paragraphs(text: str) -> list[str]:
 
 
 def take_sentences(text: str) -> tuple[str, str]:
-    """Complete sentences, and the rest. A stop counts once a space follows it, so that "3." can become "3.5"."""
-    end = max((match.end() for match in re.finditer(r'[.?!]["”]?(?=\s)|[。？！]”?|\n\s*\n', text)), default=0)
+    """Complete sentences, and the rest."""
+    end = max(sentence_ends(text), default=0)
     return text[:end], text[end:]
+
+
+def sentence_ends(text: str, and_clauses: bool = False) -> Iterator[int]:
+    """Not after an abbreviation, an initial, or the number of a list's item."""
+    for match in re.finditer(f"{_SENTENCE_END}|{_CLAUSE_END}" if and_clauses else _SENTENCE_END, text):
+        line = text[max(0, match.end() - 40) : match.end()].rpartition("\n")[2].split()
+        if not line or not (is_abbreviation(line[-1]) or re.fullmatch(r"\d{1,3}\.", " ".join(line))):
+            yield match.end()
+
+
+def is_abbreviation(word: str) -> bool:
+    return _ABBREVIATION.fullmatch(word) is not None
 
 
 def is_speakable(text: str) -> bool:
@@ -46,15 +66,16 @@ def is_speakable(text: str) -> bool:
 
 def split_segments(text: str, count_tokens: Callable[[str], int]) -> list[str]:
     """Whole sentences, packed to about the length that the models were trained on."""
-    chinese = is_chinese(text)
+    chinese = re.search(f"[{CJK_LETTERS}]", text) is not None
     stops, length = (_CHINESE_STOPS, len) if chinese else (_STOPS, count_tokens)
     if not re.search(f'[{stops}]["”]?$', text):
         text += "。" if chinese else "."
-    sentences = re.findall(f'[^{stops}]*[{stops}]+["”]?', text)
+    # Where digits are kept, 3.5 and 10:30 are not cut.
+    sentences = re.findall(rf'(?:[^{stops}]|(?<=\d)[.:](?=\d))*[{stops}]+["”]?', text)
 
     segments = [""]
     for piece in (piece for sentence in sentences for piece in _shorten(sentence, length, _WEAKER_CUTS)):
-        if length(segments[-1] + piece) > _TARGET_LENGTH and length(segments[-1]) > _MIN_LENGTH:
+        if length(segments[-1] + piece) > _TARGET_LENGTH and length(segments[-1]) > MIN_LENGTH:
             segments.append("")
         segments[-1] += piece
     if len(segments) > 1 and length(segments[-1]) < _MIN_LAST_LENGTH:
@@ -63,6 +84,6 @@ def split_segments(text: str, count_tokens: Callable[[str], int]) -> list[str]:
 
 
 def _shorten(text: str, length: Callable[[str], int], cuts: tuple[str, ...]) -> list[str]:
-    if not cuts or length(text) <= _MAX_SENTENCE_LENGTH:
+    if not cuts or length(text) <= MAX_SENTENCE_LENGTH:
         return [text]
     return [piece for part in re.split(cuts[0], text) if part for piece in _shorten(part, length, cuts[1:])]

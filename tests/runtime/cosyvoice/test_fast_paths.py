@@ -102,6 +102,20 @@ def test_a_later_segment_does_not_depend_on_the_batch(twins):
     assert tokens_of(together, "r1") == tokens_of(alone, "r1")
 
 
+def test_graphed_turns_of_live_text_beside_another_request(twins):
+    fast, plain, _ = twins()
+    begin = Begin("a", made_up_voice(fast.config.flow, 8), True, temperature=0)
+    turns = [Segment("a", np.arange(first, first + 5), count, count, True) for first, count in ((10, 7), (30, 15))]
+    outputs = []
+    for parts in (fast, plain):
+        stage = LlmStage(parts.decoder(), parts.config)
+        out = drive(stage, [begin, turns[0]]) + drive(stage, llm_request(fast, 1))
+        outputs.append(
+            out + drive(stage, [*llm_request(fast, 2), turns[1], Segment("a", np.arange(3), 6, 6), Done("a")])
+        )
+    assert tokens_of(outputs[0]) == tokens_of(outputs[1]) and len(tokens_of(outputs[0])) == 28
+
+
 def test_a_warm_decoder_records_nothing_more(twins):
     fast, _, recorder = twins()
     stage = LlmStage(fast.decoder(), fast.config)

@@ -1,11 +1,14 @@
 import numpy as np
 import pytest
 
-from speechrt import Voice
+from speechrt import Speech, Voice
+from speechrt.cosyvoice.bench_request import bench_request
 from speechrt.cosyvoice.frontend_stage import FrontendStage
 from speechrt.cosyvoice.voice_encoder import VoiceEncoder
 from speechrt.messages import AppendText, Done, EndText, Segment, Start
 from speechrt.request import Request
+from speechrt.voices.store import VoiceRecord
+from speechrt_app.bench import Workload
 from tests.support import drive
 
 MARKER = "<|endofprompt|>"
@@ -66,6 +69,43 @@ def test_live_text_is_spoken_by_the_sentence(stage):
     assert stage.gauges()["requests"] == 0
 
 
+def test_markdown_is_not_read_unless_normalising_is_off(stage):
+    text = "## Hi\n\n```\nx = 1\n```\n\nA **big** [breath] day 🎉"
+    cleaned, verbatim = (
+        texts(stage, drive(stage, [Start(str(on), Request(text, clip(0), normalize=on))])) for on in (True, False)
+    )
+    assert [own.rpartition(MARKER)[2] for own in cleaned + verbatim] == ["Hi.", "A big [breath] day.", text]
+
+
+@pytest.mark.parametrize("instruct", [None, "Whisper."])
+@pytest.mark.parametrize("transcript", [None, "A low hum."])
+def test_a_saved_voice_and_the_same_clip_build_one_prompt(store, seeded_model, parts, transcript, instruct):
+    path = seeded_model.path / "voices/low.wav"
+    store.add(VoiceRecord("mine", transcript), path.read_bytes())
+    stage = FrontendStage(seeded_model, parts.config)
+    saved, inline = (
+        drive(stage, [Start(name, Request("Hello.", voice, instruct))])
+        for name, voice in (("a", "mine"), ("b", Voice.from_file(path, transcript)))
+    )
+    assert saved[0].voice is inline[0].voice and saved[1].prompt_ids.tolist() == inline[1].prompt_ids.tolist()
+
+
+def test_a_long_recording_is_converted_in_pieces_that_end_in_its_pauses(stage):
+    samples = np.random.default_rng(0).normal(0, 0.1, 50 * 8000).astype(np.float32)
+    samples[22 * 8000 : 22 * 8000 + 800] = 0
+    _, first, second, done = drive(stage, [Start("a", Request("", source=Speech(samples, 8000)))])
+    assert len(first.tokens) == pytest.approx(22.05 * 25, abs=1) and len(second.tokens) == pytest.approx(
+        27.95 * 25, abs=1
+    )
+    assert first.ends_segment and isinstance(done, Done)
+
+
+def test_the_benchmarks_prompt_does_not_grow_with_its_segments(stage, seeded_model):
+    requests = (Workload(segments=count).in_segments(bench_request(seeded_model, 1, 1, 0)) for count in (1, 30))
+    one, many = (texts(stage, drive(stage, [Start(str(n), request)])) for n, request in enumerate(requests))
+    assert many == one * 30
+
+
 def test_a_live_request_may_end_without_text(stage):
     assert isinstance(drive(stage, [Start("a", Request("", live=True)), EndText("a")])[-1], Done)
 
@@ -75,6 +115,7 @@ def test_a_live_request_may_end_without_text(stage):
     [
         (Request("word " * 250, normalize=False), "fit in one segment"),
         (Request("Hello.", "../low"), "no voice called '../low'; use one of high, low"),
+        (Request("```\ncode\n```"), "nothing to say"),
         (Request("Hello.", instruct="x" * 2000), "instruction is over"),
         (Request(f"You are a helpful assistant.{MARKER}", markup=True), "nothing to say"),
     ],

@@ -48,6 +48,12 @@ def test_every_stop_id_is_masked_until_the_minimum_and_never_reaches_the_flow(pa
     assert not out[-2].truncated
 
 
+def test_the_next_segment_is_decoded_without_waiting_for_the_last_ones_audio(parts):
+    begin, segment, done = request(parts, most=12)
+    out = drive(stage_on(ScriptedLlm(lambda step: 7), parts.config), [begin, segment, segment, done])
+    assert [m.ends_segment for m in out if isinstance(m, Tokens)] == [True, True]
+
+
 def test_reaching_the_cap_is_reported(parts):
     out = drive(stage_on(ScriptedLlm(lambda step: 7), parts.config), request(parts, most=12))
     assert (tokens_of(out), out[-2].truncated) == ([7] * 12, True)

@@ -6,8 +6,9 @@ import torch
 from speechrt import Voice
 from speechrt.audio.features import kaldi_fbank, log_mel, whisper_log_mel
 from speechrt.audio.resample import resample
-from speechrt.cosyvoice import frontend_stage
+from speechrt.cosyvoice import segmenter
 from speechrt.cosyvoice.config import TOKENIZER_FILE, Config
+from speechrt.cosyvoice.prompt import PromptBuilder
 from speechrt.cosyvoice.tokenizer import TextTokenizer
 from speechrt.cosyvoice.voice_encoder import VoiceEncoder
 from speechrt.request import Request
@@ -59,7 +60,8 @@ def test_tokenizer(reference_model, text_cases, config):
 
 def test_normalising_and_splitting(reference_model, config, text_cases, monkeypatch):
     # The cases were recorded without wetext.
-    monkeypatch.setattr(frontend_stage, "normalize", lambda text, tags: normalize(text, tags, lambda text, _: text))
-    stage = frontend_stage.FrontendStage(reference_model, config)
+    monkeypatch.setattr(segmenter, "normalize", lambda *call: normalize(*call, lambda text, _: text))
+    prompts = PromptBuilder(TextTokenizer(reference_model.path / TOKENIZER_FILE), None, None, [])
+    splitter = segmenter.Segmenter("a", Request("any", markup=True), prompts, config, 1000, print)
     for case in text_cases["normalize"]:
-        assert stage._split(Request("any", markup=True), case["text"]) == case["segments"]
+        assert splitter.split(case["text"]) == case["segments"]

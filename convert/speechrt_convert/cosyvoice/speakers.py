@@ -1,0 +1,69 @@
+"""Reads the voices in upstream's `spk2info.pt`. It holds what the encoders made of each clip, and not the clip."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from speechrt.cosyvoice.config import MAX_SEGMENT_FRAMES, TOKENIZER_FILE, Config
+from speechrt.cosyvoice.prompt import END_OF_PROMPT
+from speechrt.cosyvoice.tokenizer import TextTokenizer
+from speechrt.cosyvoice.voice_lookup import encoder_name
+from speechrt.errors import InputError
+from speechrt.model_folder import ModelFolder
+from speechrt.request import Conditioning
+from speechrt.voices.store import EncodedVoice
+
+
+def read_speakers(path: Path, model: ModelFolder) -> dict[str, EncodedVoice]:
+    try:
+        speakers = torch.load(path, "cpu", weights_only=True)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}; check the path") from None
+    except Exception:  # unpickling raises all kinds
+        speakers = None
+    if not isinstance(speakers, dict) or not speakers or not all(isinstance(own, dict) for own in speakers.values()):
+        raise InputError(f"{path} is not an intact spk2info.pt of plain tensors; write it with upstream's save_spkinfo")
+    config, tokenizer, voices = Config.from_dict(model.config), TextTokenizer(model.path / TOKENIZER_FILE), {}
+    for name, fields in speakers.items():
+        try:
+            voices[str(name)] = EncodedVoice(
+                _conditioning(fields, config), _transcript(fields.get("prompt_text"), tokenizer), encoder_name(model)
+            )
+        except InputError as error:
+            raise InputError(f"{path}: the voice {name!r} {error}; give --model the model that made it") from None
+    return voices
+
+
+def _conditioning(fields: dict[str, Any], config: Config) -> Conditioning:
+    """`add_zero_shot_spk` writes the first name of a pair. A fine-tuned speaker has the second, or a vector alone."""
+
+    def field(*names: str) -> Tensor:
+        return next((value for name in names if isinstance(value := fields.get(name), Tensor)), torch.zeros(0))
+
+    flow, speaker = config.flow, field("flow_embedding", "embedding").flatten().float()
+    tokens, mel = (
+        field("flow_prompt_speech_token", "speech_token").flatten(),
+        field("prompt_speech_feat", "speech_feat"),
+    )
+    if len(speaker) != flow.speaker_dim:
+        raise InputError(f"has no speaker vector of {flow.speaker_dim} numbers")
+    if mel.numel() and mel.shape[-1:] != (flow.mel_bins,):
+        raise InputError(f"has no mel of {flow.mel_bins} bins")
+    mel, ratio = mel.reshape(-1, flow.mel_bins).float(), flow.frames_per_token
+    count = min(len(tokens), len(mel) // ratio)
+    if abs(len(mel) / ratio - len(tokens)) > 2 or ((tokens < 0) | (tokens >= flow.vocab)).any():
+        raise InputError("has speech tokens that are not this model's")
+    if count * ratio > MAX_SEGMENT_FRAMES // 3 or not (mel.isfinite().all() and speaker.isfinite().all()):
+        raise InputError("is over 30 s long, or holds NaN")
+    arrays = tokens[:count].long(), mel[: count * ratio], speaker
+    return Conditioning("", *(array.detach().contiguous().numpy() for array in arrays))
+
+
+def _transcript(text: object, tokenizer: TextTokenizer) -> str | None:
+    if isinstance(text, Tensor):
+        text = tokenizer.decode(text.flatten().long().clamp(min=0).tolist())
+    return (text.rpartition(END_OF_PROMPT)[2] or None) if isinstance(text, str) else None

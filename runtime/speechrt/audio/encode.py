@@ -1,0 +1,122 @@
+"""Chunks of speech to one stream of bytes in an audio format, with one header."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import av
+import numpy as np
+import soxr
+from numpy.typing import NDArray
+
+from speechrt.errors import InputError
+from speechrt.speech import Speech, to_int16
+
+RATES = (8000, 12_000, 16_000, 22_050, 24_000, 32_000, 44_100, 48_000)
+_G711_FRAME_BYTES = 160  # 20 ms
+
+
+class Format(NamedTuple):
+    container: str
+    codec: str
+    media_type: str
+    rates: tuple[int, ...] = RATES
+    bit_rate: int = 0
+    #: The byte for silence, in a format that is sent in whole frames.
+    filler: bytes = b""
+
+
+FORMATS = {
+    "mp3": Format("mp3", "libmp3lame", "audio/mpeg", bit_rate=64_000),
+    "opus": Format("ogg", "libopus", "audio/ogg", (8000, 12_000, 16_000, 24_000, 48_000), 48_000),
+    "aac": Format("adts", "aac", "audio/aac", bit_rate=48_000),
+    "flac": Format("flac", "flac", "audio/flac"),
+    "wav": Format("wav", "pcm_s16le", "audio/wav"),
+    "pcm": Format("s16le", "pcm_s16le", "audio/pcm"),
+    "mulaw": Format("mulaw", "pcm_mulaw", "audio/PCMU", (8000,), filler=b"\xff"),
+    "alaw": Format("alaw", "pcm_alaw", "audio/PCMA", (8000,), filler=b"\xd5"),
+}
+# Each packet goes out as it is made, and no header names the encoder's version.
+_MUXER_OPTIONS = {"flush_packets": "1", "fflags": "+bitexact", "page_duration": "20000"}
+
+
+def output_rate(name: str, asked: int | None, native: int) -> int:
+    rates = FORMATS[name].rates
+    if asked is not None and asked not in rates:
+        raise InputError(f"{name} cannot have a sample rate of {asked}; use {', '.join(map(str, rates))}")
+    return asked or (native if native in rates else rates[-1])
+
+
+class _Outbox:
+    """A file that cannot seek, so that no muxer goes back to its header."""
+
+    def __init__(self) -> None:
+        self.pending = bytearray()
+
+    def write(self, data: bytes) -> int:
+        self.pending += data
+        return len(data)
+
+
+class Encoder:
+    """Returns the bytes as they are made; or writes them to `file`, whose header then gets the length."""
+
+    def __init__(self, name: str, source_rate: int, rate: int | None = None, file: BinaryIO | None = None) -> None:
+        self.format, self.rate = FORMATS[name], output_rate(name, rate, source_rate)
+        self._resampler = None if self.rate == source_rate else soxr.ResampleStream(source_rate, self.rate, 1)
+        self._outbox, self._samples = _Outbox(), 0
+        sink: Any = file or self._outbox
+        self._container = av.open(sink, "w", self.format.container, container_options=_MUXER_OPTIONS)
+        self._stream: Any = self._container.add_stream(
+            self.format.codec, self.rate, layout="mono", bit_rate=self.format.bit_rate
+        )
+
+    def encode(self, samples: NDArray[np.float32], last: bool = False) -> bytes:
+        if self._resampler:
+            samples = self._resampler.resample_chunk(samples, last)
+        if len(samples):
+            frame = av.AudioFrame.from_ndarray(to_int16(samples)[None], "s16", "mono")
+            frame.sample_rate, frame.pts = self.rate, self._samples
+            self._samples += len(samples)
+            self._container.mux(self._stream.encode(frame))
+        pending, step = self._outbox.pending, _G711_FRAME_BYTES if self.format.filler else 1
+        if last:
+            self._container.start_encoding()
+            self._container.mux(self._stream.encode(None))
+            self._container.close()
+            pending += self.format.filler * (-len(pending) % step)
+        ready = bytes(pending[: len(pending) // step * step])
+        del pending[: len(ready)]
+        return ready
+
+    def finish(self) -> bytes:
+        return self.encode(np.zeros(0, np.float32), last=True)
+
+
+def encode_whole(speech: Speech, name: str, rate: int | None) -> bytes:
+    file = io.BytesIO()
+    Encoder(name, speech.sample_rate, rate, file).encode(speech.samples, last=True)
+    return file.getvalue()
+
+
+class Written(NamedTuple):
+    seconds: float
+    truncated: bool
+
+
+def write_chunks(chunks: Iterable[Speech], path: Path, name: str = "wav", rate: int | None = None) -> Written:
+    """Holds one chunk at a time."""
+    encoder, written = None, Written(0.0, False)
+    with path.open("wb") as file:
+        try:
+            for chunk in chunks:
+                encoder = encoder or Encoder(name, chunk.sample_rate, rate, file)
+                encoder.encode(chunk.samples)
+                written = Written(written.seconds + chunk.seconds, written.truncated or chunk.truncated)
+        finally:
+            if encoder:
+                encoder.finish()
+    return written

@@ -1,0 +1,55 @@
+"""Which normaliser a text needs. The model itself is never told a language."""
+
+from __future__ import annotations
+
+import re
+
+from speechrt.errors import InputError
+
+#: Any language that no normaliser knows.
+OTHER = "other"
+CJK_LETTERS = "\u3040-\u30ff\u4e00-\u9fff"
+
+_CODES = {"chinese": "zh", "mandarin": "zh", "cantonese": "zh", "cmn": "zh", "yue": "zh", "zho": "zh"}
+_CODES |= {"english": "en", "eng": "en", "japanese": "ja", "jpn": "ja", "korean": "ko", "german": "de", "french": "fr"}
+_CODES |= {"russian": "ru", "portuguese": "pt", "spanish": "es", "italian": "it", OTHER: OTHER}
+
+# Common words that the other side does not share. The second has German, French, Spanish, Italian, Portuguese, Dutch.
+_ENGLISH = re.compile(
+    r"\b(?:the|and|is|are|of|to|you|your|it|this|that|for|with|have|be|at|from|we|my|she|they|not|but|by|or|what)\b"
+)
+_NOT_ENGLISH = re.compile(
+    r"\b(?:der|das|und|ist|ich|nicht|eine?[nmr]?|mit|sie|wir|es|zu|auf|um|uhr|sind|von|haben?|ihre?|kostet|bitte"
+    r"|les?|la|une?|est|et|des|du|je|nous|vous|il|elle|pas|dans|avec|votre|que|qui|sont|de"
+    r"|el|los|las|una|uno|por|para|del|su|y|tengo|tiene|hay|che|di|sono|della|gli|ho|uma|os|tem|seu|het|een|ik|niet)\b"
+    r"|\b\w*[^\W\d_a-z]\w*"
+)
+
+
+def language_code(language: str | None) -> str | None:
+    """From a code such as "de" or "zh-CN", or a name. None means that it is to be detected."""
+    name = (language or "auto").strip().lower()
+    code = re.split("[-_]", name)[0]
+    if name in ("", "auto"):
+        return None
+    if code not in _CODES and not re.fullmatch("[a-z]{2,3}", code):
+        raise InputError(f"the language {name[:40]!r} is unknown; give its code, such as en, zh, ja or de, or auto")
+    return _CODES.get(code, code)
+
+
+def detect(text: str, before: str = "en") -> str:
+    """ "zh", "ja", "en" or `OTHER`. A text that gives no sign is in the language of the one `before` it."""
+    if re.search("[\u3041-\u3096\u30a1-\u30fa]", text):
+        return "ja"
+    if re.search("[\uac00-\ud7a3]", text):
+        return OTHER
+    if is_chinese(text):
+        return "ja" if before == "ja" and len(text) < 12 else "zh"
+    words = text.lower()
+    if lead := len(_ENGLISH.findall(words)) - len(_NOT_ENGLISH.findall(words)):
+        return "en" if lead > 0 else OTHER
+    return "en" if before in ("zh", "ja") and re.search("[a-z]", words) else before
+
+
+def is_chinese(text: str) -> bool:
+    return re.search("[\u4e00-\u9fff]", text) is not None

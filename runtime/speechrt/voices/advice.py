@@ -1,0 +1,36 @@
+"""What is doubtful about a clip that can still be used."""
+
+from __future__ import annotations
+
+import re
+
+import numpy as np
+
+from speechrt.audio.loudness import frame_powers
+from speechrt.request import Voice
+from speechrt.text.language import CJK_LETTERS
+
+_CLIPPED_SHARE = 1e-3
+#: Letters in a second of speech, pauses left out. A syllabic character counts as three, and a digit as four.
+_SLOWEST, _FASTEST = 5, 35
+
+
+def warnings_about(voice: Voice) -> list[str]:
+    powers, warnings = frame_powers(voice.samples, voice.sample_rate), []
+    is_speech = powers > np.percentile(powers, 95) / 300
+    if (share := np.mean(np.abs(voice.samples) >= 0.985)) > _CLIPPED_SHARE:
+        warnings.append(f"{share:.1%} of the clip is at full scale, so it is probably clipped; record it more quietly")
+    if voice.transcript:
+        seconds = is_speech.mean() * len(voice.samples) / voice.sample_rate
+        letters = _letters(voice.transcript)
+        if not _SLOWEST * seconds <= letters <= _FASTEST * seconds:
+            size = "long" if letters > _FASTEST * seconds else "short"
+            warnings.append(f"the transcript is too {size} for {seconds:.1f} s of speech; give the clip's exact words")
+        if powers[-2:].min() > np.median(powers[is_speech] if is_speech.any() else powers) / 4:
+            warnings.append("the clip ends in mid-sound, so speech may start with its last word; end it in a pause")
+    return warnings
+
+
+def _letters(text: str) -> int:
+    weights = {r"[^\W_]": 1, f"[{CJK_LETTERS}\uac00-\ud7a3]": 2, r"\d": 3}
+    return sum(extra * len(re.findall(pattern, text)) for pattern, extra in weights.items())

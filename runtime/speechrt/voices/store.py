@@ -1,0 +1,168 @@
+"""Saved voices: one zip file each, so that a voice is replaced whole. docs/voices.md describes the format."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import os
+import time
+import unicodedata
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, replace
+from functools import lru_cache
+from pathlib import Path
+from urllib.parse import unquote
+
+from safetensors import SafetensorError
+from safetensors.numpy import load, save
+
+from speechrt.errors import InputError, ModelError, SpeechError
+from speechrt.files import file_stem, named, replacing, stem_of
+from speechrt.records import read_record, record_text
+from speechrt.request import Conditioning, Voice, clean_text, voice_from_bytes
+from speechrt.voices.advice import warnings_about
+
+log = logging.getLogger(__name__)
+
+FORMAT = "speechrt-voice"
+FORMAT_VERSION = 1
+MAX_CLIP_BYTES = 32 << 20
+_SUFFIX, _RECORD, _CLIP, _TENSORS = ".voice", "voice.json", "clip", "conditioning.safetensors"
+_MAX_NAME_BYTES = 80
+_MOST_NAMED = 20
+
+
+@dataclass(frozen=True)
+class VoiceRecord:
+    name: str
+    transcript: str | None = None
+    consent: str | None = None
+    description: str | None = None
+    mime_type: str | None = None
+    created_at: int = field(default_factory=lambda: int(time.time()))
+    #: Of the clip or the tensors.
+    file_size: int = 0
+    sha256: str = ""
+    #: For a voice that was imported with no clip: what made its tensors.
+    encoder: str | None = None
+
+
+@dataclass(frozen=True)
+class EncodedVoice:
+    conditioning: Conditioning
+    transcript: str | None
+    encoder: str
+
+
+def unknown_voice(name: str, names: list[str]) -> InputError:
+    listed = ", ".join(names[:_MOST_NAMED]) + ", …" * (len(names) > _MOST_NAMED)
+    choice = f"use one of {listed}, or" if names else "it has none, so"
+    return InputError(f"this model has no voice called {name[:100]!r}; {choice} give a reference clip")
+
+
+def voice_name(name: str) -> str:
+    """As it is stored: the same letters give the same name, however a keyboard composes them."""
+    name = unicodedata.normalize("NFC", name.strip())
+    if not name or not name.isprintable() or len(name.encode()) > _MAX_NAME_BYTES:
+        raise InputError(f"a voice's name is one line of 1 to {_MAX_NAME_BYTES} bytes; pick another")
+    return name
+
+
+class VoiceStore:
+    """Any number of processes may share it."""
+
+    def __init__(self) -> None:
+        data = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share") / "speechrt" / "voices"
+        self.folder = Path(os.environ.get("SPEECHRT_VOICES") or data).expanduser()
+
+    def add(self, record: VoiceRecord, clip: bytes, label: str = "the clip") -> tuple[VoiceRecord, list[str]]:
+        """Keeps the clip's own bytes. Returns what was saved, and warnings about it."""
+        if len(clip) > MAX_CLIP_BYTES:
+            raise InputError(f"{label} is over {MAX_CLIP_BYTES >> 20} MiB; use a clip of 3 to 10 s")
+        warnings = warnings_about(voice_from_bytes(clip, label, record.transcript))
+        return self._write(record, _CLIP, clip), warnings
+
+    def add_encoded(self, name: str, voice: EncodedVoice) -> VoiceRecord:
+        tensors = {key: getattr(voice.conditioning, key) for key in ("tokens", "mel", "speaker")}
+        return self._write(VoiceRecord(name, voice.transcript, encoder=voice.encoder), _TENSORS, save(tensors))
+
+    def names(self) -> list[str]:
+        return sorted(unquote(stem_of(file)) for file in self.folder.glob(f"*{_SUFFIX}"))
+
+    def __contains__(self, name: str) -> bool:
+        try:
+            return self._path(name).is_file()
+        except InputError:
+            return False
+
+    def records(self) -> list[VoiceRecord]:
+        """A file that cannot be read hides no other."""
+        records = []
+        for name in self.names():
+            try:
+                records.append(self.record(name))
+            except SpeechError as error:
+                log.warning("%s", error)
+        return records
+
+    def record(self, name: str) -> VoiceRecord:
+        with _opened(self._path(name)) as (_, record):
+            return record
+
+    def clip(self, name: str) -> bytes | None:
+        with _opened(self._path(name)) as (archive, record):
+            return None if record.encoder else archive.read(_CLIP)
+
+    def load(self, name: str) -> Voice | EncodedVoice | None:
+        return _load(self._path(name), self.record(name)) if name in self else None
+
+    def remove(self, name: str) -> bool:
+        """Whether it was there."""
+        if found := name in self:
+            self._path(name).unlink(missing_ok=True)
+        return found
+
+    def _path(self, name: str) -> Path:
+        return named(self.folder, file_stem(voice_name(name)) + _SUFFIX)
+
+    def _write(self, record: VoiceRecord, member: str, content: bytes) -> VoiceRecord:
+        record = replace(
+            record,
+            name=voice_name(record.name),
+            transcript=clean_text("the transcript", record.transcript),
+            file_size=len(content),
+            sha256=hashlib.sha256(content).hexdigest(),
+        )
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with replacing(self._path(record.name)) as scratch, zipfile.ZipFile(scratch, "w") as archive:
+                archive.writestr(_RECORD, record_text(FORMAT, FORMAT_VERSION, asdict(record)))
+                archive.writestr(member, content)
+        except OSError as error:
+            remedy = "free some space, or set SPEECHRT_VOICES"
+            raise ModelError(f"cannot save the voice in {self.folder} ({error.strerror}); {remedy}") from None
+        return record
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[zipfile.ZipFile, VoiceRecord]]:
+    remedy = "save the voice again"
+    try:
+        with zipfile.ZipFile(path) as archive:
+            record = read_record(zipfile.Path(archive, _RECORD), FORMAT, FORMAT_VERSION, VoiceRecord, remedy)
+            if record is None:
+                raise KeyError(_RECORD)
+            yield archive, replace(record, name=unquote(stem_of(path)))
+    except (OSError, KeyError, zipfile.BadZipFile, SafetensorError):
+        raise ModelError(f"{path} is damaged or cannot be read; {remedy}") from None
+
+
+@lru_cache(32)
+def _load(path: Path, version: VoiceRecord) -> Voice | EncodedVoice:
+    with _opened(path) as (archive, record):
+        if record.encoder is None:
+            return voice_from_bytes(archive.read(_CLIP), f"the clip of {record.name!r}", record.transcript)
+        tensors = {key: value.copy() for key, value in load(archive.read(_TENSORS)).items()}
+        return EncodedVoice(Conditioning(record.sha256, **tensors), record.transcript, record.encoder)
