@@ -8,9 +8,10 @@ RUN ./install.sh && rm -rf /root/.cache/pip
 
 ENV PATH=/opt/speechrt/.venv/bin:$PATH \
     SPEECHRT_HOME=/cache/engines \
+    SPEECHRT_VOICES=/cache/voices \
     HF_HOME=/cache/huggingface
 VOLUME /cache
-EXPOSE 8000 8001 8002
+EXPOSE 8000 8001 8002 8080
 
 # The first start downloads the model and builds its engines, which needs the GPU and so cannot happen in this file.
 CMD ["speechrt", "serve"]

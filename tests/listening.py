@@ -1,5 +1,6 @@
 """Helpers for tests that listen to speech."""
 
+import functools
 import json
 import os
 
@@ -12,6 +13,7 @@ from speechrt_app.evaluation import recognizer
 WHISPER = "openai/whisper-base"
 
 
+@functools.cache
 def load_whisper(name=WHISPER):
     try:
         return recognizer.Recognizer(name)

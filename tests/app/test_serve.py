@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from speechrt import ModelError
+from speechrt_app.bench.gateway import measure_gateway
 from speechrt_app.loading import deploy
 from speechrt_app.triton.addresses import Addresses
 from speechrt_app.triton.binary import triton_command
@@ -32,7 +33,9 @@ def test_offline_onnx_on_loopback_and_a_clean_stop(odd_model):
         )
         status, answer = http(addresses, "http", "/v2/models/cosyvoice3/infer", body)
         assert status == 200 and len(json.loads(answer)["outputs"][0]["data"]) > 10_000
-        for port in (addresses.http, addresses.grpc, addresses.metrics):
+        gateway = process.stdout.readline().rpartition("//")[2].strip()
+        assert measure_gateway(gateway, 1)["first_audio_ms"] > 0
+        for port in (addresses.http, addresses.grpc, addresses.metrics, int(gateway.partition(":")[2])):
             assert listening_hosts(port) == {"0100007F"}
         started = descendants(process.pid)
         regions = {

@@ -28,16 +28,18 @@ def test_the_service_runs_a_valid_command_and_publishes_its_ports_on_loopback():
     flags = parser.parse_args(service["command"][2:])
     assert flags.model == "/cache/my model"
     published = [(port["host_ip"], port["target"]) for port in service["ports"]]
-    assert published == [("127.0.0.1", port) for port in (flags.http_port, flags.grpc_port, flags.metrics_port)]
+    assert published == [
+        ("127.0.0.1", port) for port in (flags.http_port, flags.grpc_port, flags.metrics_port, serve.GATEWAY_PORT)
+    ]
     assert service["healthcheck"]["test"][-1] == f"http://127.0.0.1:{flags.http_port}/v2/health/ready"
 
 
-def test_the_service_has_a_gpu_shared_memory_and_a_volume_for_both_caches():
+def test_the_service_has_a_gpu_shared_memory_and_a_volume_for_both_caches_and_the_voices():
     service = compose()
     assert service["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
     assert int(service["shm_size"]) >= 1 << 30
     (volume,) = service["volumes"]
-    assert re.findall(r"\w+_HOME=(/\w+)/", DOCKERFILE) == [volume["target"]] * 2
+    assert re.findall(r"\w+_(?:HOME|VOICES)=(/\w+)/", DOCKERFILE) == [volume["target"]] * 3
     assert (service["build"]["context"], service["build"]["dockerfile"]) == (str(ROOT), "docker/Dockerfile")
 
 

@@ -11,6 +11,7 @@ from speechrt.errors import InputError
 from speechrt.files import replacing
 from speechrt_app.bench import Workload, measure
 from speechrt_app.bench.figures import describe
+from speechrt_app.bench.gateway import measure_gateway
 from speechrt_app.bench.remote import measure_server
 from speechrt_app.commands.model_flags import add_run_flags, deployment_from
 from speechrt_app.speakers import client_for
@@ -28,6 +29,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--url", metavar="HOST:PORT", help="a server's gRPC port. The model flags are then not used")
     where.add_argument("--baseline", action="store_true", help="eager, one request at a time, with no flow cache")
+    where.add_argument("--gateway", metavar="HOST:PORT", help="measure only what a gateway adds to the first audio")
     parser.add_argument("--metrics-url", metavar="HOST:PORT", help="that server's metrics port, for time per stage")
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
     parser.add_argument(
@@ -39,6 +41,12 @@ def run(args: argparse.Namespace) -> None:
     workload = Workload(args.seconds, args.prompt_seconds, args.concurrency, args.requests, args.rate, args.segments)
     if args.metrics_url and not args.url:
         raise InputError("--metrics-url is that of the server under test; add --url")
+    if args.gateway:
+        added = measure_gateway(args.gateway, args.requests or 50)
+        print(
+            json.dumps(added, indent=2) if args.json else "\n".join(f"{name:18}{ms:.1f}" for name, ms in added.items())
+        )
+        return
     with ExitStack() as files:
         plot = args.plot and files.enter_context(replacing(args.plot))  # a bad path shows before the run
         if args.url:

@@ -41,16 +41,15 @@ class Addresses:
         """Triton would find out only after it has loaded every model."""
         with ExitStack() as held:
             for protocol in PROTOCOLS:
-                port, flag = getattr(self, protocol), f"--{protocol}-port"
-                if not 1 <= port <= 65_535:
-                    raise InputError(f"{flag} is {port}; use 1 to 65535")
-                try:
-                    held.enter_context(socket.create_server((self.host, port)))
-                except OSError as error:
-                    if error.errno == errno.EADDRINUSE:
-                        raise InputError(
-                            f"port {port} is already in use; stop what uses it, or pass another {flag}"
-                        ) from None
-                    raise InputError(
-                        f"cannot listen on {self.of(protocol)} ({error.strerror}); check --host and {flag}"
-                    ) from None
+                held.enter_context(listen(self.host, getattr(self, protocol), f"--{protocol}-port"))
+
+
+def listen(host: str, port: int, flag: str) -> socket.socket:
+    if not 1 <= port <= 65_535:
+        raise InputError(f"{flag} is {port}; use 1 to 65535")
+    try:
+        return socket.create_server((host, port))
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise InputError(f"port {port} is already in use; stop what uses it, or pass another {flag}") from None
+        raise InputError(f"cannot listen on {host}:{port} ({error.strerror}); check --host and {flag}") from None

@@ -1,0 +1,110 @@
+"""A call's audio as an HTTP response."""
+
+from __future__ import annotations
+
+import asyncio
+import base64
+import json
+import logging
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from speechrt.errors import SpeechError
+from speechrt_app.gateway.errors import api_error
+from speechrt_app.gateway.service import Output
+from speechrt_client.async_client import Call
+
+log = logging.getLogger(__name__)
+
+
+class AudioResponse(Response):
+    """The status waits for the first audio, so that most failures have one. A caller who leaves cancels the call."""
+
+    def __init__(self, call: Call, output: Output) -> None:
+        super().__init__()
+        self._call, self._output = call, output
+        self._has_started = self._truncated = False
+        self._seconds = 0.0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def until_disconnect() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+
+        with self._call:
+            answer, leaving = asyncio.create_task(self._answer(send)), asyncio.create_task(until_disconnect())
+            try:
+                await asyncio.wait([answer, leaving], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                answer.cancel()
+                leaving.cancel()
+        if answer.done():
+            answer.result()
+
+    async def _answer(self, send: Send) -> None:
+        try:
+            async for body in self._bodies():
+                if not self._has_started:
+                    self._has_started = True
+                    await send({"type": "http.response.start", "status": 200, "headers": self._head()})
+                await send({"type": "http.response.body", "body": body, "more_body": True})
+        except SpeechError as error:
+            if not self._has_started:
+                raise
+            # With no last chunk the server drops the connection, and the caller sees that the audio is not whole.
+            log.warning("a stream failed midway: %s", error)
+            return
+        await send({"type": "http.response.body"})
+
+    async def _bodies(self) -> AsyncIterator[bytes]:
+        await asyncio.sleep(0)  # the request leaves first, and the encoder opens while Triton works
+        encoder = self._output.encoder()
+        self.media_type = self.media_type or encoder.format.media_type
+        async for chunk in self._call:
+            self._seconds, self._truncated = self._seconds + chunk.seconds, self._truncated or chunk.truncated
+            if self._output.format == "pcm":
+                yield encoder.encode(chunk.samples)
+            else:
+                yield await asyncio.to_thread(encoder.encode, chunk.samples)
+        yield encoder.finish()
+
+    def _head(self) -> list[tuple[bytes, bytes]]:
+        headers = {
+            "content-type": self.media_type,
+            "x-audio-sample-rate": self._output.rate,
+            "x-audio-channels": 1,
+            "server-timing": f"triton;dur={1000 * (self._call.waited_seconds or 0):.2f}",
+            "cache-control": "no-store",
+            "x-accel-buffering": "no",
+        }
+        return [(name.encode(), str(value).encode()) for name, value in headers.items()]
+
+
+class EventResponse(AudioResponse):
+    """The same bytes as server-sent events."""
+
+    def __init__(self, call: Call, output: Output, usage: Callable[[float], tuple[int, int]]) -> None:
+        super().__init__(call, output)
+        self.media_type, self._usage = "text/event-stream", usage
+
+    async def _bodies(self) -> AsyncIterator[bytes]:
+        about = {"response_format": self._output.format, "sample_rate": self._output.rate, "channels": 1}
+        try:
+            async for audio in super()._bodies():
+                if audio:
+                    yield _event("delta", audio=base64.b64encode(audio).decode(), **about)
+        except SpeechError as error:
+            if not self._has_started:
+                raise
+            yield _event("error", error=api_error(error).body)
+            return
+        read, spoken = self._usage(self._seconds)
+        usage = {"input_tokens": read, "output_tokens": spoken, "total_tokens": read + spoken}
+        yield _event("done", usage=usage, duration=round(self._seconds, 3), truncated=self._truncated)
+
+
+def _event(kind: str, **fields: Any) -> bytes:
+    return f"data: {json.dumps({'type': f'speech.audio.{kind}', **fields})}\n\n".encode()

@@ -1,0 +1,46 @@
+"""What callers send. docs/api.md describes each field."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from speechrt.text.live import Granularity
+
+ResponseFormat = Literal["mp3", "opus", "aac", "flac", "wav", "pcm", "mulaw", "alaw"]
+_MAX_CHARACTERS = 4096
+
+
+class VoiceId(BaseModel):
+    id: str
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    model: str | None = None
+    voice: str | VoiceId | None = None
+    instructions: str | None = Field(None, max_length=_MAX_CHARACTERS)
+    response_format: ResponseFormat | None = None
+    speed: float = Field(1.0, ge=0.25, le=4, allow_inf_nan=False)
+    sample_rate: int | None = None
+    seed: int | None = Field(None, ge=0, lt=2**63)
+    temperature: float = Field(1.0, ge=0, le=10, allow_inf_nan=False)
+    language: str | None = None
+    normalize: bool = True
+    ref_audio: str | None = None
+    ref_text: str | None = Field(None, max_length=_MAX_CHARACTERS)
+
+
+class SpeechBody(Settings):
+    input: str = Field(max_length=_MAX_CHARACTERS)
+    stream_format: Literal["audio", "sse"] = "audio"
+
+
+class SessionConfig(Settings):
+    type: Literal["session.config"] = "session.config"
+    stream_audio: bool = False
+    split_granularity: Literal["none"] | Granularity = "none"
+    #: vllm-omni's default. Its other mode is for another family of models.
+    text_input_mode: Literal["buffered"] = "buffered"

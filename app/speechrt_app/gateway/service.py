@@ -1,0 +1,127 @@
+"""The served model as callers name it: its ids, its voices, and their settings as a request."""
+
+from __future__ import annotations
+
+import asyncio
+import base64
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Annotated
+
+from fastapi import Depends
+from starlette.requests import HTTPConnection
+
+from speechrt.audio.encode import Encoder, output_rate
+from speechrt.deployment import family_module
+from speechrt.errors import InputError
+from speechrt.model_folder import ModelFolder
+from speechrt.request import Options, Request, Voice, voice_from_bytes
+from speechrt.text.language import language_code
+from speechrt.voices.store import VoiceStore, unknown_voice
+from speechrt_app.gateway.errors import ApiError
+from speechrt_app.gateway.schema import Settings, VoiceId
+from speechrt_client.async_client import AsyncClient
+
+_OPENAI_MODELS = ("tts-1", "tts-1-hd", "gpt-4o-mini-tts")
+_OPENAI_SNAPSHOT = re.compile(r"(?:tts-1|gpt-.*-tts)(?:-.*)?")
+_OPENAI_VOICES = (
+    *("alloy", "ash", "coral", "echo", "nova", "onyx", "sage", "ballad", "shimmer", "verse", "marin", "cedar", "fable"),
+)
+
+
+@dataclass(frozen=True)
+class Output:
+    format: str
+    native_rate: int
+    rate: int
+
+    def encoder(self) -> Encoder:
+        return Encoder(self.format, self.native_rate, self.rate)
+
+
+class Service:
+    client: AsyncClient
+
+    def __init__(self, model: ModelFolder, name: str) -> None:
+        """`name` is what the model was started as."""
+        self.model_ids = list(dict.fromkeys((model.family, name, *_OPENAI_MODELS)))
+        self.presets, self.store = model.voice_names(), VoiceStore()
+        self.usage = family_module("speechrt", model.family, "usage").Usage(model)
+        self._sample_rate = int(model.config["sample_rate"])
+
+    def check_model(self, name: str | None) -> None:
+        if name is not None and name not in self.model_ids and not _OPENAI_SNAPSHOT.fullmatch(name):
+            message = f"this server has no model called {name[:100]!r}; use {self.model_ids[0]}"
+            raise ApiError(message, "model", 404, "model_not_found")
+
+    def output(self, settings: Settings, default_format: str) -> Output:
+        name = settings.response_format or default_format
+        with _about("sample_rate"):
+            return Output(name, self._sample_rate, output_rate(name, settings.sample_rate, self._sample_rate))
+
+    async def options(self, settings: Settings) -> Options:
+        """A clip takes the place of `voice`, which OpenAI's clients have to send."""
+        self.check_model(settings.model)
+        if settings.ref_text and settings.ref_audio is None:
+            raise ApiError("ref_text is the transcript of a clip; send ref_audio too", "ref_text")
+        voice: Voice | str | None
+        if settings.ref_audio is None:
+            voice = self._voice(settings.voice.id if isinstance(settings.voice, VoiceId) else settings.voice)
+        else:
+            voice = await asyncio.to_thread(_inline_voice, settings.ref_audio, settings.ref_text)
+        with _about("language"):
+            language = language_code(settings.language)
+        return Options(
+            voice=voice,
+            instruct=settings.instructions,
+            seed=settings.seed,
+            speed=settings.speed,
+            temperature=settings.temperature,
+            normalize=settings.normalize,
+            language=language,
+        )
+
+    def _voice(self, name: str | None) -> str | None:
+        """OpenAI's names are spread over the presets. With none, they and the default are the oldest saved voice."""
+        if name and (name in self.presets or name in self.store):
+            return name
+        if name and name not in _OPENAI_VOICES:
+            raise ApiError(str(unknown_voice(name, self.presets + self.store.names())), "voice")
+        if self.presets:
+            return self.presets[_OPENAI_VOICES.index(name) % len(self.presets) if name else 0]
+        oldest = min(self.store.records(), key=lambda record: record.created_at, default=None)
+        return oldest.name if oldest else None
+
+
+async def _service(connection: HTTPConnection) -> Service:
+    return connection.app.state.service
+
+
+Served = Annotated[Service, Depends(_service)]
+
+
+def text_request(text: str, options: Options) -> Request:
+    with _about("input"):
+        return Request(text, stream=True, **options)
+
+
+def _inline_voice(encoded: str, transcript: str | None) -> Voice:
+    with _about("ref_audio"):
+        payload = encoded.partition(";base64,")[2] if encoded.startswith("data:") else encoded
+        try:
+            content = base64.b64decode("".join(payload.split()), validate=True)
+        except ValueError:
+            content = b""
+        if not content:
+            raise InputError("ref_audio is not base64, and no URL or path is read; send data:audio/wav;base64,...")
+        return voice_from_bytes(content, "ref_audio", transcript)
+
+
+@contextmanager
+def _about(param: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise ApiError(str(error), param) from None

@@ -1,0 +1,49 @@
+"""Saved voices, in vllm-omni's shapes. These read and write files, so they run on threads."""
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Form, UploadFile
+from fastapi.responses import JSONResponse
+
+from speechrt.voices.store import MAX_CLIP_BYTES, VoiceRecord, voice_name
+from speechrt_app.gateway.errors import ApiError
+from speechrt_app.gateway.service import Served
+
+router = APIRouter(prefix="/v1/audio/voices")
+Optional = Annotated[str | None, Form(max_length=4096)]
+
+
+@router.get("")
+def voices(service: Served) -> dict[str, Any]:
+    saved = [record for record in service.store.records() if record.name not in service.presets]
+    return {"voices": service.presets + [record.name for record in saved], "uploaded_voices": list(map(_shown, saved))}
+
+
+@router.post("")
+def save(
+    service: Served,
+    audio_sample: UploadFile,
+    name: Annotated[str, Form()],
+    consent: Optional = None,
+    ref_text: Optional = None,
+    speaker_description: Optional = None,
+) -> dict[str, Any]:
+    if voice_name(name) in service.presets:
+        raise ApiError(f"{name!r} is one of the model's own voices; pick another name", "name")
+    record = VoiceRecord(name, ref_text, consent, speaker_description, audio_sample.content_type)
+    record, warnings = service.store.add(record, audio_sample.file.read(MAX_CLIP_BYTES + 1), "audio_sample")
+    as_openai = {"object": "audio.voice", "id": record.name, "name": record.name, "created_at": record.created_at}
+    return {"success": True, "voice": _shown(record), "warnings": warnings, **as_openai}
+
+
+@router.delete("/{name:path}")
+def remove(name: str, service: Served) -> JSONResponse:
+    if service.store.remove(name):
+        return JSONResponse({"success": True, "message": f"the voice {name!r} is deleted"})
+    return JSONResponse({"success": False, "error": f"there is no saved voice called {name[:100]!r}"}, 404)
+
+
+def _shown(record: VoiceRecord) -> dict[str, Any]:
+    always = {name: getattr(record, name) for name in ("name", "consent", "created_at", "file_size", "mime_type")}
+    given = {"ref_text": record.transcript, "speaker_description": record.description}
+    return always | {name: value for name, value in given.items() if value}
