@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import TextIO
 
-from speechrt_app.commands import bench, build, convert, doctor, evaluate, say, serve
+from speechrt_app.commands import batch, bench, build, convert, doctor, evaluate, say, serve, voices
 from speechrt_client.command_line import Parser, exit_code
 
 _COMMANDS = {
@@ -16,6 +16,8 @@ _COMMANDS = {
     "build": build,
     "serve": serve,
     "say": say,
+    "voices": voices,
+    "batch": batch,
     "bench": bench,
     "eval": evaluate,
     "doctor": doctor,

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from speechrt.engine import Engine
 from speechrt.errors import InputError
-from speechrt.request import Options
+from speechrt.request import Options, Request
 from speechrt.speech import Speech
 from speechrt_client import GrpcClient, HttpClient
 
@@ -17,6 +19,14 @@ def client_for(url: str, stream: bool) -> Speaker:
     if stream:
         raise InputError("--stream needs gRPC; give --url as HOST:PORT of the gRPC port")
     return HttpClient(url)
+
+
+def chunks_of(speaker: Speaker, request: Request) -> Iterator[Speech]:
+    """A request that is not streamed comes a segment at a time, except over HTTP."""
+    if isinstance(speaker, HttpClient):
+        yield speaker._call(request)
+    else:
+        yield from speaker._submit(request)
 
 
 def chunks_from(speaker: Speaker, text: str, options: Options, stream: bool) -> list[Speech]:

@@ -9,12 +9,14 @@ import numpy as np
 import pytest
 
 from speechrt import Engine, InputError, ModelError, Speech, Voice
+from speechrt.manifest import Manifest
 from speechrt_app import demo, load
 from speechrt_app.evaluation import recognizer
 from speechrt_app.evaluation.likeness import Likeness
-from speechrt_app.evaluation.lists import Item
 from speechrt_app.evaluation.wording import compare
+from speechrt_app.lists import Item
 from speechrt_app.loading import converted
+from speechrt_build.cosyvoice import int8_choice
 from speechrt_convert.sources import SHIPPED
 from tests.listening import configurations, load_whisper, write_list
 
@@ -69,9 +71,11 @@ def test_the_demo_streams_its_sentence_through_triton(whisper, tmp_path):
     assert compare(demo.SENTENCE, transcript, "en", {}).rate <= 0.1, transcript
 
 
-def test_streamed_onnx_and_mixed_are_within_two_points_of_fp32(evaluate):
+def test_streamed_onnx_mixed_and_int8_are_within_two_points_of_fp32(evaluate, monkeypatch):
     others = ("--vs", "--stream", "--vs", "--stream", "--backend", "onnx", "--vs", "--stream", "--precision", "mixed")
-    whole, *streamed = evaluate(LINES, *others)
+    monkeypatch.setattr(int8_choice, "faster_sites", list)  # its products are too small to be faster
+    whole, *streamed = evaluate(LINES, *others, "--vs", "--stream", "--precision", "int8")
+    assert Manifest.find(converted("mini", False, None).path / "torch-int8").int8_sites
     assert whole["wer"] <= 10 and found(whole) == {}
     for summary in streamed:
         assert abs(summary["wer"] - whole["wer"]) <= 2 and found(summary) == {} and summary["seams"] > 10
@@ -113,6 +117,14 @@ def test_the_clip_selects_the_voice_and_generation_stops(mini, mode, name, other
     assert not speech.truncated and 1 < speech.seconds < 4
     likeness = Likeness(converted("mini", False, None), None)
     assert likeness.of(speech, Item("", "", other)) < 0.3 and likeness.of(speech, Item("", "", name)) > 0.9
+
+
+def test_a_clip_cut_at_its_last_sound_is_not_said_again(mini, whisper):
+    clip = Voice.from_file(VOICES / "tom.wav", (VOICES / "tom.txt").read_text())
+    cut = clip.samples[: np.flatnonzero(np.abs(clip.samples) > 0.05)[-1]]
+    voices = [replace(clip, samples=np.pad(cut, (0, padding))) for padding in (0, 6000)]
+    speech = Speech.join(mini.synthesize("Goodbye, flight seven.", voice=voice, seed=0) for voice in voices)
+    assert compare("Goodbye, flight seven. " * 2, whisper.transcribe([speech], "en")[0], "en", {}).rate == 0
 
 
 def test_whisper_reads_speech_of_over_30_seconds_to_its_end(mini, whisper):

@@ -52,7 +52,9 @@ def assert_refused(result, message):
         (["Hi", "--ref-audio", "long.wav"], "longer than 30 s"),
         (["Hi", "--ref-audio", "short.wav", "-o", "short.wav"], "would replace another file"),
         (["Hi", "--ref-text", "words"], "add --ref-audio"),
-        (["Hi", "--stream", "--speed", "2"], "while streaming"),
+        (["Hi", "--speed", "5"], "use 0.25 to 4"),
+        (["Hi", "--convert", "short.wav"], "takes the place of a text"),
+        (["--convert", "short.wav", "-o", "short.wav"], "would replace another file"),
         (["Hi", "--seed", "x"], "invalid int value"),
         (["Hi", "-o", "absent/out.wav"], "not a writable folder"),
         (["Hi", "-o", "out.mp3"], "the output is WAV"),
@@ -64,7 +66,7 @@ def assert_refused(result, message):
 def test_bad_input_is_one_line_and_no_file(speechrt, tmp_path, flags, message):
     (tmp_path / "utf16.txt").write_text("Hello there.", "utf-16")
     for name, seconds in (("long.wav", 31), ("short.wav", 1)):
-        Speech(np.zeros(seconds * 8000, np.float32), 8000).save(name)
+        Speech(np.sin(np.arange(seconds * 8000, dtype=np.float32)), 8000).save(name)
     assert_refused(speechrt("say", "--model", SEEDED, "-o", "out.wav", *flags), message)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["long.wav", "short.wav", "utf16.txt"]
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from speechrt.errors import InputError
 from speechrt_app.commands.model_flags import DEFAULT_MODEL, add_run_flags
-from speechrt_app.evaluation.lists import Item, read_list
 from speechrt_app.evaluation.setups import Setup
+from speechrt_app.lists import Item, read_list
 from speechrt_app.loading import converted
 from speechrt_client.command_line import Parser
 from speechrt_convert.sources import resolve

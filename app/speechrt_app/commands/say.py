@@ -8,43 +8,53 @@ from pathlib import Path
 
 from safetensors.numpy import save
 
+from speechrt.audio.encode import write_chunks
+from speechrt.errors import InputError
 from speechrt.files import replacing
 from speechrt.request import Request
 from speechrt.speech import Speech
 from speechrt_app.commands.model_flags import add_run_flags, deployment_from
-from speechrt_app.speakers import Speaker, chunks_from, client_for
+from speechrt_app.speakers import Speaker, chunks_of, client_for
 from speechrt_client import command_line
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     command_line.add_utterance_flags(parser)
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="OUT.wav")
+    parser.add_argument("--convert", type=Path, metavar="FILE", help="a recording to say again in the voice")
     parser.add_argument("--stream", action="store_true", help="take the streaming path, with its chunk mask")
-    parser.add_argument("--speed", type=float, default=1.0, help="0.25 to 4; not with --stream")
+    parser.add_argument("--speed", type=float, default=1.0, help="0.25 to 4")
     parser.add_argument("--trace", type=Path, metavar="F.safetensors", help="also save the speech tokens and the mel")
     parser.add_argument("--url", help="use a server's model: HOST:PORT for gRPC, or http://HOST:PORT")
     add_run_flags(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    text, options = command_line.read_utterance(args)
-    options.update({"speed": args.speed, "trace": args.trace is not None})
     # Everything that can be refused is refused before a model is loaded.
-    Request(text, stream=args.stream, **options)
+    if args.convert and (args.text is not None or args.file):
+        raise InputError("--convert takes the place of a text; give one of them")
+    text, options = ("", command_line.read_options(args)) if args.convert else command_line.read_utterance(args)
+    options.update({"speed": args.speed, "trace": args.trace is not None})
+    request = Request(text, stream=args.stream, source=args.convert and Speech.from_file(args.convert), **options)
     command_line.check_wav_output(args.output, args)
+    command_line.check_output(args.output, args.convert)
     if args.trace:
-        command_line.check_output(args.trace, args.output, args.ref_audio, args.file)
+        command_line.check_output(args.trace, args.output, args.ref_audio, args.file, args.convert)
 
     with ExitStack() as cleanup:
         if args.url is None:
             speaker: Speaker = cleanup.enter_context(deployment_from(args).engine())
         else:
             speaker = client_for(args.url, args.stream)
-        speech = Speech.join(chunks_from(speaker, text, options, args.stream))
+        command_line.warn_about_voice(options)
+        # Without a trace, a document is never in memory as a whole.
+        traced = [Speech.join(chunks_of(speaker, request))] if args.trace else []
+        with replacing(args.output) as scratch:
+            written = write_chunks(traced or chunks_of(speaker, request), scratch)
 
-    command_line.warn_if_truncated(speech)
-    speech.save(args.output)
-    if speech.speech_tokens is not None and speech.mel is not None:
+    command_line.warn_if_truncated(written.truncated)
+    for speech in traced:
+        assert speech.speech_tokens is not None and speech.mel is not None
         with replacing(args.trace) as scratch:
             scratch.write_bytes(save({"speech_tokens": speech.speech_tokens, "mel": speech.mel.copy(order="C")}))
-    print(f"wrote {speech.seconds:.2f} s to {args.output}")
+    print(f"wrote {written.seconds:.2f} s to {args.output}")

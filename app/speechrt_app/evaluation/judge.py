@@ -11,11 +11,11 @@ from pathlib import Path
 
 from speechrt_app.evaluation import waveform, wording
 from speechrt_app.evaluation.likeness import Likeness
-from speechrt_app.evaluation.lists import Item
 from speechrt_app.evaluation.recognizer import Recognizer
 from speechrt_app.evaluation.setups import Say
 from speechrt_app.evaluation.spectrogram import save_spectrogram
 from speechrt_app.evaluation.takes import Result, Take, faults_of, record
+from speechrt_app.lists import Item
 
 log = logging.getLogger(__name__)
 

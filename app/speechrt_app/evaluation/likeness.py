@@ -9,7 +9,7 @@ from speechrt.deployment import family_module
 from speechrt.model_folder import ModelFolder
 from speechrt.request import MAX_CLIP_SECONDS, MIN_CLIP_SECONDS
 from speechrt.speech import Speech
-from speechrt_app.evaluation.lists import Item
+from speechrt_app.lists import Item
 
 
 class Likeness:

@@ -10,7 +10,7 @@ from pathlib import Path
 from speechrt.errors import InputError
 from speechrt.request import Options, Request
 from speechrt.speech import Speech
-from speechrt_app.evaluation.lists import Item
+from speechrt_app.lists import Item
 from speechrt_app.loading import check_solver, deploy
 from speechrt_app.speakers import chunks_from, client_for
 
@@ -71,6 +71,7 @@ class Setup:
                 options = Options(
                     voice=item.clip() or item.voice or self.voice,
                     instruct=item.instruct,
+                    language=item.language,
                     seed=(self.seed + place) % 2**63,
                     temperature=self.temperature,
                 )

@@ -10,9 +10,9 @@ import numpy as np
 from speechrt.errors import SpeechError, SynthesisError
 from speechrt.speech import Speech
 from speechrt_app.evaluation import waveform
-from speechrt_app.evaluation.lists import Item
 from speechrt_app.evaluation.setups import Say
 from speechrt_app.evaluation.wording import Difference
+from speechrt_app.lists import Item
 
 #: Each fault's key in the JSON, and its name for people.
 FAULTS = {

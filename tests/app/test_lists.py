@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 
 from speechrt import InputError, Speech
-from speechrt_app.evaluation.lists import Item, read_list
+from speechrt_app.lists import Item, read_list
 
 
 @pytest.fixture
 def read(tmp_path):
     (tmp_path / "clips").mkdir()
-    Speech(np.zeros(8000, np.float32), 16_000).save(tmp_path / "clips/a b.wav")
+    Speech(np.sin(np.arange(8000, dtype=np.float32)), 16_000).save(tmp_path / "clips/a b.wav")
 
     def run(text, name="list", **options):
         (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())

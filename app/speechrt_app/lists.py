@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from speechrt.errors import InputError
-from speechrt.files import read_text
+from speechrt.files import file_stem, read_text
 from speechrt.request import Request, Voice, clean_text
 
 log = logging.getLogger(__name__)
 
-_KEYS = ("id", "text", "voice", "ref_audio", "ref_text", "instruct", "language")
+KEYS = ("id", "text", "voice", "ref_audio", "ref_text", "instruct", "language")
 #: By the number of columns. The fifth is a recording of the text, which is not read.
 _COLUMNS = {
     2: ("id", "text"),
@@ -37,8 +37,7 @@ class Item:
 
     @property
     def file_stem(self) -> str:
-        """The id, with whatever a file name cannot hold written as in a URL."""
-        return re.sub(r"[%/\x00-\x1f]", lambda match: f"%{ord(match[0]):02X}", self.id)
+        return file_stem(self.id)
 
     def clip(self) -> Voice | None:
         return Voice.from_file(self.ref_audio, self.ref_text) if self.ref_audio else None
@@ -46,8 +45,7 @@ class Item:
 
 def read_list(path: Path, limit: int | None = None) -> list[Item]:
     """Every line is checked, its clip included, so that a long run does not stop at a typing error."""
-    # Not `splitlines`, which also cuts at characters that a text may hold.
-    lines = [(number, line.strip()) for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
+    lines = numbered_lines(path)
     if not lines:
         raise InputError(f"{path} lists nothing; write one utterance on each line")
     is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json") or lines[0][1].startswith("{")
@@ -55,19 +53,29 @@ def read_list(path: Path, limit: int | None = None) -> list[Item]:
     ignored: set[str] = set()
     for number, line in lines[:limit]:
         try:
-            fields = _json_fields(line) if is_json else _column_fields(line)
-            item = _item({key: fields.pop(key, None) for key in _KEYS}, number, path.parent)
+            fields = json_fields(line) if is_json else _column_fields(line)
+            item = item_from(fields, str(number), path.parent)
+            Request(item.text, item.clip())
             if items.setdefault(item.id, item) is not item:
                 raise InputError(f"the id {item.id!r} is used twice; give each line its own")
         except InputError as error:
             raise InputError(f"{path}, line {number}: {error}") from None
-        ignored |= fields.keys()
-    if ignored:
-        log.warning("ignoring %s in %s; the keys are %s", ", ".join(map(repr, sorted(ignored))), path, ", ".join(_KEYS))
+        ignored |= fields.keys() - set(KEYS)
+    warn_of_ignored(ignored, path, KEYS)
     return list(items.values())
 
 
-def _json_fields(line: str) -> dict[str, object]:
+def numbered_lines(path: Path) -> list[tuple[int, str]]:
+    # Not `splitlines`, which also cuts at characters that a text may hold.
+    return [(number, line.strip()) for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
+
+
+def warn_of_ignored(ignored: set[str], path: Path, keys: tuple[str, ...]) -> None:
+    if ignored:
+        log.warning("ignoring %s in %s; the keys are %s", ", ".join(map(repr, sorted(ignored))), path, ", ".join(keys))
+
+
+def json_fields(line: str) -> dict[str, object]:
     remedy = 'write one object on each line, such as {"text": "Hello."}'
     try:
         fields = json.loads(line)
@@ -89,10 +97,10 @@ def _column_fields(line: str) -> dict[str, object]:
     return fields | {"id": values[0].removesuffix(".wav")}
 
 
-def _item(fields: dict[str, object], number: int, folder: Path) -> Item:
+def item_from(fields: dict[str, object], default_id: str, folder: Path) -> Item:
     values: dict[str, str] = {}
-    for key, value in fields.items():
-        if not isinstance(value, str | None):
+    for key in KEYS:
+        if not isinstance(value := fields.get(key), str | None):
             raise InputError(f'"{key}" is not a string; put it in double quotes')
         if cleaned := clean_text(f'"{key}"', value):
             values[key] = cleaned
@@ -103,9 +111,7 @@ def _item(fields: dict[str, object], number: int, folder: Path) -> Item:
     if "ref_text" in values and "ref_audio" not in values:
         raise InputError('"ref_text" is the transcript of a clip; add "ref_audio"')
     clip = values.pop("ref_audio", None)
-    item = Item(values.pop("id", str(number)), values.pop("text"), ref_audio=None, **values)
+    item = Item(values.pop("id", default_id), values.pop("text"), ref_audio=None, **values)
     if len(item.file_stem.encode()) > _MAX_NAME_BYTES:
         raise InputError("the id is too long to name a file; shorten it")
-    item = replace(item, ref_audio=folder / clip) if clip else item
-    Request(item.text, item.clip())
-    return item
+    return replace(item, ref_audio=folder / clip) if clip else item

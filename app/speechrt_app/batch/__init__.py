@@ -1,0 +1,1 @@
+"""`speechrt batch`: many utterances or chapters to files."""

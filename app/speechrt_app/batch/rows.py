@@ -1,0 +1,156 @@
+"""A batch's input as rows: JSON Lines, CSV or a folder of text files. A bad row spoils no other."""
+
+from __future__ import annotations
+
+import csv
+import io
+import logging
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from speechrt.errors import InputError
+from speechrt.files import read_text
+from speechrt_app.lists import KEYS, Item, item_from, json_fields, numbered_lines, warn_of_ignored
+
+log = logging.getLogger(__name__)
+
+_KEYS = (*KEYS, "speed", "seed")
+_TEXT_SUFFIXES = (".txt", ".md")
+
+
+@dataclass(frozen=True)
+class Job:
+    item: Item
+    speed: float | None = None
+    seed: int | None = None
+
+
+@dataclass(frozen=True)
+class Row:
+    #: Such as "line 3", or a file's name.
+    place: str
+    #: Reads a chapter only when its turn comes. Raises `InputError` for a bad row.
+    read: Callable[[], Job]
+
+
+def read_rows(path: Path) -> list[Row]:
+    if path.is_dir():
+        rows = list(_chapters(path))
+    elif path.suffix.lower() in (".csv", ".tsv"):
+        rows = list(_table(path))
+    elif path.suffix.lower() in (".jsonl", ".ndjson", ".json") or not path.exists():
+        rows = list(_lines(path))
+    else:
+        raise InputError(f"cannot tell what {path} is; give a .jsonl or .csv file, or a folder of .txt and .md files")
+    if not rows:
+        raise InputError(f"{path} holds nothing to say; give it rows, or .txt or .md files")
+    return rows
+
+
+def _chapters(folder: Path) -> Iterator[Row]:
+    def read(file: Path) -> Job:
+        fields: dict[str, object] = {"id": str(file.with_suffix("")), "text": read_text(folder / file)}
+        return Job(item_from(fields, "", folder))
+
+    def in_reading_order(file: Path) -> str:
+        return re.sub(r"\d+", lambda number: number[0].zfill(12), str(file).casefold())
+
+    files = [file.relative_to(folder) for file in folder.rglob("*") if file.is_file()]
+    files = [file for file in files if not any(part.startswith((".", "~$")) for part in file.parts)]
+    if others := sorted({file.suffix.lower() for file in files} & {".doc", ".docx", ".epub", ".odt", ".pdf", ".rtf"}):
+        log.warning("ignoring the %s files in %s; save them as text", ", ".join(others), folder)
+    for file in sorted(files, key=in_reading_order):
+        if file.suffix.lower() in _TEXT_SUFFIXES:
+            yield Row(str(file), partial(read, file))
+
+
+def _lines(path: Path) -> Iterator[Row]:
+    ignored: set[str] = set()
+    lines = numbered_lines(path)
+    if lines and lines[0][1].startswith("["):
+        raise InputError(f"{path} is one JSON list; write one object on each line")
+    for count, (number, line) in enumerate(lines, 1):
+        try:
+            fields = json_fields(line)
+            ignored |= fields.keys() - set(_KEYS)
+            yield Row(f"line {number}", partial(_job, fields, count, path.parent))
+        except InputError as error:
+            yield Row(f"line {number}", partial(_refuse, str(error)))
+    warn_of_ignored(ignored, path, _KEYS)
+
+
+def _table(path: Path) -> Iterator[Row]:
+    lines = io.StringIO(read_text(path)).readlines()
+    start, delimiter, names = _header(lines, path)
+    warn_of_ignored({name for name in names if name and name not in _KEYS}, path, _KEYS)
+    csv.field_size_limit(2**31 - 1)
+    reader, count = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True), 0
+    place = start + 1
+    # Left open, a quote would take the rows after it for its own text.
+    for cells in reader:
+        is_open = _has_open_quote(lines[place - 1 : start + reader.line_num], delimiter)
+        if any(cell.strip() for cell in cells) and list(map(_column_name, cells)) != names:
+            count += 1
+            read = partial(_job, dict(zip(names, cells, strict=False)), count, path.parent)
+            if is_open:
+                read = partial(
+                    _refuse, 'a quote is not closed where its cell ends; put the cell in quotes, and "" for "'
+                )
+            elif any(
+                cell.strip()
+                for index, cell in enumerate(cells)
+                if index >= len(names) or (not names[index] and index > names.index("text"))
+            ):
+                read = partial(_refuse, f"there are more cells than columns; put a text with {delimiter!r} in quotes")
+            yield Row(f"line {place}", read)
+        place = start + reader.line_num + 1
+
+
+def _has_open_quote(lines: list[str], delimiter: str) -> bool:
+    """Of one row. Where a cell merely starts with a quotation on one line, no words are lost."""
+    try:
+        list(csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True))
+    except csv.Error as error:
+        return len(lines) > 1 or "end of data" in str(error)
+    return False
+
+
+def _header(lines: list[str], path: Path) -> tuple[int, str, list[str]]:
+    """The number of the first line with a column called "text", its delimiter and its names. Titles may come before."""
+    for number, line in enumerate(lines[:50], 1):
+        for delimiter in sorted(",;\t|", key=line.count, reverse=True):
+            names = list(
+                map(_column_name, next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), []))
+            )
+            if "text" in names:
+                if twice := [name for name in _KEYS if names.count(name) > 1]:
+                    raise InputError(f"{path} has two columns called {twice[0]!r}; rename one")
+                return number, delimiter, names
+    raise InputError(f'{path} has no column called "text"; start it with a row of names, such as id,text,voice')
+
+
+def _column_name(cell: str) -> str:
+    return re.sub(r"[\s-]+", "_", cell.strip().lower())
+
+
+def _job(fields: dict[str, object], count: int, folder: Path) -> Job:
+    """A row with no id is named by its place among the rows, so that blank lines change nothing."""
+    speed, seed = (_number(fields, key) for key in ("speed", "seed"))
+    if seed is not None and seed % 1:
+        raise InputError(f'"seed" is {seed}; use a whole number')
+    return Job(item_from(fields, str(count), folder), speed, None if seed is None else int(seed))
+
+
+def _number(fields: dict[str, object], key: str) -> float | None:
+    """A comma is the decimal one, unless it may part thousands."""
+    text = "" if fields.get(key) is None else str(fields[key]).strip()
+    if text and not re.fullmatch(r"\d{1,19}|\d*\.\d+|\d*,(?!\d{3}$)\d+", text):
+        raise InputError(f'"{key}" is {text[:40]!r}; use a plain number, such as 1.25')
+    return None if not text else int(text) if text.isdecimal() else float(text.replace(",", "."))
+
+
+def _refuse(reason: str) -> Job:
+    raise InputError(reason)

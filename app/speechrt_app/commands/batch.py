@@ -1,0 +1,96 @@
+"""Say every row of a JSONL or CSV file, or every text file in a folder. A second run does only what is left."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import logging
+import sys
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from tqdm import tqdm
+
+from speechrt.audio.encode import FORMATS, output_rate
+from speechrt.errors import InputError, SynthesisError
+from speechrt.files import replacing
+from speechrt.request import Request
+from speechrt_app.batch.progress import Finished, OutputFolder
+from speechrt_app.batch.rows import read_rows
+from speechrt_app.batch.runner import Outcome, Plan, Runner
+from speechrt_app.commands.model_flags import add_run_flags, deployment_from
+from speechrt_app.speakers import Speaker, client_for
+from speechrt_client import command_line
+
+log = logging.getLogger(__name__)
+
+_FAILED_FILE = "speechrt-failed.jsonl"
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("input", type=Path, help="a .jsonl or .csv file, or a folder of .txt and .md files")
+    parser.add_argument("-o", "--out", type=Path, required=True, metavar="DIR", help="gets one file for each row")
+    parser.add_argument("--format", default="wav", choices=list(FORMATS))
+    parser.add_argument("--sample-rate", type=int, metavar="HZ", help="default: the model's")
+    parser.add_argument("--speed", type=float, default=1.0, help="0.25 to 4")
+    parser.add_argument("--concurrency", type=int, default=16, help="rows at once (%(default)s)")
+    parser.add_argument("--url", help="use a server's model: HOST:PORT for gRPC, or http://HOST:PORT")
+    command_line.add_option_flags(parser)
+    parser.set_defaults(seed=0)
+    add_run_flags(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    defaults = command_line.read_options(args)
+    defaults["speed"] = args.speed
+    Request("any", **defaults)
+    output_rate(args.format, args.sample_rate, 0)
+    if not 1 <= args.concurrency <= 1024:
+        raise InputError(f"--concurrency is {args.concurrency}; use 1 to 1024")
+    rows, folder = read_rows(args.input), OutputFolder(args.out)
+    command_line.warn_about_voice(defaults)
+
+    with folder.locked(), ExitStack() as cleanup:
+        plan = Plan(*_speaker(args, cleanup), defaults, args.format, args.sample_rate)
+        bar = cleanup.enter_context(tqdm(total=len(rows), unit="row", disable=None))
+        heard, outcomes = [0.0], []
+
+        def on_audio(seconds: float) -> None:
+            heard[0] += seconds
+            bar.set_postfix_str(f"{heard[0]:.0f} s of audio")
+
+        for outcome in cleanup.enter_context(closing(Runner(plan, folder, on_audio).run(rows, args.concurrency))):
+            outcomes.append(outcome)
+            bar.update()
+            if outcome.is_new or isinstance(outcome.result, str):
+                bar.write(f"[{len(outcomes)}/{len(rows)}] {_describe(outcome)}")
+                sys.stdout.flush()
+    _sum_up(outcomes, args.out)
+
+
+def _speaker(args: argparse.Namespace, cleanup: ExitStack) -> tuple[Speaker, str]:
+    """A server's address is no part of the model's name, so that a batch can go on against another replica."""
+    if args.url:
+        return client_for(args.url, stream=False), "server"
+    deployment = deployment_from(args)
+    return cleanup.enter_context(deployment.engine()), f"{deployment.model.weights_hash} {args.steps} {args.guidance}"
+
+
+def _describe(outcome: Outcome) -> str:
+    name, result = outcome.row.place if outcome.id is None else f"{outcome.row.place}, {outcome.id!r}", outcome.result
+    return f"{name}: failed: {result}" if isinstance(result, str) else f"{name}: {result.seconds:.1f} s"
+
+
+def _sum_up(outcomes: list[Outcome], out: Path) -> None:
+    failed = [outcome for outcome in outcomes if isinstance(outcome.result, str)]
+    made = sum(outcome.is_new for outcome in outcomes)
+    print(f"{made} made, {len(outcomes) - made - len(failed)} finished earlier, {len(failed)} failed")
+    if cut := [repr(o.id) for o in outcomes if isinstance(o.result, Finished) and o.result.truncated]:
+        log.warning("the model hit its token limit in %s, so words may be missing; try another seed", ", ".join(cut))
+    if not failed:
+        (out / _FAILED_FILE).unlink(missing_ok=True)
+        return
+    with replacing(out / _FAILED_FILE) as scratch:
+        lines = (json.dumps({"row": o.row.place, "id": o.id, "error": o.result}) + "\n" for o in failed)
+        scratch.write_text("".join(lines))
+    raise SynthesisError(f"{len(failed)} rows failed, and are listed in {out / _FAILED_FILE}; mend them and run again")
