@@ -21,14 +21,14 @@ engines: setup
 serve: setup
 	exec $(BIN)/speechrt serve --model "$${MODEL:-cosyvoice3}" $(ARGS)
 
-# Memory that tensors free is kept, since faulting it in again costs more than the tests' arithmetic.
-test: export MALLOC_MMAP_MAX_ := 0
-test: export MALLOC_TRIM_THRESHOLD_ := 1073741824
+# Freed memory is kept, since faulting it in again is slow. The third worker runs while another waits for Triton.
+test: export MALLOC_MMAP_THRESHOLD_ := 33554432
+test: export MALLOC_TRIM_THRESHOLD_ := 268435456
 test: setup
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/lint-imports
-	$(BIN)/mypy & OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS); \
+	$(BIN)/mypy & OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadgroup --no-loadscope-reorder $(ARGS); \
 	tests=$$?; wait $$! && exit $$tests
 
 test-slow: setup

@@ -41,17 +41,17 @@ class Call:
     def __init__(self, stub: Any, url: str, model: str, request: Request) -> None:
         self.request = request
         self._stub, self._url, self._model, self._id = stub, url, model, uuid.uuid4().hex
-        self._outgoing: asyncio.Queue[Any] = asyncio.Queue()
+        self._outgoing: asyncio.Queue[tuple[str, contract.Tensors] | None] = asyncio.Queue()
         self._responses: Any = None
         self._is_done = False
         self._started_at = 0.0
         #: From handing gRPC the request to its first answer.
         self.waited_seconds: float | None = None
-        self._send(self._id, contract.request_to_tensors(request))
+        self._outgoing.put_nowait((self._id, contract.request_to_tensors(request)))
 
     def append(self, text: str, is_last: bool = False) -> None:
         clean_text("the text", text)
-        self._send("", contract.MoreText(self._id, text, is_last).to_tensors())
+        self._outgoing.put_nowait(("", contract.MoreText(self._id, text, is_last).to_tensors()))
 
     def start(self) -> None:
         if self._responses is None:
@@ -95,15 +95,16 @@ class Call:
             raise contract.server_error(self._url, reply.error_message)
         return reply.infer_response
 
-    def _send(self, request_id: str, tensors: contract.Tensors) -> None:
+    def _message(self, request_id: str, tensors: contract.Tensors) -> Any:
+        """Made only as it is sent, so that calls that wait hold no copy of their clip."""
         message = service_pb2.ModelInferRequest(model_name=self._model, id=request_id)
         message.parameters["triton_enable_empty_final_response"].bool_param = bool(request_id)
         for name, tensor in tensors.items():
             message.inputs.add(name=name, datatype=np_to_triton_dtype(tensor.dtype), shape=tensor.shape)
             is_text = tensor.dtype == object
             message.raw_input_contents.append(serialize_byte_tensor(tensor).item() if is_text else tensor.tobytes())
-        self._outgoing.put_nowait(message)
+        return message
 
     async def _requests(self) -> AsyncIterator[Any]:
-        while (message := await self._outgoing.get()) is not None:
-            yield message
+        while waiting := await self._outgoing.get():
+            yield self._message(*waiting)

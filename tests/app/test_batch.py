@@ -68,7 +68,7 @@ def failures(tmp_path):
         ("a.csv", CLEAN.replace("\n", "\r")),
         ("a.csv", 'sep=;\nMy prompts;;\n;;\n ID ;Text;Speed;\na;Café, au lait. ;;\n;;\nb;"Say ""two"".";1,5;\n'),
         ("a.csv", 'text, id, notes, speed\n"Café, au lait.", a, x\ntext, id, notes, speed\nSay "two"., b, y, 1.50'),
-        ("a.tsv", 'id\ttext\tspeed\na\tCafé, au lait.\nb\tSay "two".\t1.5\n'),
+        ("a.tsv", 'id\ttext\tspeed\na\tCafé, au lait.\nb\tSay "two".\t1.5E+00\n'),
         (
             "a.jsonl",
             '\ufeff{"id": "a", "text": "Café, au lait."}\r\n\r\n{"id": "b", "text": "Say \\"two\\".", "speed": 1.5}',

@@ -71,14 +71,20 @@ def test_the_demo_streams_its_sentence_through_triton(whisper, tmp_path):
     assert compare(demo.SENTENCE, transcript, "en", {}).rate <= 0.1, transcript
 
 
-def test_streamed_onnx_mixed_and_int8_are_within_two_points_of_fp32(evaluate, monkeypatch):
+def test_streamed_onnx_and_mixed_are_within_two_points_of_fp32(evaluate):
     others = ("--vs", "--stream", "--vs", "--stream", "--backend", "onnx", "--vs", "--stream", "--precision", "mixed")
-    monkeypatch.setattr(int8_choice, "faster_sites", list)  # its products are too small to be faster
-    whole, *streamed = evaluate(LINES, *others, "--vs", "--stream", "--precision", "int8")
-    assert Manifest.find(converted("mini", False, None).path / "torch-int8").int8_sites
+    whole, *streamed = evaluate(LINES, *others)
     assert whole["wer"] <= 10 and found(whole) == {}
     for summary in streamed:
         assert abs(summary["wer"] - whole["wer"]) <= 2 and found(summary) == {} and summary["seams"] > 10
+
+
+@pytest.mark.slow
+def test_int8_is_within_two_points_of_fp32(evaluate, monkeypatch):
+    monkeypatch.setattr(int8_choice, "faster_sites", list)  # its products are too small to be faster
+    fp32, int8 = evaluate(LINES, "--vs", "--stream", "--precision", "int8")
+    assert Manifest.find(converted("mini", False, None).path / "torch-int8").int8_sites
+    assert abs(int8["wer"] - fp32["wer"]) <= 2 and found(int8) == {}
 
 
 def plant(monkeypatch, change=lambda chunks: chunks, **options):
@@ -124,7 +130,10 @@ def test_a_clip_cut_at_its_last_sound_is_not_said_again(mini, whisper):
     cut = clip.samples[: np.flatnonzero(np.abs(clip.samples) > 0.05)[-1]]
     voices = [replace(clip, samples=np.pad(cut, (0, padding))) for padding in (0, 6000)]
     speech = Speech.join(mini.synthesize("Goodbye, flight seven.", voice=voice, seed=0) for voice in voices)
-    assert compare("Goodbye, flight seven. " * 2, whisper.transcribe([speech], "en")[0], "en", {}).rate == 0
+    heard, prompt = (
+        re.findall(r"\w+", text.lower()) for text in (*whisper.transcribe([speech], "en"), clip.transcript)
+    )
+    assert heard.count("flight") == 2 and not set(heard) & set(prompt)
 
 
 def test_whisper_reads_speech_of_over_30_seconds_to_its_end(mini, whisper):

@@ -50,7 +50,10 @@ def test_offline_onnx_on_loopback_and_a_clean_stop(odd_model):
 
 def test_triton_stops_when_its_launcher_is_killed(tmp_path):
     place = os.environ | {"TMPDIR": str(tmp_path)}
-    with serve_command([sys.executable, "-m", "speechrt_app"], "--model", SEEDED, env=place) as (_, process):
+    with serve_command([sys.executable, "-m", "speechrt_app"], "--model", SEEDED, "--one-process", env=place) as (
+        _,
+        process,
+    ):
         started = descendants(process.pid)
         process.kill()
         eventually(lambda: not any(map(is_running, started)))

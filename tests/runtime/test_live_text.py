@@ -31,6 +31,8 @@ def cut(pieces, granularity):
         ("See [the docs](https://a.b/c_d) and ![a cat](cat.png).", "See the docs and a cat."),
         ("| a | b |\n|---|:---:|\n| 1 | 2 |", "a, b. 1, 2."),
         ("Before\n\n---\n\n```sh\nrm x\n```\nafter", "Before after"),
+        ("One.\n\n~~~\n\nTwo.\n\n* * *\n\nThree.", "One. Two. Three."),
+        ("-" * 60 + "x", "-" * 60 + "x"),
         ("Hi👋🏽there 👨‍👩‍👧 🇩🇪 1️⃣", "Hi there 1"),
         ("这是**重点**。", "这是重点。"),
         ("2 * 3 and 2*3, snake_case, C# and -5 > -7", "2 * 3 and 2*3, snake_case, C# and -5 > -7"),

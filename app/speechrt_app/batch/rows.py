@@ -84,29 +84,23 @@ def _lines(path: Path) -> Iterator[Row]:
 
 def _table(path: Path) -> Iterator[Row]:
     lines = io.StringIO(read_text(path)).readlines()
-    start, delimiter, names = _header(lines, path)
+    header, delimiter, names = _header(lines, path)
     warn_of_ignored({name for name in names if name and name not in _KEYS}, path, _KEYS)
+    width = max(place for place, name in enumerate(names, 1) if name)
     csv.field_size_limit(2**31 - 1)
-    reader, count = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True), 0
-    place = start + 1
-    # Left open, a quote would take the rows after it for its own text.
+    reader, count, end = csv.reader(lines[header:], delimiter=delimiter, skipinitialspace=True), 0, header
     for cells in reader:
-        is_open = _has_open_quote(lines[place - 1 : start + reader.line_num], delimiter)
-        if any(cell.strip() for cell in cells) and list(map(_column_name, cells)) != names:
-            count += 1
+        start, end = end, header + reader.line_num
+        if not "".join(cells).strip() or list(map(_column_name, cells)) == names:
+            continue
+        count += 1
+        if _has_open_quote(lines[start:end], delimiter):
+            read = partial(_refuse, f'a quote is open until line {end}; put the cell in quotes, with "" for each "')
+        elif "".join(cells[width:]).strip():
+            read = partial(_refuse, f"there are more cells than columns; put a text with {delimiter!r} in quotes")
+        else:
             read = partial(_job, dict(zip(names, cells, strict=False)), count, path.parent)
-            if is_open:
-                read = partial(
-                    _refuse, 'a quote is not closed where its cell ends; put the cell in quotes, and "" for "'
-                )
-            elif any(
-                cell.strip()
-                for index, cell in enumerate(cells)
-                if index >= len(names) or (not names[index] and index > names.index("text"))
-            ):
-                read = partial(_refuse, f"there are more cells than columns; put a text with {delimiter!r} in quotes")
-            yield Row(f"line {place}", read)
-        place = start + reader.line_num + 1
+        yield Row(f"line {start + 1}", read)
 
 
 def _has_open_quote(lines: list[str], delimiter: str) -> bool:
@@ -147,7 +141,7 @@ def _job(fields: dict[str, object], count: int, folder: Path) -> Job:
 def _number(fields: dict[str, object], key: str) -> float | None:
     """A comma is the decimal one, unless it may part thousands."""
     text = "" if fields.get(key) is None else str(fields[key]).strip()
-    if text and not re.fullmatch(r"\d{1,19}|\d*\.\d+|\d*,(?!\d{3}$)\d+", text):
+    if text and not re.fullmatch(r"\d{1,19}|\d*\.\d+(?:[eE][-+]?\d{1,2})?|\d*,(?!\d{3}$)\d+", text):
         raise InputError(f'"{key}" is {text[:40]!r}; use a plain number, such as 1.25')
     return None if not text else int(text) if text.isdecimal() else float(text.replace(",", "."))
 

@@ -19,9 +19,9 @@ _ENGLISH = re.compile(
     r"\b(?:the|and|is|are|of|to|you|your|it|this|that|for|with|have|be|at|from|we|my|she|they|not|but|by|or|what)\b"
 )
 _NOT_ENGLISH = re.compile(
-    r"\b(?:der|das|und|ist|ich|nicht|eine?[nmr]?|mit|sie|wir|es|zu|auf|um|uhr|sind|von|haben?|ihre?|kostet|bitte"
+    r"\b(?:der|das|und|ist|ich|nicht|eine?[nmr]?|mit|sie|wir|es|zu|auf|uhr|sind|von|haben?|ihre?|kostet|bitte"
     r"|les?|la|une?|est|et|des|du|je|nous|vous|il|elle|pas|dans|avec|votre|que|qui|sont|de"
-    r"|el|los|las|una|uno|por|para|del|su|y|tengo|tiene|hay|che|di|sono|della|gli|ho|uma|os|tem|seu|het|een|ik|niet)\b"
+    r"|el|los|las|una|uno|por|para|del|su|y|tengo|tiene|hay|che|di|sono|della|gli|uma|tem|seu|het|een|ik|niet)\b"
     r"|\b\w*[^\W\d_a-z]\w*"
 )
 
@@ -38,7 +38,7 @@ def language_code(language: str | None) -> str | None:
 
 
 def detect(text: str, before: str = "en") -> str:
-    """ "zh", "ja", "en" or `OTHER`. A text that gives no sign is in the language of the one `before` it."""
+    """One of "zh", "ja", "en" and `OTHER`. A text that gives no sign is in the language of the one `before` it."""
     if re.search("[\u3041-\u3096\u30a1-\u30fa]", text):
         return "ja"
     if re.search("[\uac00-\ud7a3]", text):

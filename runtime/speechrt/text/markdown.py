@@ -14,7 +14,7 @@ _PICTURE = "[\U0001f000-\U0001faff\u2600-\u27bf\u2b00-\u2bff\u231a\u231b\u23e9-\
 _EMOJI = re.compile(f"(?:{_PICTURE}[\ufe0f\u200d]*)+|[\ufe0f\u20e3]")
 _MARKER = re.compile(r"#{1,6}|[-*+•]|\|.*")
 _LIST_NUMBER = re.compile(r"\d{1,3}[.)]")
-_RULE = re.compile(r"[|:]*(?:[-=_*]{3,}[|:]*)+")
+_RULE = re.compile(r"[|:]*[-=_*~]{3}[-=_*~|:]*")
 _LINK_TARGET = re.compile(r"\]\((?:[^()\s]|\([^()\s]*\))*\)?")
 #: The model's own tags, such as [breath], are kept.
 _TAG_OR_MARKUP = re.compile(
@@ -61,7 +61,8 @@ class Markdown:
         return word + space
 
     def _start_line(self, word: str) -> str:
-        is_fence = word.startswith(("```", "~~~")) and not word.lstrip("`~").endswith("```")
+        # Not ~~~, which in a novel parts two scenes.
+        is_fence = word.startswith("```") and not word.lstrip("`").endswith("```")
         if is_fence or self._in_code:
             self._line, self._in_code = "code", self._in_code != is_fence
         elif not word.strip(">"):
@@ -74,7 +75,7 @@ class Markdown:
         return word
 
     def _inline(self, word: str) -> str:
-        if word == "*":  # between spaces, it multiplies
+        if word == "*" and self._last:  # between spaces, it multiplies
             return word
         if self._line == "row":
             word = word.strip("|").replace("|", ", ")

@@ -16,7 +16,7 @@ _STRAIGHT_QUOTES = str.maketrans("‘’“”", "''\"\"")
 _LONGEST_NUMBER_DIGITS = 30  # inflect runs out of names soon after
 # Codes and phone numbers, which wetext would read as amounts: a leading zero, ten digits that are not round, or 3-3-4.
 _DIGIT_STRING = re.compile(
-    r"(?<![\d.,:$€£¥])(?:\(?\d{3}\)?[- ]\d{3}-\d{4}|0\d{2,}(?:-\d{4,})*|\d{10,}(?<!0000))(?![.,]?\d)", re.ASCII
+    r"(?<![\d.$€£¥])(?<!\d[,:])(?:\(?\d{3}\)?[- ]\d{3}-\d{4}|0\d{2,}(?:-\d{4,})*|\d{10,}(?<!0000))(?![.,]?\d)", re.ASCII
 )
 _DIGIT_NAMES = {
     "en": [f" {name} " for name in ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")],
