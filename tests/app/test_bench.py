@@ -32,12 +32,15 @@ def test_it_shows_recomputation_when_there_is_no_cache(speechrt):
 
 def test_its_core_runs_without_the_optional_libraries(engine, seeded_model):
     absent = "av filelock huggingface_hub inflect kaldi_native_fbank onnx onnxruntime tritonclient wetext yaml"
+    absent += " fastapi grpc soxr uvicorn"
     code = f"""
 import sys
 from pathlib import Path
 sys.modules.update(dict.fromkeys({absent.split()}))
 from speechrt.deployment import Deployment
 from speechrt_app.bench import Workload, measure
+sys.modules.pop("yaml")
+import speechrt_app.cli
 print(measure(Deployment.open(Path(sys.argv[1])), Workload(seconds=1))["audio_seconds"])
 """
     result = subprocess.run(

@@ -7,8 +7,6 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from speechrt.audio.encode import Written
 from speechrt.errors import InputError
 from speechrt.files import replacing
@@ -35,6 +33,8 @@ class OutputFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Also removes what a killed run was writing."""
+        from filelock import FileLock, Timeout
+
         lock = FileLock(self._records / "lock", timeout=0)
         try:
             self._records.mkdir(parents=True, exist_ok=True)

@@ -9,8 +9,6 @@ import sys
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from tqdm import tqdm
-
 from speechrt.audio.encode import FORMATS, output_rate
 from speechrt.errors import InputError, SynthesisError
 from speechrt.files import replacing
@@ -41,6 +39,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from tqdm import tqdm
+
     defaults = command_line.read_options(args)
     defaults["speed"] = args.speed
     Request("any", **defaults)

@@ -7,9 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-import av
 import numpy as np
-import soxr
 from numpy.typing import NDArray
 
 from speechrt.errors import InputError
@@ -65,6 +63,10 @@ class Encoder:
     """Returns the bytes as they are made; or writes them to `file`, whose header then gets the length."""
 
     def __init__(self, name: str, source_rate: int, rate: int | None = None, file: BinaryIO | None = None) -> None:
+        import av
+        import soxr
+
+        self._new_frame = av.AudioFrame.from_ndarray
         self.format, self.rate = FORMATS[name], output_rate(name, rate, source_rate)
         self._resampler = None if self.rate == source_rate else soxr.ResampleStream(source_rate, self.rate, 1)
         self._outbox, self._samples = _Outbox(), 0
@@ -78,7 +80,7 @@ class Encoder:
         if self._resampler:
             samples = self._resampler.resample_chunk(samples, last)
         if len(samples):
-            frame = av.AudioFrame.from_ndarray(to_int16(samples)[None], "s16", "mono")
+            frame = self._new_frame(to_int16(samples)[None], "s16", "mono")
             frame.sample_rate, frame.pts = self.rate, self._samples
             self._samples += len(samples)
             self._container.mux(self._stream.encode(frame))
