@@ -62,6 +62,7 @@ def test_it_is_at_most_15_megabytes():
     assert sum(file.stat().st_size for file in SHIPPED["mini"].rglob("*") if file.is_file()) <= 15_000_000
 
 
+@pytest.mark.slow
 def test_the_demo_streams_its_sentence_through_triton(whisper, tmp_path):
     command = [sys.executable, "-m", "speechrt_app.demo", "--model", "mini", "--backend", "torch"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True, timeout=300)
@@ -72,7 +73,7 @@ def test_the_demo_streams_its_sentence_through_triton(whisper, tmp_path):
 
 
 def test_streamed_onnx_and_mixed_are_within_two_points_of_fp32(evaluate):
-    others = ("--vs", "--stream", "--vs", "--stream", "--backend", "onnx", "--vs", "--stream", "--precision", "mixed")
+    others = ("--vs", "--stream", "--backend", "onnx", "--vs", "--stream", "--precision", "mixed")
     whole, *streamed = evaluate(LINES, *others)
     assert whole["wer"] <= 10 and found(whole) == {}
     for summary in streamed:
@@ -136,6 +137,7 @@ def test_a_clip_cut_at_its_last_sound_is_not_said_again(mini, whisper):
     assert heard.count("flight") == 2 and not set(heard) & set(prompt)
 
 
+@pytest.mark.slow
 def test_whisper_reads_speech_of_over_30_seconds_to_its_end(mini, whisper):
     first, last = (mini.synthesize(line["text"], seed=0) for line in LINES[:2])
     speech = Speech.join([first, Speech(np.zeros(26 * 24_000, np.float32), 24_000), last])

@@ -26,7 +26,7 @@ def is_running(pid):
 
 
 def test_offline_onnx_on_loopback_and_a_clean_stop(odd_model):
-    flags = ["--model", str(odd_model.path), "--backend", "onnx", "--offline"]
+    flags = ["--model", str(odd_model.path), "--backend", "onnx", "--offline", "--one-process"]
     with serve_command([sys.executable, "-m", "speechrt_app"], *flags) as (addresses, process):
         body = json.dumps(
             {"inputs": [{"name": "target_text", "shape": [1, 1], "datatype": "BYTES", "data": ["Hello."]}]}

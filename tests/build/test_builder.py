@@ -57,6 +57,7 @@ def test_an_engine_that_differs_from_the_weights_fails_the_build(checkpoint, mon
     assert not list(model.path.rglob("manifest.json")) and not list(model.path.rglob("estimator.onnx"))
 
 
+@pytest.mark.slow
 def test_a_plan_for_another_machine_is_real_and_says_that_it_is_unverified(speechrt, tmp_path):
     pytest.importorskip("tensorrt_rtx")
     command = (

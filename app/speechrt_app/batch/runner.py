@@ -6,7 +6,7 @@ import hashlib
 import json
 import threading
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,7 +47,7 @@ class Runner:
         self._plan, self._folder, self._on_audio = plan, folder, on_audio
         self._store, self._stopped = VoiceStore(), threading.Event()
 
-    def run(self, rows: list[Row], concurrency: int) -> Iterator[Outcome]:
+    def run(self, rows: list[Row], concurrency: int) -> Generator[Outcome, None, None]:
         """In the order in which they end. A row starts as soon as another has ended."""
         running: set[Future[Outcome]] = set()
         places: dict[str, str] = {}

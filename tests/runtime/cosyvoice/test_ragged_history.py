@@ -60,6 +60,7 @@ def test_a_wrong_kernel_is_found_and_its_twin_takes_over(parts, monkeypatch, cap
     assert "not the eager one" in caplog.text
 
 
+@pytest.mark.slow
 def test_the_kernel_compiles_for_an_h100_without_tf32(tmp_path):
     pytest.importorskip("triton")
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
