@@ -87,7 +87,7 @@ def made_up_voice(config, count, seed=0):
 
 
 def flow_stage(parts, cache_bytes=1 << 28):
-    return FlowStage(parts.flow_encoder(), parts.flow_solver(cache_bytes))
+    return FlowStage(parts.flow_encoder(), parts.flow_solver(cache_bytes), parts.config.tokens_per_second)
 
 
 def drive(stage, messages):

@@ -17,6 +17,18 @@ class SynthesisError(SpeechError):
     """A valid request failed while it ran."""
 
 
+class BusyError(SynthesisError):
+    """A server has no room for the request now. Nothing was done, so it can be sent again."""
+
+
+class UnavailableError(SynthesisError):
+    """A server is starting, stopping or gone."""
+
+
+class DeadlineError(SynthesisError):
+    """A request took longer than its server allows."""
+
+
 def first_line(error: BaseException) -> str:
     """A library's exception, short enough to quote inside one of our messages."""
     lines = str(error).strip().splitlines()

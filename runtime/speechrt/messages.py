@@ -13,7 +13,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from speechrt.errors import InputError, SpeechError, SynthesisError
+from speechrt.errors import DeadlineError, InputError, SpeechError, SynthesisError
 from speechrt.request import Conditioning, Request
 from speechrt.speech import Speech
 
@@ -105,7 +105,7 @@ class Failed(Message):
     reason: str
 
     def exception(self) -> SpeechError:
-        return InputError(self.reason) if self.kind == "input" else SynthesisError(self.reason)
+        return {"input": InputError, "timeout": DeadlineError}.get(self.kind, SynthesisError)(self.reason)
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import re
 import time
 from abc import ABC, abstractmethod
 from collections import OrderedDict
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 State = TypeVar("State")
 
 IDLE_TIMEOUT_SECONDS = 1800.0
+_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|Failed to allocate|bad_alloc|ALLOC_FAILED")
 
 
 class RecentIds:
@@ -59,10 +61,15 @@ class Stage(ABC, Generic[State]):
     """Owns each request's state, and frees it on finish, cancel, error or timeout. Used by one thread."""
 
     name: str
+    #: A library's error may then quote it, so only the error's type is passed on.
+    reads_text = False
 
     def __init__(self, max_batch: int) -> None:
         self.max_batch = max_batch
         self.stats = StageStats()
+        #: CUDA has failed in a way that only a new process mends.
+        self.is_broken = False
+        self.idle_seconds = IDLE_TIMEOUT_SECONDS
         self.clock: Callable[[], float] = time.monotonic
         self._entries: OrderedDict[str, _Entry[State]] = OrderedDict()  # in the order in which ties are served
         self._ended = RecentIds()
@@ -155,10 +162,22 @@ class Stage(ABC, Generic[State]):
 
     def expire(self) -> list[Message]:
         """Fail requests whose sender or listener went away without a word."""
-        oldest = self.clock() - IDLE_TIMEOUT_SECONDS
-        reason = f"the request was idle for {IDLE_TIMEOUT_SECONDS:g} s in the {self.name} stage; send it again"
+        oldest = self.clock() - self.idle_seconds
+        reason = f"the request was idle for {self.idle_seconds:g} s in the {self.name} stage; send it again"
         stale = [key for key, e in self._entries.items() if e.active_at < oldest and not self.can_run(e.state)]
         return [self._end(Failed(key, "timeout", reason)) for key in stale]
+
+    def failure(self, request_id: str, error: Exception) -> Failed:
+        if isinstance(error, InputError):
+            return Failed(request_id, "input", str(error))
+        cause = first_line(error)
+        if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
+            return Failed(request_id, "internal", f"the {self.name} stage ran out of memory; send the request again")
+        self.is_broken |= cause.startswith("CUDA error")
+        if not isinstance(error, SpeechError):
+            log.error("the %s stage failed", self.name, exc_info=error, extra={"request_id": request_id})
+            cause = type(error).__name__ if self.reads_text else cause
+        return Failed(request_id, "internal", f"the {self.name} stage failed: {cause}")
 
     def _ready(self) -> dict[str, Playback]:
         return {key: entry.playback for key, entry in self._entries.items() if self.can_run(entry.state)}
@@ -191,9 +210,7 @@ class Stage(ABC, Generic[State]):
         return [self._end(Done(key))] if entry.input_ended and self.is_drained(entry.state) else []
 
     def _fail(self, ids: list[str], error: Exception) -> list[Message]:
-        if not isinstance(error, SpeechError):
-            log.error("the %s stage failed", self.name, exc_info=error)
-        return [self._end(failure(key, self.name, error)) for key in ids]
+        return [self._end(self.failure(key, error)) for key in ids]
 
     def _end(self, last: Done | Failed) -> Message:
         entry = self._entries.pop(last.request_id, None)
@@ -201,12 +218,6 @@ class Stage(ABC, Generic[State]):
             self.release(entry.state)
         self._ended.add(last.request_id)
         return last
-
-
-def failure(request_id: str, stage: str, error: Exception) -> Failed:
-    if isinstance(error, InputError):
-        return Failed(request_id, "input", str(error))
-    return Failed(request_id, "internal", f"the {stage} stage failed: {first_line(error)}")
 
 
 def non_finite(request_id: str, what: str) -> Failed:

@@ -26,10 +26,23 @@ class Worker:
         self._stages = stages
         self._sink = sink
         self._inbox: queue.SimpleQueue[list[Message] | None] = queue.SimpleQueue()
+        #: Grows each second, unless a step never ends or the steps give nothing.
+        self.progress = 0
         self._thread = threading.Thread(
             target=self._run, args=[context], name=f"speechrt-{stages[0].name}", daemon=True
         )
         self._thread.start()
+        assert self._thread.ident is not None
+        self._cpu_clock = time.pthread_getcpuclockid(self._thread.ident)
+
+    @property
+    def is_broken(self) -> bool:
+        return not self._thread.is_alive() or any(stage.is_broken for stage in self._stages)
+
+    @property
+    def cpu_seconds(self) -> float:
+        """Grows even in a long step, but not in a deadlock."""
+        return time.clock_gettime(self._cpu_clock)
 
     def submit(self, messages: list[Message]) -> None:
         self._inbox.put(messages)
@@ -54,7 +67,9 @@ class Worker:
                 for index, stage in enumerate(self._stages):
                     self._pass_on(index, stage.expire())
             index = min(reversed(range(len(self._stages))), key=lambda index: self._stages[index].deadline())
-            self._pass_on(index, self._stages[index].step())
+            stage, before = self._stages[index], self._stages[index].stats.steps
+            self._pass_on(index, out := stage.step())
+            self.progress += bool(out) or stage.stats.steps > before or not stage.has_work()
 
     def _read_inbox(self) -> bool:
         """Deliver everything that is waiting; False when closed."""
@@ -84,17 +99,17 @@ class Pipeline:
 
     def __init__(self, groups: Sequence[Sequence[Stage[Any]]], sink: Sink, context: ThreadContext) -> None:
         self.stages = [stage for group in groups for stage in group]
-        self._workers: list[Worker] = []
+        self.workers: list[Worker] = []
         for group in reversed(groups):
-            self._workers.insert(0, Worker(group, sink, context))
-            sink = self._workers[0].submit
+            self.workers.insert(0, Worker(group, sink, context))
+            sink = self.workers[0].submit
 
     def submit(self, *messages: Message) -> None:
-        self._workers[0].submit(list(messages))
+        self.workers[0].submit(list(messages))
         if control := [message for message in messages if isinstance(message, Control)]:
-            for worker in self._workers[1:]:
+            for worker in self.workers[1:]:
                 worker.submit(list(control))
 
     def close(self) -> None:
-        for worker in self._workers:
+        for worker in self.workers:
             worker.close()

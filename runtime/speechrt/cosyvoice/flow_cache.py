@@ -73,7 +73,8 @@ class FlowCache:
 
     def gauges(self) -> dict[str, float]:
         prompts = sum(len(table.blocks) for table in list(self._prompts.values()))  # from another thread
-        return {"prompt_blocks": prompts, "stream_blocks": self.pool.capacity - self.pool.num_free - prompts}
+        free = self.pool.num_free
+        return {"prompt_blocks": prompts, "stream_blocks": self.pool.capacity - free - prompts, "free_blocks": free}
 
     def tiles(self, blocks: Sequence[int]) -> Tensor:
         """[GUIDANCE_ROWS * heads, blocks] positions in `storage`, on the host."""

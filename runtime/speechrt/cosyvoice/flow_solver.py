@@ -77,7 +77,7 @@ class FlowSolver:
 
     @torch.inference_mode()
     def solve(self, spans: Sequence[Span]) -> list[Tensor]:
-        """The mel [frames, mel_bins] of each span."""
+        """The mel [frames, mel_bins] of each span. If it raises, the spans are as they were."""
         size = self.config.block_frames
         fresh = [self.cache.allocate(len(span.context) // size if span.keep else 0) for span in spans]
         frames, width = max(len(span.context) for span in spans), max(len(span.table.blocks) for span in spans)
@@ -87,12 +87,13 @@ class FlowSolver:
             else:
                 pages = Pages.of(self.cache, [span.table.blocks for span in spans], fresh, frames)
                 mel, tails = self._integrate(*self._inputs(spans, fresh, frames), *pages)
+            own_tails = [span_tails.clone() for span_tails in tails.split(GUIDANCE_ROWS, 1)[: len(spans)]]
         except BaseException:
             self.cache.pool.release(block for blocks in fresh for block in blocks)
             raise
-        for span, blocks, span_tails in zip(spans, fresh, tails.split(GUIDANCE_ROWS, 1), strict=False):
+        for span, blocks, span_tails in zip(spans, fresh, own_tails, strict=True):
             span.table.blocks += blocks
-            span.table.tails = span_tails.clone()
+            span.table.tails = span_tails
         return [row[: len(span.context)] for row, span in zip(mel, spans, strict=False)]
 
     @torch.inference_mode()

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from speechrt.batching import similar_lengths
+from speechrt.batching import similar_lengths, together_or_alone
 from speechrt.cosyvoice.config import MAX_SEGMENT_FRAMES
 from speechrt.cosyvoice.flow_cache import BlockTable
 from speechrt.cosyvoice.flow_encoder import FlowEncoder
@@ -54,12 +54,13 @@ class _Job:
 class FlowStage(Stage[_Request]):
     name = "flow"
 
-    def __init__(self, encoder: FlowEncoder, solver: FlowSolver) -> None:
+    def __init__(self, encoder: FlowEncoder, solver: FlowSolver, tokens_per_second: float) -> None:
         super().__init__(MAX_BATCH)
         self._encoder = encoder
         self._solver = solver
         self._cache = solver.cache
         self._config = solver.config
+        self._cache_seconds = self._cache.pool.capacity * self._config.block_tokens / tokens_per_second
         self._frames = {"generated_frames": 0, "solved_generated_frames": 0, "solved_prompt_frames": 0}
 
     def open(self, message: Message) -> tuple[_Request, list[Message]]:
@@ -94,21 +95,35 @@ class FlowStage(Stage[_Request]):
         self._solver.warm_up(self.max_batch)
 
     def gauges(self) -> dict[str, float]:
-        return super().gauges() | self._cache.gauges() | self._frames
+        return super().gauges() | self._cache.gauges() | self._frames | {"cache_seconds": self._cache_seconds}
 
     def run(self, batch: list[_Request]) -> list[Message]:
         jobs: list[_Job] = []
-        for request in batch:
-            if job := self._plan(request, {job.request.begin.voice.key for job in jobs if job.is_prompt}):
-                jobs.append(job)
         out: list[Message] = []
+        for request in batch:
+            try:
+                if job := self._plan(request, {job.request.begin.voice.key for job in jobs if job.is_prompt}):
+                    jobs.append(job)
+            except Exception as error:
+                out += self._give_up(request, error)
         for group in similar_lengths(jobs, lambda job: len(job.span.context), MAX_SEGMENT_FRAMES):
             starts = [len(job.span.table.blocks) * self._config.block_tokens for job in group]
-            mels = self._solver.solve([job.span for job in group])
-            self.count_batch(len(group))
-            for job, start, mel in zip(group, starts, mels, strict=True):
-                out += self._record(job, start, mel.cpu())
+            for job, start, mel in zip(group, starts, together_or_alone(self._solve, group), strict=True):
+                out += (
+                    self._give_up(job.request, mel)
+                    if isinstance(mel, Exception)
+                    else self._record(job, start, mel.cpu())
+                )
         return out + [message for request in batch for message in self._emit(request)]
+
+    def _solve(self, jobs: list[_Job]) -> list[Tensor]:
+        mels = self._solver.solve([job.span for job in jobs])
+        self.count_batch(len(jobs))
+        return mels
+
+    def _give_up(self, request: _Request, error: Exception) -> list[Message]:
+        self.release(request)
+        return [self.failure(request.begin.request_id, error)]
 
     def _plan(self, request: _Request, prompts_in_batch: set[str]) -> _Job | None:
         """The request's next solve, if it needs one now."""

@@ -46,6 +46,7 @@ class FrontendStage(Stage[_Request]):
     """Each step takes one paragraph of one request, so a long document starts at once and holds up nobody."""
 
     name = "frontend"
+    reads_text = True
 
     def __init__(self, model: ModelFolder, config: Config) -> None:
         super().__init__(max_batch=1)

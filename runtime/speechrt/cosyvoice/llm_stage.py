@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 
+from speechrt.batching import together_or_alone
 from speechrt.cosyvoice.config import Config
 from speechrt.decoding import NOT_FINITE, Decoder, Decoding
 from speechrt.messages import Begin, Credit, Message, Segment, Tokens
-from speechrt.stage import Stage, failure, non_finite
+from speechrt.stage import Stage, non_finite
 
 MAX_BATCH = 32
 #: How far generation may run ahead of the listener.
@@ -95,12 +96,33 @@ class LlmStage(Stage[_Request]):
     def run(self, batch: list[_Request]) -> list[Message]:
         rows = [(request, first) for request in batch if isinstance(first := request.segments[0], Segment)]
         out = [self._pass_on(request) for request in batch if isinstance(request.segments[0], Tokens)]
-        if tokens := self._decoder.next_tokens([self._decoding(*row) for row in rows]) if rows else {}:
-            self.count_batch(len(tokens))
-        for request, segment in rows:
-            if request.begin.request_id in tokens:
-                out += self._advance(request, segment, tokens[request.begin.request_id])
+        for row, token in zip(rows, together_or_alone(self._next_tokens, rows) if rows else [], strict=True):
+            if token is not None:
+                out += self._advance(*row, token)
         return out
+
+    def _next_tokens(self, rows: list[tuple[_Request, Segment]]) -> list[int | Exception | None]:
+        try:
+            tokens = self._decoder.next_tokens([self._decoding(*row) for row in rows])
+        except Exception:
+            for row in rows:
+                self._read_again(*row)
+            raise
+        if tokens:
+            self.count_batch(len(tokens))
+        return [tokens.get(request.begin.request_id) for request, _ in rows]
+
+    def _read_again(self, request: _Request, segment: Segment) -> None:
+        """After a step that failed halfway, the cache is rebuilt from the tokens that were taken."""
+        progress, done = request.progress, len(request.progress.generated)
+        self.release(request)
+        progress.decoding = replace(
+            self._decoding(request, segment),
+            prompt_ids=progress.history + progress.generated,
+            min_tokens=max(0, segment.min_tokens - done),
+            max_tokens=segment.max_tokens - done,
+            earlier=(*progress.earlier, *progress.generated),
+        )
 
     def _pass_on(self, request: _Request) -> Message:
         message = request.segments.popleft()
@@ -126,7 +148,7 @@ class LlmStage(Stage[_Request]):
 
     def _advance(self, request: _Request, segment: Segment, token: int | Exception) -> list[Message]:
         if isinstance(token, Exception):
-            return [failure(request.begin.request_id, self.name, token)]
+            return [self.failure(request.begin.request_id, token)]
         if token == NOT_FINITE:
             return [non_finite(request.begin.request_id, "the LLM's output")]
         progress = request.progress

@@ -45,7 +45,7 @@ def _llm(deployment: Deployment) -> LlmStage:
 def _flow(deployment: Deployment) -> FlowStage:
     parts, budget = parts_of(deployment), deployment.cache_bytes
     solver = parts.flow_solver(default_cache_bytes(parts.device) if budget is None else budget)
-    return FlowStage(parts.flow_encoder(), solver)
+    return FlowStage(parts.flow_encoder(), solver, parts.config.tokens_per_second)
 
 
 def _vocoder(deployment: Deployment) -> VocoderStage:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
 from speechrt.audio.loudness import Leveler
 from speechrt.backends.graphs import ROW_BUCKETS, buckets_down_from
-from speechrt.batching import similar_lengths
+from speechrt.batching import similar_lengths, together_or_alone
 from speechrt.cosyvoice.config import MAX_SEGMENT_FRAMES
 from speechrt.cosyvoice.stretch import Stretcher, stretch_whole
 from speechrt.cosyvoice.vocoder import Vocoder, VocoderState
@@ -65,13 +65,23 @@ class VocoderStage(Stage[_Request]):
         out: list[Message] = []
         for group in similar_lengths(batch, lambda request: len(request.waiting[0].mel), MAX_SEGMENT_FRAMES):
             pieces = [request.waiting.popleft() for request in group]
-            mels = list(map(_at_speed, group, pieces))
-            waves = self._vocoder.feed([r.vocoder for r in group], mels, [piece.ends_segment for piece in pieces])
-            self.count_batch(len(group))
-            out += [self._audio(*row) for row in zip(group, pieces, waves, strict=True)]
+            rows = [(r, _at_speed(r, piece), piece.ends_segment) for r, piece in zip(group, pieces, strict=True)]
+            out += map(self._audio, group, pieces, together_or_alone(self._feed, rows))
         return out
 
-    def _audio(self, request: _Request, piece: Mel, wave: Tensor) -> Message:
+    def _feed(self, rows: list[tuple[_Request, Tensor, bool]]) -> list[Tensor]:
+        """On copies of the states, so that a failure leaves them as they were."""
+        requests, mels, ends = zip(*rows, strict=True)
+        states = [replace(request.vocoder) for request in requests]
+        waves = self._vocoder.feed(states, mels, ends)
+        for request, state in zip(requests, states, strict=True):
+            request.vocoder = state
+        self.count_batch(len(rows))
+        return waves
+
+    def _audio(self, request: _Request, piece: Mel, wave: Tensor | Exception) -> Message:
+        if isinstance(wave, Exception):
+            return self.failure(piece.request_id, wave)
         wave = wave.cpu()
         if not wave.isfinite().all():
             return non_finite(piece.request_id, "the vocoder's audio")

@@ -25,7 +25,8 @@ class Vocabulary:
             named = ", ".join(word[:40] for word in others[:_MOST_NAMED])
             more = f" and {len(others) - _MOST_NAMED} more" if len(others) > _MOST_NAMED else ""
             message = "%s has words that this model does not know (%s%s), %s; its words are in %s"
-            log.warning(message, what, named, more, consequence, self._path)
+            without_text = message % (what, f"{len(others)} of them", "", consequence, self._path)
+            log.warning(message, what, named, more, consequence, self._path, extra={"without_text": without_text})
 
 
 def _words(text: str) -> list[str]:
