@@ -23,10 +23,10 @@ def check_writable(path: str | os.PathLike[str]) -> Path:
 
 
 @contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yields a scratch path that takes the place of `path` if the block succeeds."""
+def replacing(path: str | os.PathLike[str], owner: str = "") -> Iterator[Path]:
+    """Yields a scratch path that takes the place of `path` if the block succeeds. Its name ends in `owner`.part."""
     target = check_writable(path).resolve()
-    scratch = target.with_name(f".{uuid.uuid4().hex}.part")
+    scratch = target.with_name(f".{uuid.uuid4().hex}{owner}.part")
     try:
         yield scratch
         with scratch.open("rb") as written:  # or a power cut could leave the new name on no data

@@ -24,7 +24,7 @@ def read_record(
     """None if the file is missing, or is not of this kind."""
     try:
         fields = json.loads(path.read_bytes())
-    except (OSError, ValueError):
+    except (OSError, ValueError, RecursionError):
         return None
     if not isinstance(fields, dict) or fields.pop("format", None) != kind:
         return None
@@ -40,6 +40,6 @@ def record_text(kind: str, version: int, fields: Mapping[str, Any]) -> str:
     return json.dumps({"format": kind, "version": version, **fields}, indent=2) + "\n"
 
 
-def write_record(path: Path, kind: str, version: int, fields: Mapping[str, Any]) -> None:
-    with replacing(path) as scratch:
+def write_record(path: Path, kind: str, version: int, fields: Mapping[str, Any], owner: str = "") -> None:
+    with replacing(path, owner) as scratch:
         scratch.write_text(record_text(kind, version, fields))

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import fcntl
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from speechrt.audio.encode import Written
 from speechrt.errors import InputError
 from speechrt.files import replacing
 from speechrt.records import read_record, write_record
+from speechrt_app.batch.shard import Shard
 
 FORMAT = "speechrt-batch"
 FORMAT_VERSION = 1
@@ -27,29 +29,28 @@ class Finished:
 
 
 class OutputFolder:
-    def __init__(self, path: Path) -> None:
-        self.path, self._records = path, path / _RECORDS
+    def __init__(self, path: Path, shard: Shard) -> None:
+        self.path, self._records, self._owner = path, path / _RECORDS, shard.suffix
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Also removes what a killed run was writing."""
-        from filelock import FileLock, Timeout
-
-        lock = FileLock(self._records / "lock", timeout=0)
-        try:
-            self._records.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except Timeout:
-            raise InputError(f"another batch is writing to {self.path}; wait for it, or use another --out") from None
-        except OSError as error:
-            raise InputError(f"cannot write to {self.path}: {error.strerror}; use another --out") from None
-        try:
+        """Against a run with the same rows. Also removes what a killed one was writing."""
+        locks = {"lock": fcntl.LOCK_SH} | {f"lock{self._owner}": fcntl.LOCK_EX}
+        with ExitStack() as held:
+            try:
+                self._records.mkdir(parents=True, exist_ok=True)
+                for name, kind in locks.items():
+                    fcntl.flock(held.enter_context((self._records / name).open("a+")), kind | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(
+                    f"another batch is writing to {self.path}; wait for it, or use another --out"
+                ) from None
+            except OSError as error:
+                raise InputError(f"cannot write to {self.path}: {error.strerror}; use another --out") from None
             for folder in (self.path, self._records):
-                for scratch in folder.glob(f".{'[0-9a-f]' * 32}.part"):
+                for scratch in folder.glob(f".{'[0-9a-f]' * 32}{self._owner or '*'}.part"):
                     scratch.unlink()
             yield
-        finally:
-            lock.release()
 
     def finished(self, name: str, fingerprint: str) -> Finished | None:
         """None if the file is still to be made."""
@@ -61,11 +62,16 @@ class OutputFolder:
         return record if record and is_current and file.stat().st_size == record.size else None
 
     def make(self, name: str, fingerprint: str, write: Callable[[Path], Written]) -> Finished:
-        """The record goes first, so a kill leaves no file of ours without one."""
-        with replacing(self.path / name) as scratch:
+        """A record that matches no row goes first, so that a kill leaves no file of ours unknown or misdescribed."""
+
+        def note(record: Finished) -> None:
+            write_record(self._record(name), FORMAT, FORMAT_VERSION, asdict(record), self._owner)
+
+        with replacing(self.path / name, self._owner) as scratch:
             written = write(scratch)
             record = Finished(fingerprint, scratch.stat().st_size, *written)
-            write_record(self._record(name), FORMAT, FORMAT_VERSION, asdict(record))
+            note(replace(record, fingerprint=""))
+        note(record)
         return record
 
     def _record(self, name: str) -> Path:

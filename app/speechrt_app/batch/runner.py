@@ -47,20 +47,23 @@ class Runner:
         self._plan, self._folder, self._on_audio = plan, folder, on_audio
         self._store, self._stopped = VoiceStore(), threading.Event()
 
-    def run(self, rows: list[Row], concurrency: int) -> Generator[Outcome, None, None]:
-        """In the order in which they end. A row starts as soon as another has ended."""
+    def run(self, rows: list[Row], own: range, concurrency: int) -> Generator[Outcome, None, None]:
+        """Of the `own` rows, as they end. The others are read too, so that all shards agree on whose an id is."""
         running: set[Future[Outcome]] = set()
         places: dict[str, str] = {}
         threads = ThreadPoolExecutor(concurrency)
         try:
-            for row in rows:
+            for number, row in enumerate(rows):
                 job = None
                 try:
                     job = row.read()
                     if (first := places.setdefault(job.item.id, row.place)) != row.place:
                         raise InputError(f"the id {job.item.id!r} is also that of {first}; give each row its own")
                 except InputError as error:
-                    yield Outcome(row, job.item.id if job else None, str(error))
+                    if number in own:
+                        yield Outcome(row, job.item.id if job else None, str(error))
+                    continue
+                if number not in own:
                     continue
                 running.add(threads.submit(self._say, row, job))
                 if len(running) >= concurrency:

@@ -16,13 +16,12 @@ from speechrt.request import Request
 from speechrt_app.batch.progress import Finished, OutputFolder
 from speechrt_app.batch.rows import read_rows
 from speechrt_app.batch.runner import Outcome, Plan, Runner
+from speechrt_app.batch.shard import Shard
 from speechrt_app.commands.model_flags import add_run_flags, deployment_from
 from speechrt_app.speakers import Speaker, client_for
 from speechrt_client import command_line
 
 log = logging.getLogger(__name__)
-
-_FAILED_FILE = "speechrt-failed.jsonl"
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -32,6 +31,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--sample-rate", type=int, metavar="HZ", help="default: the model's")
     parser.add_argument("--speed", type=float, default=1.0, help="0.25 to 4")
     parser.add_argument("--concurrency", type=int, default=16, help="rows at once (%(default)s)")
+    parser.add_argument("--shard", default="0/1", metavar="I/N", help="take every Nth row from row I, counted from 0")
     parser.add_argument("--url", help="use a server's model: HOST:PORT for gRPC, or http://HOST:PORT")
     command_line.add_option_flags(parser)
     parser.set_defaults(seed=0)
@@ -47,25 +47,26 @@ def run(args: argparse.Namespace) -> None:
     output_rate(args.format, args.sample_rate, 0)
     if not 1 <= args.concurrency <= 1024:
         raise InputError(f"--concurrency is {args.concurrency}; use 1 to 1024")
-    rows, folder = read_rows(args.input), OutputFolder(args.out)
+    shard, rows = Shard.parse(args.shard), read_rows(args.input)
+    own, folder = shard.numbers(len(rows)), OutputFolder(args.out, shard)
     command_line.warn_about_voice(defaults)
 
     with folder.locked(), ExitStack() as cleanup:
         plan = Plan(*_speaker(args, cleanup), defaults, args.format, args.sample_rate)
-        bar = cleanup.enter_context(tqdm(total=len(rows), unit="row", disable=None))
+        bar = cleanup.enter_context(tqdm(total=len(own), unit="row", disable=None))
         heard, outcomes = [0.0], []
 
         def on_audio(seconds: float) -> None:
             heard[0] += seconds
             bar.set_postfix_str(f"{heard[0]:.0f} s of audio")
 
-        for outcome in cleanup.enter_context(closing(Runner(plan, folder, on_audio).run(rows, args.concurrency))):
+        for outcome in cleanup.enter_context(closing(Runner(plan, folder, on_audio).run(rows, own, args.concurrency))):
             outcomes.append(outcome)
             bar.update()
             if outcome.is_new or isinstance(outcome.result, str):
-                bar.write(f"[{len(outcomes)}/{len(rows)}] {_describe(outcome)}")
+                bar.write(f"[{len(outcomes)}/{len(own)}] {_describe(outcome)}")
                 sys.stdout.flush()
-    _sum_up(outcomes, args.out)
+    _sum_up(outcomes, args.out / f"speechrt-failed{shard.suffix}.jsonl")
 
 
 def _speaker(args: argparse.Namespace, cleanup: ExitStack) -> tuple[Speaker, str]:
@@ -81,16 +82,16 @@ def _describe(outcome: Outcome) -> str:
     return f"{name}: failed: {result}" if isinstance(result, str) else f"{name}: {result.seconds:.1f} s"
 
 
-def _sum_up(outcomes: list[Outcome], out: Path) -> None:
+def _sum_up(outcomes: list[Outcome], listing: Path) -> None:
     failed = [outcome for outcome in outcomes if isinstance(outcome.result, str)]
     made = sum(outcome.is_new for outcome in outcomes)
     print(f"{made} made, {len(outcomes) - made - len(failed)} finished earlier, {len(failed)} failed")
     if cut := [repr(o.id) for o in outcomes if isinstance(o.result, Finished) and o.result.truncated]:
         log.warning("the model hit its token limit in %s, so words may be missing; try another seed", ", ".join(cut))
     if not failed:
-        (out / _FAILED_FILE).unlink(missing_ok=True)
+        listing.unlink(missing_ok=True)
         return
-    with replacing(out / _FAILED_FILE) as scratch:
+    with replacing(listing) as scratch:
         lines = (json.dumps({"row": o.row.place, "id": o.id, "error": o.result}) + "\n" for o in failed)
         scratch.write_text("".join(lines))
-    raise SynthesisError(f"{len(failed)} rows failed, and are listed in {out / _FAILED_FILE}; mend them and run again")
+    raise SynthesisError(f"{len(failed)} rows failed, and are listed in {listing}; mend them and run again")
