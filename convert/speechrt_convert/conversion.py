@@ -14,7 +14,7 @@ from types import ModuleType
 
 from speechrt.deployment import FAMILY_PACKAGES, family_module
 from speechrt.errors import ModelError
-from speechrt.model_folder import CONFIG_FILE, VOICES_FOLDER, ModelFolder
+from speechrt.model_folder import CONFIG_FILE, VOICES_FOLDER, ModelFolder, transcript_of
 from speechrt_convert import hub
 from speechrt_convert.sources import SEEDED, Source
 
@@ -89,13 +89,14 @@ def _is_ours(out: Path) -> bool:
 
 def _install(model: ModelFolder, out: Path) -> ModelFolder:
     """The config goes last, so an interrupted move never looks like a model. Voices added to `out` stay."""
+    model.write(model.path)  # from here on nothing needs space
     (out / CONFIG_FILE).unlink(missing_ok=True)
     for name in model.files:
         (model.path / name).replace(out / name)
     for voice in (model.path / VOICES_FOLDER).glob("*"):
         (out / VOICES_FOLDER).mkdir(exist_ok=True)
         voice.replace(out / VOICES_FOLDER / voice.name)
-    model.write(out)
+    (model.path / CONFIG_FILE).replace(out / CONFIG_FILE)
     log.info("converted the model into %s", out)
     return replace(model, path=out)
 
@@ -128,8 +129,8 @@ def _copy(model: ModelFolder, to: Path) -> ModelFolder:
 
 
 def _copy_voices(source: Path, to: Path) -> None:
-    for file in (source / VOICES_FOLDER).glob("*"):
-        if file.suffix in (".wav", ".txt"):
+    for clip in (source / VOICES_FOLDER).glob("*.wav"):
+        for file in filter(None, (clip, transcript_of(clip))):
             (to / VOICES_FOLDER).mkdir(exist_ok=True)
             shutil.copyfile(file, to / VOICES_FOLDER / file.name)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from speechrt.libraries import library_version
+from speechrt.model_folder import check_inside
 from speechrt.records import read_record, write_record
 
 FORMAT = "speechrt-engines"
@@ -36,6 +37,9 @@ class Manifest:
     fp16_sites: list[str] = field(default_factory=list)
     #: The products that PyTorch runs in INT8 on a CPU. From version 3 on.
     int8_sites: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        check_inside(self.files)
 
     @classmethod
     def find(cls, folder: Path) -> Manifest | None:

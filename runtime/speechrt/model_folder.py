@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -37,6 +37,9 @@ class ModelFolder:
     source: str
     #: The weights are random, and the output is not speech.
     seeded: bool
+
+    def __post_init__(self) -> None:
+        check_inside(self.files)
 
     @classmethod
     def find(cls, path: Path) -> ModelFolder | None:
@@ -92,8 +95,25 @@ class ModelFolder:
     def voice(self, name: str) -> Voice:
         if name not in self.voice_names():
             raise unknown_voice(name, self.voice_names())
-        transcript = named(self.path / VOICES_FOLDER, f"{name}.txt")
-        return Voice.from_file(transcript.with_suffix(".wav"), read_text(transcript) if transcript.exists() else None)
+        transcript = transcript_of(clip := named(self.path / VOICES_FOLDER, f"{name}.wav"))
+        return Voice.from_file(clip, read_text(transcript) if transcript else None)
+
+
+def check_inside(names: Iterable[str]) -> None:
+    """A record's files are read and copied by name. `read_record` reports the error."""
+    for name in map(Path, names):
+        if name.is_absolute() or ".." in name.parts:
+            raise TypeError(f"{str(name)!r} is outside the folder")
+
+
+def transcript_of(clip: Path) -> Path | None:
+    """A link may lead where the clip's own does, as in a hub's cache, but not to any file of whoever serves it."""
+    transcript = clip.with_suffix(".txt")
+    if not transcript.exists():
+        return None
+    if transcript.resolve().parent not in (clip.parent.resolve(), clip.resolve().parent):
+        raise ModelError(f"{transcript} is a link to another folder; put the transcript itself there")
+    return transcript
 
 
 def file_sizes(folder: Path) -> dict[str, int]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import reprlib
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from speechrt.audio.features import MelConfig
 from speechrt.cosyvoice.config import Config, FlowConfig, LlmConfig, VocoderConfig
 from speechrt.errors import ModelError
 from speechrt.sampling import RasConfig
-from speechrt_convert.hyperyaml import HyperYaml
+from speechrt_convert.hyperyaml import MAX_SIZE, HyperYaml
 
 YAML_FILE = "cosyvoice3.yaml"
 QWEN_FOLDER = "CosyVoice-BlankEN"
@@ -26,7 +27,7 @@ _EULER_STEPS = 10
 def read_json(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RecursionError) as error:
         raise ModelError(f"{path} is not a JSON object ({error}); download or copy it again") from None
 
 
@@ -71,21 +72,32 @@ def read_config(folder: Path, end_of_prompt_id: int) -> Config:
 def _llm(yaml: HyperYaml, path: Path, end_of_prompt_id: int) -> LlmConfig:
     qwen, sounds = read_json(path), yaml.size("llm.speech_token_size")
     rope = qwen.get("rope_parameters") or qwen.get("rope_scaling") or {}
-    if rope.get("rope_type", rope.get("type", "default")) != "default" or qwen.get("use_sliding_window"):
+    if (
+        not isinstance(rope, dict)
+        or rope.get("rope_type", rope.get("type", "default")) != "default"
+        or qwen.get("use_sliding_window")
+    ):
         raise ModelError(f"{path} asks for scaled rotary or a sliding window; only plain Qwen2 is supported")
     if qwen.get("hidden_act", "silu") != "silu":
         raise ModelError(f"{path} asks for the activation {qwen['hidden_act']}; only plain Qwen2 is supported")
+
+    def positive(key: str, kind: Any = int, within: dict[str, Any] = qwen) -> Any:
+        if not isinstance(within[key], kind) or not 0 < within[key] < MAX_SIZE:
+            raise ModelError(f"{path}: {key} is {reprlib.repr(within[key])}; it must be a positive number")
+        return within[key]
+
     try:
+        hidden, heads = positive("hidden_size"), positive("num_attention_heads")
         return LlmConfig(
-            hidden=qwen["hidden_size"],
-            layers=qwen["num_hidden_layers"],
-            heads=qwen["num_attention_heads"],
-            kv_heads=qwen["num_key_value_heads"],
-            head_dim=qwen.get("head_dim") or qwen["hidden_size"] // qwen["num_attention_heads"],
-            intermediate=qwen["intermediate_size"],
-            norm_eps=qwen["rms_norm_eps"],
-            rope_theta=rope.get("rope_theta") or qwen["rope_theta"],
-            text_vocab=qwen["vocab_size"],
+            hidden=hidden,
+            layers=positive("num_hidden_layers"),
+            heads=heads,
+            kv_heads=positive("num_key_value_heads"),
+            head_dim=positive("head_dim") if qwen.get("head_dim") else hidden // heads,
+            intermediate=positive("intermediate_size"),
+            norm_eps=positive("rms_norm_eps", int | float),
+            rope_theta=positive("rope_theta", int | float, rope if rope.get("rope_theta") else qwen),
+            text_vocab=positive("vocab_size"),
             speech_vocab=sounds + _CONTROL_IDS,
             speech_tokens=sounds,
             start_id=sounds,
@@ -135,9 +147,9 @@ def _vocoder(yaml: HyperYaml) -> VocoderConfig:
         upsample_rates=yaml.sizes("hift.upsample_rates"),
         upsample_kernels=yaml.sizes("hift.upsample_kernel_sizes"),
         block_kernels=yaml.sizes("hift.resblock_kernel_sizes"),
-        block_dilations=yaml.sizes("hift.resblock_dilation_sizes"),
+        block_dilations=yaml.size_lists("hift.resblock_dilation_sizes"),
         source_kernels=yaml.sizes("hift.source_resblock_kernel_sizes"),
-        source_dilations=yaml.sizes("hift.source_resblock_dilation_sizes"),
+        source_dilations=yaml.size_lists("hift.source_resblock_dilation_sizes"),
         fft_size=yaml.size("hift.istft_params.n_fft"),
         hop=yaml.size("hift.istft_params.hop_len"),
         slope=yaml.number("hift.lrelu_slope"),

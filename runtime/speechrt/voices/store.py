@@ -8,6 +8,7 @@ import os
 import time
 import unicodedata
 import zipfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
@@ -47,6 +48,11 @@ class VoiceRecord:
     sha256: str = ""
     #: For a voice that was imported with no clip: what made its tensors.
     encoder: str | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if not isinstance(value, int if name in ("created_at", "file_size") else str | None):
+                raise TypeError(name)
 
 
 @dataclass(frozen=True)
@@ -151,11 +157,23 @@ def _opened(path: Path) -> Iterator[tuple[zipfile.ZipFile, VoiceRecord]]:
     remedy = "save the voice again"
     try:
         with zipfile.ZipFile(path) as archive:
+            if any(member.file_size > MAX_CLIP_BYTES for member in archive.infolist()):
+                raise zipfile.BadZipFile  # a small file might unpack to any size
             record = read_record(zipfile.Path(archive, _RECORD), FORMAT, FORMAT_VERSION, VoiceRecord, remedy)
             if record is None:
                 raise KeyError(_RECORD)
             yield archive, replace(record, name=unquote(stem_of(path)))
-    except (OSError, KeyError, zipfile.BadZipFile, SafetensorError):
+    except (
+        OSError,
+        EOFError,
+        KeyError,
+        RuntimeError,
+        TypeError,
+        ValueError,
+        zipfile.BadZipFile,
+        zlib.error,
+        SafetensorError,
+    ):
         raise ModelError(f"{path} is damaged or cannot be read; {remedy}") from None
 
 
