@@ -20,8 +20,8 @@ def _run() -> None:
     add_run_flags(parser)
     args, client_flags = parser.parse_known_args()
     set_up_process(sys.stdout)
-    deployment, addresses = deployment_from(args), Addresses.unused()
-    with TritonServer(deployment, addresses):
+    deployment = deployment_from(args)
+    with Addresses.reserved() as addresses, TritonServer(deployment, addresses):
         stream_script.run([SENTENCE, "--url", addresses.of("grpc"), "--seed", "0", "-o", "demo.wav", *client_flags])
     if deployment.model.seeded:
         print("The model has seeded random weights, so the file is noise, not speech. Leave out MODEL to hear speech.")

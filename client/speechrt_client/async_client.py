@@ -16,7 +16,14 @@ from speechrt.request import Request, clean_text
 from speechrt.speech import Speech
 from speechrt_client import contract
 
-_OPTIONS = {"grpc.max_send_message_length": -1, "grpc.max_receive_message_length": -1, "grpc.enable_http_proxy": 0}
+_OPTIONS = {
+    "grpc.max_send_message_length": -1,
+    "grpc.max_receive_message_length": -1,
+    "grpc.enable_http_proxy": 0,
+    # Triton is back after a restart, and by default the next try might be minutes away.
+    "grpc.initial_reconnect_backoff_ms": 100,
+    "grpc.max_reconnect_backoff_ms": 100,
+}
 
 
 class AsyncClient:
@@ -28,8 +35,9 @@ class AsyncClient:
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
         self._channel.get_state(try_to_connect=True)
 
-    def call(self, request: Request) -> Call:
-        return Call(self._stub, self._url, self._model, request)
+    def call(self, request: Request, log_id: str) -> Call:
+        """The server logs it under `log_id`."""
+        return Call(self._stub, self._url, self._model, request, f"{log_id}/{uuid.uuid4().hex}")
 
     async def close(self) -> None:
         await self._channel.close()
@@ -38,24 +46,25 @@ class AsyncClient:
 class Call:
     """Chunks by `async for`. Nothing is sent before `start`, and leaving its `with` block cancels it."""
 
-    def __init__(self, stub: Any, url: str, model: str, request: Request) -> None:
+    def __init__(self, stub: Any, url: str, model: str, request: Request, name: str) -> None:
         self.request = request
-        self._stub, self._url, self._model, self._id = stub, url, model, uuid.uuid4().hex
-        self._outgoing: asyncio.Queue[tuple[str, contract.Tensors] | None] = asyncio.Queue()
+        self._stub, self._url, self._model, self._id = stub, url, model, name
+        self._receipts = contract.Receipts(name, request)
+        self._outgoing: asyncio.Queue[contract.MoreText | contract.Receipt | None] = asyncio.Queue()
         self._responses: Any = None
         self._is_done = False
         self._started_at = 0.0
         #: From handing gRPC the request to its first answer.
         self.waited_seconds: float | None = None
-        self._outgoing.put_nowait((self._id, contract.request_to_tensors(request)))
 
     def append(self, text: str, is_last: bool = False) -> None:
         clean_text("the text", text)
-        self._outgoing.put_nowait(("", contract.MoreText(self._id, text, is_last).to_tensors()))
+        self._outgoing.put_nowait(contract.MoreText(self._id, text, is_last))
 
-    def start(self) -> None:
+    def start(self, goes_on: bool = False) -> None:
         if self._responses is None:
-            self._started_at, self._responses = time.perf_counter(), self._stub.ModelStreamInfer(self._requests())
+            self._started_at = time.perf_counter()
+            self._responses = self._stub.ModelStreamInfer(self._requests(contract.Caller(True, goes_on)))
 
     def cancel(self) -> None:
         self._outgoing.put_nowait(None)
@@ -79,13 +88,18 @@ class Call:
             if response.outputs:
                 if self.waited_seconds is None:
                     self.waited_seconds = time.perf_counter() - self._started_at
-                return contract.speech_from_tensors(InferResult(response).as_numpy)
+                speech = contract.speech_from_tensors(InferResult(response).as_numpy)
+                if receipt := self._receipts.after(speech):
+                    self._outgoing.put_nowait(receipt)
+                return speech
         raise StopAsyncIteration
 
     async def _read(self) -> Any:
         try:
             reply = await self._responses.read()
         except grpc.RpcError as error:
+            if self.waited_seconds is not None:
+                raise contract.cut_off(self._url) from None
             if error.code() == grpc.StatusCode.UNAVAILABLE:
                 raise contract.unreachable(self._url, "gRPC") from None
             raise contract.server_error(self._url, error.details() or error.code().name) from None
@@ -105,6 +119,7 @@ class Call:
             message.raw_input_contents.append(serialize_byte_tensor(tensor).item() if is_text else tensor.tobytes())
         return message
 
-    async def _requests(self) -> AsyncIterator[Any]:
-        while waiting := await self._outgoing.get():
-            yield self._message(*waiting)
+    async def _requests(self, caller: contract.Caller) -> AsyncIterator[Any]:
+        yield self._message(self._id, {**contract.request_to_tensors(self.request), **caller.to_tensors()})
+        while more := await self._outgoing.get():
+            yield self._message("", more.to_tensors())

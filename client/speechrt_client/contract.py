@@ -8,9 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from speechrt.errors import InputError, SpeechError, SynthesisError
+from speechrt.errors import (
+    BusyError,
+    DeadlineError,
+    InputError,
+    SpeechError,
+    SynthesisError,
+    UnavailableError,
+)
 from speechrt.request import Request, Voice
-from speechrt.speech import Speech
+from speechrt.speech import MAX_SAMPLES, Speech
 
 Tensors = Mapping[str, NDArray[Any]]
 
@@ -18,8 +25,19 @@ DEFAULT_MODEL = "cosyvoice3"
 OFFLINE_SUFFIX = "_offline"
 #: Where `serve --offline` keeps the streaming model, for the gateway.
 STREAM_SUFFIX = "_stream"
-#: A gRPC stream drops status codes, so the message itself says when the caller is at fault.
-INVALID_PREFIX = "invalid request: "
+#: A gRPC stream drops status codes, so the message itself says what kind of error it is.
+_PREFIXES: dict[type[Exception], str] = {
+    InputError: "invalid request: ",
+    BusyError: "busy: ",
+    UnavailableError: "unavailable: ",
+    DeadlineError: "deadline exceeded: ",
+}
+MAX_ID_CHARACTERS = 256
+#: Of one request to Triton's ports.
+MAX_MESSAGE_BYTES = 64 << 20
+_MAX_TEXT_BYTES, _MAX_FIELD_BYTES = 16 << 20, 1 << 16
+#: Of speech at its natural speed. The server makes 30 s beyond the last receipt.
+_RECEIPT_EVERY_SECONDS = 4
 _DEFAULT_REFERENCE_RATE = 16_000
 #: Fields of `Request` that travel as one value under their own name.
 _OPTIONS = {
@@ -72,13 +90,71 @@ class MoreText(NamedTuple):
             }
         )
 
+
+class Receipt(NamedTuple):
+    """For a paced request, as a Triton request of its own."""
+
+    continues: str
+    #: Read so far.
+    chunks: int
+
+    def to_tensors(self) -> Tensors:
+        return _tensors(
+            {"continues": (self.continues, object), "target_text": ("", object), "chunks_read": (self.chunks, np.int64)}
+        )
+
+
+class Receipts:
+    """Counts the chunks of one paced request as they are read."""
+
+    def __init__(self, request_id: str, request: Request) -> None:
+        self._id, self._speed = request_id, request.speed
+        self._chunks, self._seconds = 0, 0.0
+
+    def after(self, chunk: Speech) -> Receipt | None:
+        self._chunks, self._seconds = self._chunks + 1, self._seconds + chunk.seconds * self._speed
+        if self._seconds < _RECEIPT_EVERY_SECONDS:
+            return None
+        self._seconds = 0.0
+        return Receipt(self._id, self._chunks)
+
+
+def continuation(tensors: Tensors) -> MoreText | Receipt:
+    values = _values(tensors)
+    if "chunks_read" in values:
+        return Receipt(values["continues"], values["chunks_read"])
+    return MoreText(values["continues"], values["target_text"], not values.get("live"))
+
+
+class Caller(NamedTuple):
+    """What a streaming caller says of itself, beside its request."""
+
+    #: It sends receipts.
+    paced: bool = False
+    #: The request is the next part of speech that was admitted.
+    goes_on: bool = False
+
+    def to_tensors(self) -> Tensors:
+        return _tensors({name: (value or None, np.bool_) for name, value in self._asdict().items()})
+
     @classmethod
-    def from_tensors(cls, tensors: Tensors) -> MoreText:
-        values = _values(tensors)
-        return cls(values["continues"], values["target_text"], not values.get("live"))
+    def from_tensors(cls, tensors: Tensors) -> Caller:
+        return cls(*(name in tensors and bool(tensors[name].item()) for name in cls._fields))
+
+
+def bounded(tensors: Tensors) -> Tensors:
+    """Refuses, before any work on it, what is too large to be valid."""
+    for name, tensor in tensors.items():
+        if name in _CLIPS and tensor.size > MAX_SAMPLES:
+            raise InputError(f"{name} has over {MAX_SAMPLES} samples; send a shorter clip")
+        limit = _MAX_TEXT_BYTES if name == "target_text" else _MAX_FIELD_BYTES
+        if tensor.dtype == object and sum(map(len, tensor.flat)) > limit:
+            raise InputError(f"{name} is over {limit} bytes; shorten it")
+    return tensors
 
 
 def request_from_tensors(tensors: Tensors, stream: bool) -> Request:
+    """It keeps no view of the tensors, whose memory Triton reclaims."""
     values = _values(tensors)
     voice = values.get("voice") or None
     if "reference_wav" in tensors:
@@ -118,24 +194,35 @@ def speech_from_tensors(output: Callable[[str], Any]) -> Speech:
     return Speech(output("waveform")[0].copy(), output("sample_rate").item(), tokens, mel, output("truncated").item())
 
 
-def triton_inputs(protocol: Any, request: Request) -> list[Any]:
+def triton_inputs(protocol: Any, tensors: Tensors) -> list[Any]:
     """For `tritonclient.grpc` or `tritonclient.http`."""
     from tritonclient.utils import np_to_triton_dtype
 
     return [
         protocol.InferInput(name, tensor.shape, np_to_triton_dtype(tensor.dtype)).set_data_from_numpy(tensor)
-        for name, tensor in request_to_tensors(request).items()
+        for name, tensor in tensors.items()
     ]
 
 
+def error_message(error: Exception) -> str:
+    """What `server_error` reads."""
+    cause = str(error) if isinstance(error, SpeechError) else f"the server failed with {type(error).__name__}"
+    return _PREFIXES.get(type(error), "") + cause
+
+
 def server_error(url: str, message: str) -> SpeechError:
-    if message.startswith(INVALID_PREFIX):
-        return InputError(message.removeprefix(INVALID_PREFIX))
+    for kind in (InputError, BusyError, UnavailableError, DeadlineError):
+        if message.startswith(_PREFIXES[kind]):
+            return kind(message.removeprefix(_PREFIXES[kind]))
     return SynthesisError(f"the request to {url} failed: {' '.join(message.split())}")
 
 
+def cut_off(url: str) -> SpeechError:
+    return UnavailableError(f"the server at {url} went away before the audio was whole; send the request again")
+
+
 def unreachable(url: str, protocol: str) -> SpeechError:
-    return SynthesisError(
+    return UnavailableError(
         f"no {protocol} server answers at {url}; check the port, and that `speechrt serve` is running"
     )
 

@@ -5,11 +5,13 @@ from __future__ import annotations
 import queue
 import uuid
 from collections.abc import Generator
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from speechrt.request import Options, Request
 from speechrt.speech import Speech
 from speechrt_client import contract
+from speechrt_client.patience import when_admitted
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -19,12 +21,18 @@ class GrpcClient:
     """Thread-safe: each call has a gRPC stream of its own, so cancelling one leaves the others alone."""
 
     def __init__(
-        self, url: str = "127.0.0.1:8001", *, model: str = contract.DEFAULT_MODEL, timeout: float = 1800
+        self,
+        url: str = "127.0.0.1:8001",
+        *,
+        model: str = contract.DEFAULT_MODEL,
+        timeout: float = 1800,
+        wait: bool = True,
     ) -> None:
-        """`timeout` is the longest wait, in seconds, for the next audio."""
+        """`timeout` is the longest wait, in seconds, for the next audio. Without `wait`, a busy server is an error."""
         self._url = url.removeprefix("grpc://")
         self._model = model
         self._timeout = timeout
+        self._patience = timeout if wait else 0
 
     def synthesize(self, text: str, **options: Unpack[Options]) -> Speech:
         return Speech.join(self._call(self._model + contract.OFFLINE_SUFFIX, Request(text, **options)))
@@ -41,29 +49,39 @@ class GrpcClient:
         return self._call(self._model, request)
 
     def _call(self, model: str, request: Request) -> Generator[Speech, None, None]:
+        return when_admitted(lambda: self._call_once(model, request), self._patience)
+
+    def _call_once(self, model: str, request: Request) -> Generator[Speech, None, None]:
         import tritonclient.grpc as triton
 
+        request_id, is_paced, has_audio = uuid.uuid4().hex, not model.endswith(contract.OFFLINE_SUFFIX), False
+        tensors = {**contract.request_to_tensors(request), **contract.Caller(is_paced).to_tensors()}
+        receipts = contract.Receipts(request_id, request)
         responses: queue.SimpleQueue[tuple[Any, Any]] = queue.SimpleQueue()
         client = triton.InferenceServerClient(self._url)
         try:
             client.start_stream(lambda result, error: responses.put((result, error)))
             try:
-                inputs = contract.triton_inputs(triton, request)
-                client.async_stream_infer(model, inputs, request_id=uuid.uuid4().hex, enable_empty_final_response=True)
+                inputs = contract.triton_inputs(triton, tensors)
+                client.async_stream_infer(model, inputs, request_id=request_id, enable_empty_final_response=True)
             except triton.InferenceServerException as error:  # the stream has already failed
                 raise contract.unreachable(self._url, "gRPC") from error
             while True:
-                result = self._next(responses)
+                result = self._next(responses, has_audio)
                 response = result.get_response()
                 if response.outputs:
-                    yield contract.speech_from_tensors(result.as_numpy)
+                    has_audio, speech = True, contract.speech_from_tensors(result.as_numpy)
+                    if is_paced and (receipt := receipts.after(speech)):
+                        with suppress(triton.InferenceServerException):  # its cause is among the responses
+                            client.async_stream_infer(model, contract.triton_inputs(triton, receipt.to_tensors()))
+                    yield speech
                 if response.parameters["triton_final_response"].bool_param:
                     return
         finally:
             client.stop_stream(cancel_requests=True)
             client.close()
 
-    def _next(self, responses: queue.SimpleQueue[tuple[Any, Any]]) -> Any:
+    def _next(self, responses: queue.SimpleQueue[tuple[Any, Any]], has_audio: bool) -> Any:
         try:
             result, error = responses.get(timeout=self._timeout)
         except queue.Empty:
@@ -71,5 +89,5 @@ class GrpcClient:
         if error is None:
             return result
         if error.status() == "StatusCode.UNAVAILABLE":
-            raise contract.unreachable(self._url, "gRPC")
+            raise contract.cut_off(self._url) if has_audio else contract.unreachable(self._url, "gRPC")
         raise contract.server_error(self._url, error.message())

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from speechrt.request import Options, Request
 from speechrt.speech import Speech
 from speechrt_client import contract
+from speechrt_client.patience import when_admitted
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -17,11 +18,17 @@ class HttpClient:
     """Thread-safe. Triton streams binary audio over gRPC only."""
 
     def __init__(
-        self, url: str = "127.0.0.1:8000", *, model: str = contract.DEFAULT_MODEL, timeout: float = 1800
+        self,
+        url: str = "127.0.0.1:8000",
+        *,
+        model: str = contract.DEFAULT_MODEL,
+        timeout: float = 1800,
+        wait: bool = True,
     ) -> None:
         self._url = url
         self._model = model + contract.OFFLINE_SUFFIX
         self._timeout = timeout
+        self._patience = timeout if wait else 0
 
     def synthesize(self, text: str, **options: Unpack[Options]) -> Speech:
         return self._call(Request(text, **options))
@@ -30,9 +37,12 @@ class HttpClient:
         return self._call(Request("", source=source, **options))
 
     def _call(self, request: Request) -> Speech:
+        return next(when_admitted(lambda: [self._call_once(request)], self._patience))
+
+    def _call_once(self, request: Request) -> Speech:
         import tritonclient.http as triton
 
-        inputs = contract.triton_inputs(triton, request)
+        inputs = contract.triton_inputs(triton, contract.request_to_tensors(request))
         scheme, _, address = self._url.rpartition("://")
         try:
             with triton.InferenceServerClient(address, ssl=scheme == "https", network_timeout=self._timeout) as client:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hmac
 import json
 from dataclasses import is_dataclass
 from typing import Any
@@ -13,12 +14,13 @@ from safetensors.numpy import load, save
 from speechrt import messages
 from speechrt.messages import Message
 from speechrt.request import Voice
+from speechrt_triton import settings
 
 _TYPES: dict[str, Any] = {name: kind for name, kind in vars(messages).items() if is_dataclass(kind)} | {"Voice": Voice}
 
 
 def encode(message: Message) -> NDArray[Any]:
-    """A BYTES tensor [1, 1]: safetensors, with the other fields as JSON beside the arrays."""
+    """A BYTES tensor [1, 1]: this run's secret, then safetensors with the other fields as JSON beside the arrays."""
     arrays: dict[str, NDArray[Any]] = {}
 
     def describe(value: Any) -> Any:
@@ -29,11 +31,15 @@ def encode(message: Message) -> NDArray[Any]:
         return {"@type": type(value).__name__, **vars(value)}
 
     fields = json.dumps(message, default=describe).encode()
-    return np.array([[save({**arrays, "fields": np.frombuffer(fields, np.uint8)})]], object)
+    return np.array([[settings.secret() + save({**arrays, "fields": np.frombuffer(fields, np.uint8)})]], object)
 
 
 def decode(tensor: NDArray[Any]) -> Message:
-    arrays = load(tensor.item())
+    """The secret keeps callers from going past the front models and their limits."""
+    secret, content = settings.secret(), tensor.item()
+    if not hmac.compare_digest(content[: len(secret)], secret):
+        raise ValueError("it is not from a front model")
+    arrays = load(content[len(secret) :])
 
     def rebuild(fields: dict[str, Any]) -> Any:
         return arrays[fields["@array"]].copy() if "@array" in fields else _TYPES[fields.pop("@type")](**fields)

@@ -5,9 +5,10 @@ Triton cancels no running step of an ensemble, so control messages go to each st
 
 from __future__ import annotations
 
+import logging
+import queue
 import threading
 import time
-import uuid
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,15 +16,12 @@ from typing import Any
 import triton_python_backend_utils as pb
 
 from speechrt.errors import SynthesisError
-from speechrt.messages import Audio, Cancel, Control, Credit, Done, Failed, Message, Opened, Start
+from speechrt.messages import Cancel, Control, Done, Failed, Message, Start
 from speechrt.request import Request
-from speechrt.speech import Speech
 from speechrt_triton import codec
-from speechrt_triton.live_text import LiveInput
 
-_CANCEL_POLL_SECONDS = 0.05
-# Far below the LLM's lead, and rare enough to cost little.
-_CREDIT_EVERY_TOKENS = 100
+log = logging.getLogger(__name__)
+
 # Triton 2.51 lets go of a finished call on a thread that lacks the GIL. If that is the last reference, the tensors are
 # freed there, which crashes Python 3.12 and is a race on earlier ones. It gives no sign when it is done, so ours
 # outlasts it by a wide margin.
@@ -33,66 +31,50 @@ _KEEP_FINISHED_SECONDS = 10.0
 class EnsembleCaller:
     def __init__(self, ensemble: str, steps: list[str]) -> None:
         self._ensemble, self._steps = ensemble, steps
-        self._watched: dict[str, Callable[[], bool]] = {}
         self._finished: deque[tuple[float, Any]] = deque()
-        self._lock = threading.Lock()
-        self._closed = threading.Event()
-        self._watcher = threading.Thread(target=self._watch, name="speechrt-cancel", daemon=True)
-        self._watcher.start()
+        self._outbox: queue.SimpleQueue[Control | None] = queue.SimpleQueue()
+        self._courier = threading.Thread(target=self._deliver, name="speechrt-control", daemon=True)
+        self._courier.start()
 
     def speak(
-        self, request: Request, is_cancelled: Callable[[], bool], live: LiveInput | None = None
-    ) -> Iterator[Speech]:
-        request_id, played, credited = uuid.uuid4().hex, 0, 0
+        self, request_id: str, request: Request, take: Callable[[Message], None], fail: Callable[[Exception], None]
+    ) -> None:
+        """`fail` has to cancel the request. It is told at once, since the other stages may take long to stop."""
         last: Message | None = None
         # This waits for the first response, on one of Triton's few threads for such calls. `Opened` comes at once.
-        responses = self._call(self._ensemble, Start(request_id, request))
-        self._watched[request_id] = is_cancelled
-        try:
-            for last in responses:
+        for last in self._call(self._ensemble, Start(request_id, request)):  # to the end: Triton keeps what is unread
+            try:
                 if isinstance(last, Failed):
                     raise last.exception()
-                if isinstance(last, Opened) and live:
-                    live.connect(request_id, lambda message: self._control(message, self._steps[:1]))
-                if isinstance(last, Audio):
-                    yield last.speech
-                    played += last.num_tokens
-                    if played - credited >= _CREDIT_EVERY_TOKENS:
-                        self._control(Credit(request_id, played), self._steps[:1])
-                        credited = played
-            if not isinstance(last, Done):
-                raise SynthesisError("the request was cancelled before its end")
-        finally:
-            with self._lock:
-                self._watched.pop(request_id, None)
-            if not isinstance(last, Done):
-                self._control(Cancel(request_id), self._steps)
-                # Triton keeps whatever is left unread.
-                for _ in responses:
-                    pass
+                take(last)
+            except Exception as error:
+                fail(error)
+        if not isinstance(last, Done):
+            fail(SynthesisError("the stages dropped the request before its end; send it again"))
+
+    def post(self, message: Control) -> None:
+        """Returns at once. Messages arrive in order."""
+        self._outbox.put(message)
 
     def close(self) -> None:
-        self._closed.set()
-        self._watcher.join()
+        self._outbox.put(None)
+        self._courier.join()
 
-    def _watch(self) -> None:
-        """A caller's own thread is blocked on the ensemble, and would notice only at the next chunk."""
-        while not self._closed.wait(_CANCEL_POLL_SECONDS):
+    def _deliver(self) -> None:
+        while True:
             while self._finished and self._finished[0][0] < time.monotonic() - _KEEP_FINISHED_SECONDS:
                 self._finished.popleft()
-            for request_id in list(self._watched):
-                with self._lock:  # a finished request must not be asked
-                    cancelled = request_id in self._watched and self._watched[request_id]()
-                    if cancelled:
-                        del self._watched[request_id]
-                if cancelled:
-                    self._control(Cancel(request_id), self._steps)
-
-    def _control(self, message: Control, models: list[str]) -> None:
-        for model in models:
-            for reply in self._call(model, message):
-                assert isinstance(reply, Failed)
-                pb.Logger.log_warn(f"{model} took no {type(message).__name__}: {reply.reason}")
+            try:
+                if (message := self._outbox.get(timeout=1)) is None:
+                    return
+                for model in self._steps if isinstance(message, Cancel) else self._steps[:1]:
+                    for reply in self._call(model, message):
+                        assert isinstance(reply, Failed)
+                        raise reply.exception()
+            except queue.Empty:
+                pass
+            except Exception:
+                log.exception("a control message was lost, so its request will time out")
 
     def _call(self, model: str, message: Message) -> Iterator[Message]:
         """Sends now, and gives the replies. Triton's own errors come as `Failed`, like those of the stages."""

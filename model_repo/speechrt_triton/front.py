@@ -1,99 +1,108 @@
-"""The models that clients call: one streams, the other answers once."""
+"""The models that clients call: one streams, the other answers once. Each request has a thread."""
 
 from __future__ import annotations
 
 import threading
-import traceback
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import triton_python_backend_utils as pb
-
-from speechrt.errors import InputError, SpeechError, first_line
-from speechrt.request import Request
-from speechrt.speech import Speech
+from speechrt.errors import InputError
+from speechrt.stage import RecentIds
 from speechrt_client import contract
 from speechrt_triton import settings
+from speechrt_triton.desk import Desk
 from speechrt_triton.ensemble_caller import EnsembleCaller
-from speechrt_triton.live_text import LiveInput, LiveRequests
+from speechrt_triton.exchange import Exchange
+from speechrt_triton.logs import log_request, log_to_launcher
+from speechrt_triton.reply import Reply
 
-_FINAL = pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL
+_CHECK_SECONDS = 0.05
 
 
 class _Front:
+    streams: bool
+
     def initialize(self, args: dict[str, str]) -> None:
+        log_to_launcher()
         self._caller = EnsembleCaller(settings.parameter(args, "ensemble"), settings.parameter(args, "steps").split())
+        self._desk = Desk(args["model_name"], settings.board(), settings.limits())
+        self._exchanges: set[Exchange] = set()
+        #: Those that a caller can send more to.
+        self._by_name: dict[str, Exchange] = {}
+        self._ended = RecentIds()
+        self._closed = threading.Event()
+        self._watcher = threading.Thread(target=self._watch, name="speechrt-watch", daemon=True)
+        self._watcher.start()
 
     def finalize(self) -> None:
+        self._closed.set()
+        self._watcher.join()
         self._caller.close()
+
+    def execute(self, requests: list[Any]) -> None:
+        """Waits for nothing, so that a refusal is quick. Live text keeps its order."""
+        for call in requests:
+            reply = Reply(call.get_response_sender(), self.streams)
+            try:
+                tensors = contract.bounded({tensor.name(): tensor.as_numpy() for tensor in call.inputs()})
+                if "continues" in tensors:
+                    self._continue(contract.continuation(tensors))
+                    reply.end(None)
+                else:
+                    self._start(call.request_id(), tensors, reply)
+            except Exception as error:
+                log_request(call.request_id(), reply.end(error))
+
+    def _start(self, name: str, tensors: contract.Tensors, reply: Reply) -> None:
+        request, caller = contract.request_from_tensors(tensors, self.streams), contract.Caller.from_tensors(tensors)
+        is_named = request.live or caller.paced
+        if is_named and (not name or len(name) > contract.MAX_ID_CHARACTERS or name in self._by_name):
+            raise InputError("a live or paced request needs a request id of its own; use a UUID")
+        exchange = Exchange(name[: contract.MAX_ID_CHARACTERS], request, caller, reply, self._desk, self._caller.post)
+        self._exchanges.add(exchange)
+        if is_named:
+            self._by_name[name] = exchange
+        try:
+            threading.Thread(target=self._answer, args=[exchange], daemon=True).start()
+        except RuntimeError as error:  # no memory for a thread
+            self._close(exchange, error)
+
+    def _continue(self, more: contract.MoreText | contract.Receipt) -> None:
+        """It may cross its request's end on the wire, which is no error."""
+        exchange = self._by_name.get(more.continues)
+        if exchange is None:
+            if more.continues not in self._ended:
+                raise InputError("`continues` names no live request; give the id of one that was sent with `live`")
+        elif isinstance(more, contract.Receipt):
+            exchange.mark_read(more.chunks)
+        else:
+            exchange.add(more)
+
+    def _answer(self, exchange: Exchange) -> None:
+        try:
+            self._caller.speak(exchange.id, exchange.request, exchange.take, exchange.end)
+        except Exception as error:
+            self._close(exchange, error)
+        else:
+            self._close(exchange, None)
+
+    def _close(self, exchange: Exchange, error: Exception | None) -> None:
+        self._exchanges.discard(exchange)
+        if self._by_name.get(exchange.name) is exchange:
+            self._ended.add(exchange.name)
+            del self._by_name[exchange.name]
+        exchange.end(error)
+
+    def _watch(self) -> None:
+        """A request's own thread is blocked on the ensemble, and would notice only at the next chunk."""
+        while not self._closed.wait(_CHECK_SECONDS):
+            self._desk.beat()
+            for exchange in list(self._exchanges):
+                exchange.check()
 
 
 class StreamingFront(_Front):
-    def initialize(self, args: dict[str, str]) -> None:
-        super().initialize(args)
-        self._live = LiveRequests()
-
-    def execute(self, requests: list[Any]) -> None:
-        """Live text is handled on this thread, which keeps its order."""
-        for call in requests:
-            sender, tensors = call.get_response_sender(), _inputs(call)
-            try:
-                if "continues" in tensors:
-                    self._live.add(contract.MoreText.from_tensors(tensors))
-                    sender.send(flags=_FINAL)
-                    continue
-                request = contract.request_from_tensors(tensors, stream=True)
-                live = self._live.open(call.request_id()) if request.live else None
-                threading.Thread(target=self._answer, args=(request, sender, live), daemon=True).start()
-            except Exception as error:
-                sender.send(_failure(error), _FINAL)
-
-    def _answer(self, request: Request, sender: Any, live: LiveInput | None) -> None:
-        try:
-            for speech in self._caller.speak(request, sender.is_cancelled, live):
-                sender.send(_response(speech))
-        except Exception as error:
-            sender.send(_failure(error), _FINAL)
-        else:
-            # The final flag travels alone: upstream's client drops any audio that comes with it.
-            sender.send(flags=_FINAL)
-        finally:
-            if live:
-                self._live.close(live)
+    streams = True
 
 
 class OfflineFront(_Front):
-    def execute(self, requests: list[Any]) -> list[Any]:
-        with ThreadPoolExecutor(len(requests)) as threads:
-            return list(threads.map(self._answer, requests))
-
-    def _answer(self, call: Any) -> Any:
-        try:
-            request = contract.request_from_tensors(_inputs(call), stream=False)
-            return _response(Speech.join(self._caller.speak(request, call.is_cancelled)))
-        except Exception as error:
-            return _failure(error)
-
-
-def _inputs(request: Any) -> contract.Tensors:
-    """Copies, since Triton reclaims a request's memory when `execute` returns."""
-    return {tensor.name(): tensor.as_numpy().copy() for tensor in request.inputs()}
-
-
-def _response(speech: Speech) -> Any:
-    return pb.InferenceResponse([pb.Tensor(*item) for item in contract.speech_to_tensors(speech).items()])
-
-
-def _failure(error: Exception) -> Any:
-    if isinstance(error, InputError):
-        message, code = f"{contract.INVALID_PREFIX}{error}", pb.TritonError.INVALID_ARG
-    else:
-        message, code = first_line(error), pb.TritonError.INTERNAL
-    if not isinstance(error, SpeechError):
-        pb.Logger.log_error(_as_utf8("".join(traceback.format_exception(error))))
-    return pb.InferenceResponse(error=pb.TritonError(_as_utf8(message), code))
-
-
-def _as_utf8(text: str) -> str:
-    """A message may quote a file name that is not. Triton would refuse it, and the caller would never hear."""
-    return text.encode(errors="backslashreplace").decode()
+    streams = False

@@ -4,34 +4,59 @@ from __future__ import annotations
 
 import json
 import os
-from dataclasses import replace
+import secrets
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from speechrt.deployment import Deployment
 from speechrt.errors import ModelError
+from speechrt_triton.board import Board
+from speechrt_triton.limits import Limits
 
 _ENGINES = "SPEECHRT_ENGINES"
 _CACHE_BYTES = "SPEECHRT_CACHE_BYTES"
 _SOLVER = "SPEECHRT_SOLVER"
+_LIMITS = "SPEECHRT_LIMITS"
+_BOARD = "SPEECHRT_BOARD"
+_SECRET = "SPEECHRT_SECRET"
 
 
-def to_environment(deployment: Deployment) -> dict[str, str]:
+def to_environment(deployment: Deployment, limits: Limits, board: Path) -> dict[str, str]:
     budget = deployment.cache_bytes
     return {
         _ENGINES: str(deployment.engines.resolve()),
         _CACHE_BYTES: "" if budget is None else str(budget),
         _SOLVER: json.dumps({"steps": deployment.steps, "guidance": deployment.guidance}),
+        _LIMITS: json.dumps(asdict(limits)),
+        _BOARD: str(board),
+        _SECRET: secrets.token_hex(16),
     }
 
 
 def from_environment() -> Deployment:
-    if _ENGINES not in os.environ:
-        raise ModelError(f"{_ENGINES} is not set; start Triton with `speechrt serve`")
     budget = os.environ.get(_CACHE_BYTES)
-    deployment = Deployment.open(Path(os.environ[_ENGINES]), int(budget) if budget else None)
+    deployment = Deployment.open(Path(_setting(_ENGINES)), int(budget) if budget else None)
     return replace(deployment, **json.loads(os.environ.get(_SOLVER, "{}")))
+
+
+def limits() -> Limits:
+    return Limits(**json.loads(_setting(_LIMITS)))
+
+
+def board() -> Board:
+    return Board(Path(_setting(_BOARD)))
+
+
+def secret() -> bytes:
+    return _setting(_SECRET).encode()
 
 
 def parameter(args: dict[str, str], name: str) -> str:
     """From the `parameters` of a model's config.pbtxt."""
     return str(json.loads(args["model_config"])["parameters"][name]["string_value"])
+
+
+def _setting(name: str) -> str:
+    if name not in os.environ:
+        raise ModelError(f"{name} is not set; start Triton with `speechrt serve`")
+    return os.environ[name]

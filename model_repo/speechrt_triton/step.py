@@ -11,9 +11,10 @@ from speechrt.errors import first_line
 from speechrt.messages import Control, Done, Failed, Message
 from speechrt.stage import RecentIds
 from speechrt_triton import codec, settings
+from speechrt_triton.logs import log_to_launcher
 from speechrt_triton.metrics import StageMetrics
-
-_FINAL = pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL
+from speechrt_triton.pulse import Pulse
+from speechrt_triton.reply import FINAL
 
 
 class StepModel:
@@ -23,13 +24,17 @@ class StepModel:
     """
 
     def initialize(self, args: dict[str, str]) -> None:
+        log_to_launcher()
         deployment = settings.from_environment()
         self._senders: dict[str, Any] = {}
         self._ended = RecentIds()
         self._lock = threading.Lock()
         names = settings.parameter(args, "stages").split()
         self._pipeline = deployment.pipeline(names, self._deliver, warm=names)
+        for stage in self._pipeline.stages:
+            stage.idle_seconds += settings.limits().idle_seconds  # the front's limit comes first
         self._metrics = StageMetrics(self._pipeline.stages)
+        self._pulse = Pulse(settings.board().join(args["model_name"]), self._pipeline)
 
     def execute(self, requests: list[Any]) -> None:
         messages = []
@@ -39,17 +44,18 @@ class StepModel:
                 message = codec.decode(pb.get_input_tensor_by_name(request, "message_in").as_numpy())
             except Exception as error:
                 reason = f"this model is internal, and cannot read the message ({first_line(error)})"
-                sender.send(pb.InferenceResponse(error=pb.TritonError(reason, pb.TritonError.INVALID_ARG)), _FINAL)
+                sender.send(pb.InferenceResponse(error=pb.TritonError(reason, pb.TritonError.INVALID_ARG)), FINAL)
                 continue
             with self._lock:
                 if not isinstance(message, Control) and message.request_id not in self._ended:
                     sender, self._senders[message.request_id] = self._senders.get(message.request_id), sender
             if sender is not None:
-                sender.send(flags=_FINAL)
+                sender.send(flags=FINAL)
             messages.append(message)
         self._pipeline.submit(*messages)
 
     def finalize(self) -> None:
+        self._pulse.close()
         self._pipeline.close()
         self._deliver([Failed(key, "internal", "the server is shutting down") for key in list(self._senders)])
         self._metrics.close()
@@ -60,7 +66,7 @@ class StepModel:
             response = pb.InferenceResponse([pb.Tensor("message_out", codec.encode(message))])
             with self._lock:
                 if sender := self._senders.get(message.request_id):
-                    sender.send(response, _FINAL if is_last else 0)
+                    sender.send(response, FINAL if is_last else 0)
                 if is_last:
                     self._senders.pop(message.request_id, None)
                     self._ended.add(message.request_id)

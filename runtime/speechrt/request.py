@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from speechrt.audio.loudness import frame_powers
 from speechrt.errors import InputError
-from speechrt.speech import MAX_SOURCE_SECONDS, Speech
+from speechrt.speech import Speech, check_source_length
 from speechrt.text.language import language_code
 from speechrt.text.live import Granularity
 from speechrt.text.split import is_speakable
@@ -154,8 +154,7 @@ class Request:
         if text or self.live or self.instruct:
             raise InputError("a voice conversion takes no text or instruction; leave them out")
         samples = _checked("the speech to convert", source.samples, source.sample_rate)
-        if source.seconds > MAX_SOURCE_SECONDS:
-            raise InputError(f"the speech to convert is longer than {MAX_SOURCE_SECONDS} s; convert it in parts")
+        check_source_length(source, "the speech to convert")
         object.__setattr__(self, "source", Speech(samples, int(source.sample_rate)))
 
 

@@ -14,6 +14,8 @@ from speechrt.errors import InputError
 from speechrt.files import replacing
 
 MAX_SOURCE_SECONDS = 300
+#: Of any recording that is read, whatever its rate.
+MAX_SAMPLES = MAX_SOURCE_SECONDS * 48_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,8 +38,7 @@ class Speech:
         from speechrt.audio.decode import decode_audio
 
         speech = cls(*decode_audio(path, MAX_SOURCE_SECONDS))
-        if speech.seconds > MAX_SOURCE_SECONDS:
-            raise InputError(f"{path} is longer than {MAX_SOURCE_SECONDS} s; convert it in parts")
+        check_source_length(speech, str(path))
         return speech
 
     @classmethod
@@ -63,6 +64,11 @@ class Speech:
             file.setsampwidth(2)
             file.setframerate(self.sample_rate)
             file.writeframes(to_int16(self.samples).tobytes())
+
+
+def check_source_length(source: Speech, label: str) -> None:
+    if source.seconds > (limit := min(MAX_SOURCE_SECONDS, MAX_SAMPLES / source.sample_rate)):
+        raise InputError(f"{label} is longer than {limit:.0f} s; convert it in parts")
 
 
 def to_int16(samples: NDArray[np.float32]) -> NDArray[np.int16]:

@@ -10,8 +10,11 @@ from websockets.sync.client import connect
 
 from speechrt import Speech, SynthesisError
 from speechrt_app.gateway.server import gateway
+from speechrt_app.gateway.service import Service
+from speechrt_app.serving.status import Status
 from speechrt_app.triton.addresses import Addresses
 from speechrt_client.async_client import Call
+from speechrt_triton.limits import Limits
 from tests.audio import tone
 
 
@@ -19,7 +22,12 @@ from tests.audio import tone
 def address(seeded_model):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         own = f"127.0.0.1:{listener.getsockname()[1]}"
-        with gateway(listener, seeded_model, "seeded", Addresses.unused().of("grpc"), "cosyvoice3"):
+        with gateway(
+            listener,
+            Service(seeded_model, "seeded", Limits(), Status("ready"), []),
+            Addresses.unused().of("grpc"),
+            "cosyvoice3",
+        ):
             yield own
 
 
@@ -42,7 +50,7 @@ def post(address, **fields):
 
 def test_without_triton_it_is_a_server_error(address):
     status, body = post(address)
-    assert (status, json.loads(body)["error"]["type"]) == (500, "server_error") and b"no gRPC server" in body
+    assert (status, json.loads(body)["error"]["type"]) == (503, "server_error") and b"no gRPC server" in body
 
 
 def test_audio_that_fails_midway_is_never_complete(address, breaking):

@@ -3,11 +3,13 @@ import pytest
 from speechrt_app.loading import deploy
 from speechrt_app.triton.addresses import Addresses
 from speechrt_app.triton.server import TritonServer
+from speechrt_triton.limits import Limits
 from tests.support import SEEDED
 
 
 @pytest.fixture(scope="session")
 def server():
     """The addresses of a real Triton."""
-    with TritonServer(deploy(SEEDED, "torch", "fp32", False, None, 0.5), Addresses.unused()) as running:
+    deployment = deploy(SEEDED, "torch", "fp32", False, None, 0.5)
+    with Addresses.reserved() as addresses, TritonServer(deployment, addresses, limits=Limits(min_pace=0)) as running:
         yield running.addresses

@@ -16,6 +16,7 @@ class Responses(list):
 
 
 def test_a_finished_call_outlives_tritons_own_reference_and_is_then_freed(monkeypatch):
+    monkeypatch.setenv("SPEECHRT_SECRET", "secret")
     pb, response, calls = MagicMock(), MagicMock(), []
     response.has_error.return_value = False
     response.output_tensors.return_value = [MagicMock(as_numpy=lambda: codec.encode(Done("a")))]
@@ -29,7 +30,8 @@ def test_a_finished_call_outlives_tritons_own_reference_and_is_then_freed(monkey
     module = importlib.import_module("speechrt_triton.ensemble_caller")
     del sys.modules[module.__name__]
     caller = module.EnsembleCaller("ensemble", ["step"])
-    assert list(caller.speak(Request("Hi."), lambda: False)) == []
+    caller.speak("a", Request("Hi."), (heard := []).append, heard.append)
+    assert list(map(type, heard)) == [Done]
     assert calls[0]() is not None
     module._KEEP_FINISHED_SECONDS = 0
     eventually(lambda: calls[0]() is None)

@@ -1,65 +1,113 @@
-"""Build if needed, then run Triton and the gateway until interrupted."""
+"""Build if needed, then run Triton and the gateway until told to stop."""
 
 from __future__ import annotations
 
 import argparse
-import contextlib
+import ipaddress
 import logging
+import os
+import re
 import socket
+from contextlib import ExitStack
+from dataclasses import fields, replace
 from pathlib import Path
 
 from speechrt.errors import InputError
+from speechrt.files import read_text
 from speechrt_app.commands.model_flags import add_run_flags, deployment_from
 from speechrt_app.triton.addresses import PROTOCOLS, Addresses, listen
-from speechrt_app.triton.server import TritonServer
-from speechrt_client.contract import STREAM_SUFFIX
+from speechrt_triton.limits import Limits
+from speechrt_triton.logs import LOG_TEXT
 
 log = logging.getLogger(__name__)
 
 GATEWAY_PORT = 8080
+_KEY_VARIABLE = "SPEECHRT_API_KEY"
+_MAY_BE_ZERO = ("min_pace", "max_voices", "drain_seconds")
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add_run_flags(parser)
-    parser.add_argument("--host", default=Addresses.host, help="default: %(default)s. There is no authentication")
+    parser.add_argument("--host", default=Addresses.host, help="the gateway's (default: %(default)s)")
     parser.add_argument("--port", type=int, help=f"of the OpenAI API and the web page (default: {GATEWAY_PORT})")
+    parser.add_argument("--api-key-file", type=Path, metavar="FILE", help=f"a key on each line; or set {_KEY_VARIABLE}")
+    parser.add_argument("--no-auth", action="store_true", help="allow a --host beyond loopback without a key")
+    parser.add_argument("--triton-host", default=Addresses.host, help="of gRPC and HTTP, which take no key")
+    parser.add_argument("--metrics-host", help="default: --triton-host")
     for name in PROTOCOLS:
         parser.add_argument(f"--{name}-port", type=int, default=getattr(Addresses, name), help="default: %(default)s")
     parser.add_argument("--offline", action="store_true", help="make the model's plain name the unary one")
     parser.add_argument("--one-process", action="store_true", help="run every stage in one model, not an ensemble")
+    parser.add_argument("--log-text", action="store_true", help="let the log quote users' text")
+    limits = parser.add_argument_group("limits", "docs/production.md explains each")
+    for field in fields(Limits):
+        gpu, cpu = (getattr(Limits.default(on_gpu), field.name) for on_gpu in (True, False))
+        default = f"default: {gpu}" + f", or {cpu} on a CPU" * (cpu != gpu)
+        limits.add_argument(_flag(field.name), type=int if field.type == "int" else float, metavar="N", help=default)
 
 
 def run(args: argparse.Namespace) -> None:
-    from speechrt_app.gateway.server import gateway
+    from speechrt_app.serving.launch import Launch
 
-    addresses = Addresses(args.host, args.http_port, args.grpc_port, args.metrics_port)
-    addresses.check_free()  # before a build that may take minutes
-    with _gateway_listener(addresses, args.port) as listener:
-        deployment, port = deployment_from(args), listener.getsockname()[1]
-        model, name = deployment.model, Path(args.model).name if Path(args.model).exists() else args.model
-        streaming = model.family + STREAM_SUFFIX * args.offline
-        with (
-            contextlib.suppress(KeyboardInterrupt),
-            TritonServer(deployment, addresses, args.offline, args.one_process) as server,
-            gateway(listener, model, name or model.family, addresses.of("grpc"), streaming),
-        ):
-            print(
-                f"{model.family} is ready: gRPC on {addresses.of('grpc')}, HTTP on {addresses.of('http')}, "
-                f"metrics on {addresses.of('metrics')}\nthe OpenAI API and the web page are at http://{args.host}:{port}",
-                flush=True,
-            )
-            server.wait()
+    keys, chosen = _api_keys(args.api_key_file), _chosen_limits(args)
+    if not keys and not args.no_auth and not _is_loopback(args.host):
+        raise InputError(
+            f"--host {args.host} would let anyone who reaches it speak and replace voices; set {_KEY_VARIABLE}, "
+            "or pass --api-key-file or --no-auth"
+        )
+    if args.log_text:
+        os.environ[LOG_TEXT] = "1"
+    hosts = {"http": args.triton_host, "grpc": args.triton_host, "metrics": args.metrics_host or args.triton_host}
+    with ExitStack() as held:  # before a build that may take minutes
+        listeners = {
+            name: held.enter_context(listen(hosts[name], getattr(args, f"{name}_port"), f"--{name}-port"))
+            for name in PROTOCOLS
+        }
+        listeners["gateway"] = held.enter_context(_gateway_listener(args.host, args.port))
+        deployment = deployment_from(args)
+        name = (Path(args.model).name if Path(args.model).exists() else args.model) or deployment.model.family
+        limits = replace(Limits.default(bool(deployment.manifest.gpu)), **chosen)
+        Launch(deployment, name, limits, keys, args.offline, args.one_process).run(listeners)
 
 
-def _gateway_listener(addresses: Addresses, port: int | None) -> socket.socket:
-    """A port that nobody asked for does not keep Triton from starting."""
-    wanted = GATEWAY_PORT if port is None else port
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _chosen_limits(args: argparse.Namespace) -> dict[str, int]:
+    chosen = {field.name: value for field in fields(Limits) if (value := getattr(args, field.name)) is not None}
+    for name, value in chosen.items():
+        if not (least := int(name not in _MAY_BE_ZERO)) <= value <= 10**9:
+            raise InputError(f"{_flag(name)} is {value}; use {least} to a billion")
+    return chosen
+
+
+def _api_keys(file: Path | None) -> list[str]:
+    """Not a flag's value, which every user of the machine could read."""
+    lines = [line.strip() for line in read_text(file).splitlines()] if file else []
+    keys = [line for line in lines if line and not line.startswith("#")]
+    if file and not keys:
+        raise InputError(f"{file} holds no key; write one on each line")
+    keys += os.environ.get(_KEY_VARIABLE, "").replace(",", " ").split()
+    if not all(re.fullmatch(r"[!#-&(-~]+", key) for key in keys):
+        raise InputError("an API key has a space, a quote or a character beyond ASCII; write the key alone")
+    return keys
+
+
+def _is_loopback(host: str) -> bool:
     try:
-        if wanted in (getattr(addresses, protocol) for protocol in PROTOCOLS):
-            raise InputError(f"port {wanted} is one of Triton's; pass another --port")
-        return listen(addresses.host, wanted, "--port")
+        return ipaddress.ip_address(socket.gethostbyname(host)).is_loopback
+    except (OSError, ValueError):
+        raise InputError(f"--host {host} is no IPv4 address or known name; correct it") from None
+
+
+def _gateway_listener(host: str, port: int | None) -> socket.socket:
+    """A port that nobody asked for does not keep Triton from starting."""
+    try:
+        return listen(host, GATEWAY_PORT if port is None else port, "--port")
     except InputError:
         if port is not None:
             raise
-        log.warning("port %d is in use, so the gateway takes a free one; choose it with --port", wanted)
-        return socket.create_server((addresses.host, 0))
+        listener = socket.create_server((host, 0))
+        log.warning("port %d is in use, so the gateway takes a free one; choose it with --port", GATEWAY_PORT)
+        return listener

@@ -11,17 +11,39 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
-from speechrt.errors import InputError, SpeechError
+from speechrt.errors import BusyError, DeadlineError, InputError, SpeechError, UnavailableError
+
+_STATUSES: dict[type[Exception], tuple[int, str | None]] = {
+    InputError: (400, None),
+    BusyError: (429, "server_busy"),
+    UnavailableError: (503, "server_unavailable"),
+    DeadlineError: (504, "deadline_exceeded"),
+}
+_RETRY_AFTER = {429: "1", 503: "2"}
 
 
 class ApiError(SpeechError):
-    def __init__(self, message: str, param: str | None = None, status: int = 400, code: str | None = None) -> None:
+    def __init__(
+        self,
+        message: str,
+        param: str | None = None,
+        status: int = 400,
+        code: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
         super().__init__(message)
         self.param, self.status, self.code = param, status, code
+        self.headers = {**(headers or {}), **({"retry-after": _RETRY_AFTER[status]} if status in _RETRY_AFTER else {})}
 
     @property
     def body(self) -> dict[str, str | None]:
-        kind = "invalid_request_error" if self.status < 500 else "server_error"
+        kind = (
+            "server_error"
+            if self.status >= 500
+            else "rate_limit_error"
+            if self.status == 429
+            else "invalid_request_error"
+        )
         return {"message": str(self), "type": kind, "param": self.param, "code": self.code}
 
 
@@ -31,9 +53,9 @@ def api_error(error: Exception) -> ApiError:
     if isinstance(error, RequestValidationError | ValidationError):
         return _invalid(error.errors())
     if isinstance(error, HTTPException):
-        return ApiError(error.detail, status=error.status_code)
+        return ApiError(error.detail, status=error.status_code, headers=error.headers)
     if isinstance(error, SpeechError):
-        return ApiError(str(error), status=400 if isinstance(error, InputError) else 500)
+        return ApiError(str(error), None, *_STATUSES.get(type(error), (500, None)))
     return ApiError("the gateway failed; the cause is in the server's log", status=500)
 
 
@@ -41,7 +63,7 @@ async def error_response(request: object, error: Exception) -> Response:
     failure = api_error(error)
     # ASCII, because a message may quote text that is not valid Unicode.
     body = json.dumps({"error": failure.body})
-    return Response(body, failure.status, getattr(error, "headers", None), "application/json")
+    return Response(body, failure.status, failure.headers, "application/json")
 
 
 def _invalid(errors: Sequence[Mapping[str, Any]]) -> ApiError:

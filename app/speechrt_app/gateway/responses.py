@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import base64
 import json
-import logging
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
@@ -13,11 +12,12 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from speechrt.errors import SpeechError
+from speechrt_app.gateway.connection import Connection
 from speechrt_app.gateway.errors import api_error
 from speechrt_app.gateway.service import Output
 from speechrt_client.async_client import Call
 
-log = logging.getLogger(__name__)
+_TRUNCATED = "x-audio-truncated"
 
 
 class AudioResponse(Response):
@@ -35,7 +35,8 @@ class AudioResponse(Response):
                 pass
 
         with self._call:
-            answer, leaving = asyncio.create_task(self._answer(send)), asyncio.create_task(until_disconnect())
+            answer = asyncio.create_task(self._answer(send, scope["state"]["connection"]))
+            leaving = asyncio.create_task(until_disconnect())
             try:
                 await asyncio.wait([answer, leaving], return_when=asyncio.FIRST_COMPLETED)
             finally:
@@ -44,19 +45,22 @@ class AudioResponse(Response):
         if answer.done():
             answer.result()
 
-    async def _answer(self, send: Send) -> None:
+    async def _answer(self, send: Send, connection: Connection) -> None:
         try:
             async for body in self._bodies():
                 if not self._has_started:
                     self._has_started = True
+                    connection.reset_on_close(True)
                     await send({"type": "http.response.start", "status": 200, "headers": self._head()})
                 await send({"type": "http.response.body", "body": body, "more_body": True})
-        except SpeechError as error:
+        except SpeechError:
             if not self._has_started:
                 raise
             # With no last chunk the server drops the connection, and the caller sees that the audio is not whole.
-            log.warning("a stream failed midway: %s", error)
             return
+        connection.reset_on_close(False)
+        if self._truncated:
+            connection.add_trailer(_TRUNCATED, "true")
         await send({"type": "http.response.body"})
 
     async def _bodies(self) -> AsyncIterator[bytes]:
@@ -79,6 +83,7 @@ class AudioResponse(Response):
             "server-timing": f"triton;dur={1000 * (self._call.waited_seconds or 0):.2f}",
             "cache-control": "no-store",
             "x-accel-buffering": "no",
+            "trailer": _TRUNCATED,
         }
         return [(name.encode(), str(value).encode()) for name, value in headers.items()]
 

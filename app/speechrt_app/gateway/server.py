@@ -7,27 +7,32 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
 import uvicorn
 
 from speechrt.errors import SynthesisError
-from speechrt.model_folder import ModelFolder
 from speechrt_app.gateway.app import create_app
+from speechrt_app.gateway.connection import Connection
 from speechrt_app.gateway.service import Service
 
 
 @contextmanager
-def gateway(
-    listener: socket.socket, model: ModelFolder, name: str, triton_url: str, triton_model: str
-) -> Iterator[None]:
+def gateway(listener: socket.socket, service: Service, triton_url: str, triton_model: str) -> Iterator[None]:
     """It answers inside the `with` block, and cuts what is in progress at its end."""
-    app = create_app(Service(model, name), triton_url, triton_model)
+    protocol: Any = partial(Connection, service.limits.max_connections)
     config = uvicorn.Config(
-        app, log_config=None, access_log=False, timeout_graceful_shutdown=1, ws_per_message_deflate=False
+        create_app(service, triton_url, triton_model),
+        http=protocol,
+        log_config=None,
+        access_log=False,
+        timeout_graceful_shutdown=1,
+        ws_per_message_deflate=False,
+        # A ping waits behind all the audio that a caller has yet to play.
+        ws_ping_timeout=service.limits.idle_seconds,
     )
     server = uvicorn.Server(config)
-    # Connections inherit this. Without it the first audio waits 40 ms for the headers to be acknowledged.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     thread = threading.Thread(target=server.run, args=[[listener]], name="speechrt-gateway", daemon=True)
     thread.start()
     try:

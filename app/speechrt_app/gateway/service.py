@@ -6,6 +6,7 @@ import asyncio
 import base64
 import re
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Annotated
@@ -22,7 +23,9 @@ from speechrt.text.language import language_code
 from speechrt.voices.store import VoiceStore, unknown_voice
 from speechrt_app.gateway.errors import ApiError
 from speechrt_app.gateway.schema import Settings, VoiceId
+from speechrt_app.serving.status import Status
 from speechrt_client.async_client import AsyncClient
+from speechrt_triton.limits import Limits
 
 _OPENAI_MODELS = ("tts-1", "tts-1-hd", "gpt-4o-mini-tts")
 _OPENAI_SNAPSHOT = re.compile(r"(?:tts-1|gpt-.*-tts)(?:-.*)?")
@@ -44,8 +47,11 @@ class Output:
 class Service:
     client: AsyncClient
 
-    def __init__(self, model: ModelFolder, name: str) -> None:
+    def __init__(self, model: ModelFolder, name: str, limits: Limits, status: Status, api_keys: list[str]) -> None:
         """`name` is what the model was started as."""
+        self.limits, self.status, self.api_keys = limits, status, api_keys
+        #: A small file may decode to 60 MB, so few are read at once.
+        self.decoders = ThreadPoolExecutor(2, "speechrt-decode")
         self.model_ids = list(dict.fromkeys((model.family, name, *_OPENAI_MODELS)))
         self.presets, self.store = model.voice_names(), VoiceStore()
         self.usage = family_module("speechrt", model.family, "usage").Usage(model)
@@ -70,7 +76,9 @@ class Service:
         if settings.ref_audio is None:
             voice = self._voice(settings.voice.id if isinstance(settings.voice, VoiceId) else settings.voice)
         else:
-            voice = await asyncio.to_thread(_inline_voice, settings.ref_audio, settings.ref_text)
+            voice = await asyncio.wrap_future(
+                self.decoders.submit(_inline_voice, settings.ref_audio, settings.ref_text)
+            )
         with _about("language"):
             language = language_code(settings.language)
         return Options(
@@ -100,6 +108,13 @@ async def _service(connection: HTTPConnection) -> Service:
 
 
 Served = Annotated[Service, Depends(_service)]
+
+
+async def _request_id(connection: HTTPConnection) -> str:
+    return connection.state.request_id
+
+
+RequestId = Annotated[str, Depends(_request_id)]
 
 
 def text_request(text: str, options: Options) -> Request:

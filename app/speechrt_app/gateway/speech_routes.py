@@ -12,7 +12,7 @@ from speechrt.request import Request
 from speechrt.speech import MAX_SOURCE_SECONDS, Speech
 from speechrt_app.gateway.responses import AudioResponse, EventResponse
 from speechrt_app.gateway.schema import Settings, SpeechBody
-from speechrt_app.gateway.service import Served, text_request
+from speechrt_app.gateway.service import RequestId, Served, text_request
 
 router = APIRouter(prefix="/v1")
 _STARTED_AT = int(time.time())
@@ -23,9 +23,10 @@ class ConversionForm(Settings):
 
 
 @router.post("/audio/speech")
-async def speech(body: SpeechBody, service: Served) -> Response:
+async def speech(body: SpeechBody, service: Served, request_id: RequestId) -> Response:
+    service.status.check_ready()
     output = service.output(body, "mp3")
-    call = service.client.call(request := text_request(body.input, await service.options(body)))
+    call = service.client.call(request := text_request(body.input, await service.options(body)), request_id)
     if body.stream_format == "sse":
         return EventResponse(call, output, partial(service.usage.of, request))
     return AudioResponse(call, output)
@@ -33,11 +34,18 @@ async def speech(body: SpeechBody, service: Served) -> Response:
 
 @router.post("/audio/conversions")
 async def conversion(
-    form: Annotated[ConversionForm, Form(media_type="multipart/form-data")], service: Served
+    form: Annotated[ConversionForm, Form(media_type="multipart/form-data")], service: Served, request_id: RequestId
 ) -> Response:
+    service.status.check_ready()
     output, options = service.output(form, "mp3"), await service.options(form)
-    source = Speech(*await asyncio.to_thread(decode_file, form.file.file, "the file", MAX_SOURCE_SECONDS))
-    return AudioResponse(service.client.call(Request("", stream=True, source=source, **options)), output)
+
+    def read() -> Request:
+        source = Speech(*decode_file(form.file.file, "the file", MAX_SOURCE_SECONDS))
+        return Request("", stream=True, source=source, **options)
+
+    return AudioResponse(
+        service.client.call(await asyncio.wrap_future(service.decoders.submit(read)), request_id), output
+    )
 
 
 @router.get("/models")

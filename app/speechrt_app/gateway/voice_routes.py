@@ -1,5 +1,6 @@
 """Saved voices, in vllm-omni's shapes. These read and write files, so they run on threads."""
 
+import threading
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Form, UploadFile
@@ -11,6 +12,7 @@ from speechrt_app.gateway.service import Served
 
 router = APIRouter(prefix="/v1/audio/voices")
 Optional = Annotated[str | None, Form(max_length=4096)]
+_SAVING = threading.Lock()
 
 
 @router.get("")
@@ -31,7 +33,10 @@ def save(
     if voice_name(name) in service.presets:
         raise ApiError(f"{name!r} is one of the model's own voices; pick another name", "name")
     record = VoiceRecord(name, ref_text, consent, speaker_description, audio_sample.content_type)
-    record, warnings = service.store.add(record, audio_sample.file.read(MAX_CLIP_BYTES + 1), "audio_sample")
+    with _SAVING:
+        if name not in service.store and len(service.store.names()) >= (most := service.limits.max_voices):
+            raise ApiError(f"the server keeps at most {most} voices; delete one first", "name", 409, "too_many_voices")
+        record, warnings = service.store.add(record, audio_sample.file.read(MAX_CLIP_BYTES + 1), "audio_sample")
     as_openai = {"object": "audio.voice", "id": record.name, "name": record.name, "created_at": record.created_at}
     return {"success": True, "voice": _shown(record), "warnings": warnings, **as_openai}
 

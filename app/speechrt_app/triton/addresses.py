@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import errno
 import socket
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from http.client import HTTPConnection, HTTPException
 
 from speechrt.errors import InputError
 
@@ -21,11 +23,19 @@ class Addresses:
 
     @classmethod
     def unused(cls) -> Addresses:
+        with cls.reserved() as addresses:
+            return addresses
+
+    @classmethod
+    @contextmanager
+    def reserved(cls) -> Iterator[Addresses]:
+        """Free ports that a server can listen on, and that no outgoing connection takes while it restarts."""
         with ExitStack() as held:
-            return cls(
-                cls.host,
-                *(held.enter_context(socket.create_server((cls.host, 0))).getsockname()[1] for _ in PROTOCOLS),
-            )
+            sockets = [held.enter_context(socket.socket()) for _ in PROTOCOLS]
+            for own in sockets:
+                own.bind((cls.host, 0))
+                own.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            yield cls(cls.host, *(own.getsockname()[1] for own in sockets))
 
     def of(self, protocol: str) -> str:
         return f"{self.host}:{getattr(self, protocol)}"
@@ -37,11 +47,14 @@ class Addresses:
             for flag in (f"--{protocol}-address={self.host}", f"--{protocol}-port={getattr(self, protocol)}")
         ]
 
-    def check_free(self) -> None:
-        """Triton would find out only after it has loaded every model."""
-        with ExitStack() as held:
-            for protocol in PROTOCOLS:
-                held.enter_context(listen(self.host, getattr(self, protocol), f"--{protocol}-port"))
+    def get(self, protocol: str, path: str) -> bytes | None:
+        """The body of a prompt 200. Not by urllib, which would send this through the user's proxy."""
+        with closing(HTTPConnection(self.host, getattr(self, protocol), timeout=2)) as connection:
+            try:
+                connection.request("GET", path)
+                return response.read() if (response := connection.getresponse()).status == 200 else None
+            except (OSError, HTTPException):
+                return None
 
 
 def listen(host: str, port: int, flag: str) -> socket.socket:
@@ -52,4 +65,19 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise InputError(f"port {port} is already in use; stop what uses it, or pass another {flag}") from None
-        raise InputError(f"cannot listen on {host}:{port} ({error.strerror}); check --host and {flag}") from None
+        raise InputError(f"cannot listen on {host}:{port} ({error.strerror}); check the host and {flag}") from None
+
+
+def tune(listener: socket.socket, idle_seconds: float) -> None:
+    """Connections inherit these."""
+    for level, option, value in (
+        # Or the first audio waits 40 ms for the headers to be acknowledged.
+        (socket.IPPROTO_TCP, socket.TCP_NODELAY, 1),
+        # A slow reader then holds the sender up, and fills no megabytes of socket buffer.
+        (socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 1 << 17),
+        # A peer that has vanished, or reads nothing, is dropped.
+        (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
+        (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60),
+        (socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, min(int(1000 * (idle_seconds + 5)), 2**31 - 1)),
+    ):
+        listener.setsockopt(level, option, value)

@@ -3,54 +3,63 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
-import http.client
+import json
 import logging
 import os
 import re
+import secrets
 import signal
 import subprocess
+import sys
 import tempfile
 import threading
 import time
-import uuid
 from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from speechrt.deployment import Deployment
-from speechrt.errors import ModelError, SynthesisError
+from speechrt.errors import ModelError
+from speechrt_app.triton import keeper
 from speechrt_app.triton.addresses import Addresses
 from speechrt_app.triton.binary import triton_command
 from speechrt_triton import settings
+from speechrt_triton.board import Board
+from speechrt_triton.limits import Limits
+from speechrt_triton.logs import REQUEST_EVENT
 from speechrt_triton.repository import write_repository
 
 log = logging.getLogger(__name__)
 
 _START_SECONDS = 900
-# Unloading takes about 6 s. After some client cancels, Triton 2.51 never unloads the model and waits this out.
-_EXIT_SECONDS = 10
-_PR_SET_PDEATHSIG = 1
 # What Triton says on every machine without a GPU.
 _HARMLESS = re.compile(
     r"CudaDriverHelper|CUDA driver|unable to create stream|NVML|DCGM|pinned (system )?memory|CUDA memory pool"
 )
+_CLOSED_APIS = "model-repository,shared-memory,logging,trace"
 
 
+@dataclass(eq=False)
 class TritonServer:
     """Ready inside the `with` block. After it, no process, file or shared memory of the server is left."""
 
-    def __init__(
-        self, deployment: Deployment, addresses: Addresses, offline: bool = False, one_process: bool = False
-    ) -> None:
-        self._deployment, self.addresses, self._offline = deployment, addresses, offline
-        self._one_process = one_process
-        self._output: deque[str] = deque(maxlen=500)
-        self._is_ready = False
+    deployment: Deployment
+    addresses: Addresses
+    offline: bool = False
+    one_process: bool = False
+    limits: Limits | None = None
+    #: Gets the log fields of each request that has ended.
+    on_request: Callable[[dict[str, Any]], None] = lambda fields: None
 
     def __enter__(self) -> TritonServer:
-        self.addresses.check_free()
+        self._output: deque[str] = deque(maxlen=500)
+        self._is_ready = False
         with contextlib.ExitStack() as cleanup:
-            self._start(Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="speechrt-"))))
+            folder, prefix = tempfile.mkdtemp(prefix="speechrt-"), f"speechrt_{secrets.token_hex(16)}_"
+            cleanup.callback(keeper.remove_files, folder, prefix)
+            self._start(Path(folder), prefix)
             cleanup.callback(self._stop)
             self._wait_until_ready()
             self._cleanup = cleanup.pop_all()
@@ -61,36 +70,40 @@ class TritonServer:
 
     @property
     def pid(self) -> int:
-        """Also the id of the process group that holds Triton's children."""
+        """Of Triton's parent, whose process group holds it and its children."""
         return self._process.pid
 
-    def wait(self) -> None:
-        raise SynthesisError(f"Triton stopped by itself with status {self._process.wait()}; see its output above")
+    def exit_status(self) -> int | None:
+        return self._process.poll()
 
-    def _start(self, folder: Path) -> None:
-        write_repository(self._deployment.model.family, folder / "models", self._offline, self._one_process)
+    def answers_ready(self) -> bool:
+        return self.addresses.get("http", "/v2/health/ready") is not None
+
+    def _start(self, folder: Path, prefix: str) -> None:
+        write_repository(self.deployment.model.family, folder / "models", self.offline, self.one_process)
         command, environment = triton_command(folder)
-        self._shared_memory = f"speechrt_{uuid.uuid4().hex}_"
         command += [
             f"--model-repository={folder / 'models'}",
             *self.addresses.flags(),
             "--disable-auto-complete-config",
-            f"--backend-config=python,shm-region-prefix-name={self._shared_memory}",
-            f"--exit-timeout-secs={_EXIT_SECONDS}",
+            "--model-control-mode=none",
+            # With a key that no client is given.
+            f"--http-restricted-api={_CLOSED_APIS}:key={secrets.token_hex(16)}",
+            f"--grpc-restricted-protocol={_CLOSED_APIS}:key={secrets.token_hex(16)}",
+            f"--backend-config=python,shm-region-prefix-name={prefix}",
             "--log-info=false",
         ]
         log.info("starting Triton")
-        prctl = ctypes.CDLL(None).prctl
+        self.board = Board.create(board := keeper.SHARED_MEMORY / f"{prefix}board")
+        limits = self.limits or Limits.default(bool(self.deployment.manifest.gpu))
         self._process = subprocess.Popen(
-            command,
-            env=environment | settings.to_environment(self._deployment),
-            stdin=subprocess.DEVNULL,
+            [sys.executable, "-I", "-S", keeper.__file__, str(folder), prefix, *command],
+            env=environment | settings.to_environment(self.deployment, limits, board),
+            stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             errors="replace",
             start_new_session=True,
-            # If this thread dies with no chance to clean up, Triton is still told to stop.
-            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM)),
         )
         self._reader = threading.Thread(target=self._read_output, name="speechrt-triton-output", daemon=True)
         self._reader.start()
@@ -99,12 +112,20 @@ class TritonServer:
         assert self._process.stdout is not None
         with self._process.stdout as lines:
             for line in map(str.rstrip, lines):
-                if line and (self._deployment.manifest.gpu or not _HARMLESS.search(line)):
+                if fields := _our_fields(line):
+                    self._pass_on(fields)
+                elif line and (self.deployment.manifest.gpu or not _HARMLESS.search(line)):
                     (log.warning if self._is_ready else self._output.append)(line)
+
+    def _pass_on(self, fields: dict[str, Any]) -> None:
+        if fields["message"] == REQUEST_EVENT:
+            self.on_request(fields)
+        else:
+            log.warning("%s", fields["message"], extra={"fields": fields})
 
     def _wait_until_ready(self) -> None:
         deadline = time.monotonic() + _START_SECONDS
-        while not self._answers_ready():
+        while not self.answers_ready():
             if self._process.poll() is not None or time.monotonic() > deadline:
                 self._reader.join(1)
                 errors = [match[1] for line in self._output if (match := re.search(r"(\w*Error: .*|error.*)", line))]
@@ -115,24 +136,17 @@ class TritonServer:
         for line in list(self._output):
             log.warning(line)
 
-    def _answers_ready(self) -> bool:
-        # Not urllib, which would send this through the user's proxy.
-        with contextlib.closing(http.client.HTTPConnection(self.addresses.host, self.addresses.http, 2)) as connection:
-            try:
-                connection.request("GET", "/v2/health/ready")
-                return connection.getresponse().status == 200
-            except (OSError, http.client.HTTPException):
-                return False
-
     def _stop(self) -> None:
-        self._is_ready = False
-        try:
-            self._process.terminate()
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(2 * _EXIT_SECONDS)
-        finally:
+        assert self._process.stdin is not None
+        self._process.stdin.close()
+        if self._process.wait() < 0:  # the keeper itself was killed
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.pid, signal.SIGKILL)
-            self._process.wait()
-            for region in Path("/dev/shm").glob(self._shared_memory + "*"):
-                region.unlink(missing_ok=True)
+        self._reader.join(5)
+
+
+def _our_fields(line: str) -> dict[str, Any] | None:
+    """A long line may be cut by another process's."""
+    with contextlib.suppress(ValueError):
+        return json.loads(line) if line.startswith('{"time": ') else None
+    return None

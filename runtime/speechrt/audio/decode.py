@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from speechrt.errors import InputError
+from speechrt.speech import MAX_SAMPLES
 
 # Containers that hold their own audio. A playlist would make FFmpeg open other files.
 _CONTAINERS = "wav,w64,flac,mp3,aac,ogg,aiff,caf,au,amr,asf,mov,matroska"
@@ -37,7 +38,7 @@ def decode_file(file: BinaryIO, label: str, stop_after_seconds: float) -> tuple[
                 for frame in to_float.resample(decoded):
                     pieces.append(frame.to_ndarray().reshape(frame.samples, -1).mean(axis=1, dtype=np.float32))
                     length, rate = length + frame.samples, frame.sample_rate
-                if length > stop_after_seconds * rate:
+                if length > min(stop_after_seconds * rate, MAX_SAMPLES):
                     break
     except (av.FFmpegError, ValueError, OSError):
         raise InputError(f"cannot read {label} as audio; use an intact WAV, FLAC, MP3, M4A, Ogg or WebM file") from None

@@ -11,8 +11,12 @@ function report(id, text, isError = false) {
   $(id).classList.toggle("error", isError);
 }
 
-async function api(path, options) {
-  const response = await fetch(`v1/audio/${path}`, options);
+async function api(path, options = {}) {
+  const key = $("key").value.trim();
+  const headers = { ...options.headers, ...(key && { authorization: `Bearer ${key}` }) };
+  const response = await fetch(`v1/audio/${path}`, { ...options, headers });
+  $("unlock").hidden = response.status !== 401;
+  if (response.status === 401) throw new Error(key ? "That API key is wrong." : "This server needs an API key.");
   if (!response.ok) throw new Error((await response.json()).error.message);
   return response;
 }
@@ -110,4 +114,9 @@ $("add").onsubmit = async (event) => {
   }
 };
 
-listVoices().catch((error) => report("status", error.message, true));
+const start = () => listVoices().then(() => report("status", ""), (error) => report("status", error.message, true));
+$("unlock").onsubmit = (event) => {
+  event.preventDefault();
+  start();
+};
+start();

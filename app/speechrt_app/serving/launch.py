@@ -1,0 +1,67 @@
+"""Puts a server together on sockets that are already open."""
+
+from __future__ import annotations
+
+import logging
+import resource
+import socket
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from speechrt.deployment import Deployment
+from speechrt_app.gateway.server import gateway
+from speechrt_app.gateway.service import Service
+from speechrt_app.serving.log import json_log
+from speechrt_app.serving.metrics import Metrics, exporting
+from speechrt_app.serving.relay import relaying
+from speechrt_app.serving.status import Status
+from speechrt_app.serving.supervisor import Supervisor
+from speechrt_app.triton.addresses import Addresses, tune
+from speechrt_app.triton.server import TritonServer
+from speechrt_client.contract import STREAM_SUFFIX
+from speechrt_triton.limits import Limits
+
+log = logging.getLogger(__name__)
+
+_OPEN_FILES = 65_536
+
+
+@dataclass(frozen=True)
+class Launch:
+    deployment: Deployment
+    #: What the model was started as.
+    name: str
+    limits: Limits
+    api_keys: list[str]
+    offline: bool
+    one_process: bool
+
+    def run(self, listeners: Mapping[str, socket.socket]) -> None:
+        """`listeners` has the gateway's, and one for each of Triton's protocols."""
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
+        for listener in listeners.values():
+            tune(listener, self.limits.idle_seconds)
+        model, status = self.deployment.model, Status()
+        where = {name: "{}:{}".format(*listener.getsockname()) for name, listener in listeners.items()}
+        banner = (
+            f"{model.family} is ready: gRPC on {where['grpc']}, HTTP on {where['http']}, metrics on "
+            f"{where['metrics']}\nthe OpenAI API and the web page are at http://{where['gateway']}"
+        )
+
+        def on_request(fields: dict[str, Any]) -> None:
+            metrics.observe(fields)
+            log.info(fields["message"], extra={"fields": fields})
+
+        with suppress(KeyboardInterrupt), ExitStack() as running:
+            running.enter_context(json_log())
+            triton = running.enter_context(Addresses.reserved())
+            running.enter_context(exporting(metrics := Metrics(status, triton), listeners["metrics"]))
+            running.enter_context(relaying(listeners, triton, status, self.limits.max_connections))
+            service = Service(model, self.name, self.limits, status, self.api_keys)
+            streaming = model.family + STREAM_SUFFIX * self.offline
+            running.enter_context(gateway(listeners["gateway"], service, triton.of("grpc"), streaming))
+            server = TritonServer(self.deployment, triton, self.offline, self.one_process, self.limits, on_request)
+            Supervisor(server, self.limits, status, metrics).run(lambda: print(banner, flush=True))

@@ -1,0 +1,49 @@
+"""The launcher's log while it serves."""
+
+from __future__ import annotations
+
+import logging
+import queue
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from logging.handlers import QueueHandler
+
+from speechrt_triton.logs import JsonFormatter
+
+_MOST_WAITING_LINES = 10_000
+
+
+class _Dropping(QueueHandler):
+    def enqueue(self, record: logging.LogRecord) -> None:
+        with suppress(queue.Full):
+            self.queue.put_nowait(record.msg)
+
+
+@contextmanager
+def json_log() -> Iterator[None]:
+    """To standard error, from a thread: a log that nobody reads, or a full disk, loses lines and stops no audio."""
+    lines: queue.Queue[str | None] = queue.Queue(_MOST_WAITING_LINES)
+
+    def write() -> None:
+        # Not through sys.stderr, whose lock a blocked write would keep past the interpreter's exit.
+        with open(sys.stderr.fileno(), "wb", buffering=0, closefd=False) as stream:
+            while line := lines.get():
+                with suppress(OSError):
+                    stream.write(f"{line}\n".encode())
+
+    handler, writer = _Dropping(lines), threading.Thread(target=write, name="speechrt-log", daemon=True)
+    handler.setFormatter(JsonFormatter())
+    loggers = {logger: logger.handlers for logger in map(logging.getLogger, ("", "speechrt", "speechrt_app"))}
+    for logger in loggers:
+        logger.handlers = [handler]
+    writer.start()
+    try:
+        yield
+    finally:
+        for logger, handlers in loggers.items():
+            logger.handlers = handlers
+        with suppress(queue.Full):
+            lines.put_nowait(None)
+        writer.join(1)

@@ -1,0 +1,93 @@
+"""The metrics port: Triton's figures, and those that have to outlive its restarts."""
+
+from __future__ import annotations
+
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily
+from prometheus_client.registry import Collector
+
+from speechrt_app.serving.status import Status
+from speechrt_app.triton.addresses import Addresses
+from speechrt_triton.admission import Load
+from speechrt_triton.logs import OUTCOMES
+
+_FIRST_AUDIO_SECONDS = (0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.5, 0.75, 1, 2, 5, 15, 60)
+_TIMES_REAL_TIME = (0.1, 0.25, 0.5, 0.75, 1, 1.5, 2, 3, 5, 10, 20, 50)
+
+
+class Metrics(Collector):
+    def __init__(self, status: Status, triton: Addresses) -> None:
+        self.load, self._status, self._triton = Load(), status, triton
+        self._registry = CollectorRegistry()
+        own: dict[str, Any] = {"namespace": "speechrt", "registry": self._registry}
+        self._requests = Counter("requests", "Requests that ended, on any protocol", ["outcome"], **own)
+        for outcome in (*OUTCOMES, "lost"):
+            self._requests.labels(outcome)
+        self._sums = {
+            "audio_seconds": Counter("audio_seconds", "Audio sent", **own),
+            "underruns": Counter("underruns", "Chunks that came after their stream had run dry", **own),
+            "truncated": Counter("truncated_requests", "Requests in which the model hit its token limit", **own),
+        }
+        self._first_audio = Histogram("first_audio_seconds", "Of streams", buckets=_FIRST_AUDIO_SECONDS, **own)
+        self._pace = Histogram("times_real_time", "Of each finished request", buckets=_TIMES_REAL_TIME, **own)
+        self._restarts = Counter("restarts", "Faults that restarted Triton", **own)
+        Gauge("ready", "1 while requests are taken", **own).set_function(lambda: status.phase == "ready")
+        Gauge("open_requests", "Requests in progress", **own).set_function(lambda: self.load.requests)
+        Gauge("queue_depth", "Requests that wait for their first audio", **own).set_function(lambda: self.load.queue)
+        self._registry.register(self)
+
+    def collect(self) -> Iterator[CounterMetricFamily]:
+        responses = CounterMetricFamily("speechrt_gateway_responses", "By HTTP status", labels=["status"])
+        for status, count in list(self._status.responses.items()):
+            responses.add_metric([str(status)], count)
+        yield responses
+
+    def observe(self, fields: dict[str, Any]) -> None:
+        """A request's log fields. Live text has the pace of its writer, and is not timed."""
+        self._requests.labels(fields["outcome"]).inc()
+        for name, counter in self._sums.items():
+            counter.inc(fields.get(name, 0))
+        if "first_audio_seconds" in fields and not fields["live"]:
+            if fields["stream"]:
+                self._first_audio.observe(fields["first_audio_seconds"])
+            if fields["outcome"] == "done":
+                self._pace.observe(fields["audio_seconds"] / fields["seconds"])
+
+    def restarted(self) -> None:
+        self._restarts.inc()
+        self._requests.labels("lost").inc(self.load.requests)
+        self.load = Load()
+
+    def text(self) -> bytes:
+        return generate_latest(self._registry) + (self._triton.get("metrics", "/metrics") or b"")
+
+
+@contextmanager
+def exporting(metrics: Metrics, listener: socket.socket) -> Iterator[None]:
+    class Handler(BaseHTTPRequestHandler):
+        timeout = 10
+
+        def do_GET(self) -> None:
+            self.send_response(200)
+            self.send_header("content-type", "text/plain; version=0.0.4; charset=utf-8")
+            self.end_headers()
+            self.wfile.write(metrics.text())
+
+        def log_message(self, *_: Any) -> None:
+            pass
+
+    server = ThreadingHTTPServer(listener.getsockname(), Handler, bind_and_activate=False)
+    server.socket.close()
+    server.socket = listener
+    threading.Thread(target=server.serve_forever, args=[0.1], name="speechrt-metrics", daemon=True).start()
+    try:
+        yield
+    finally:
+        server.shutdown()

@@ -1,0 +1,98 @@
+"""Triton's public ports. Triton 2.51 can limit neither connections nor a request's size, so it listens behind these."""
+
+from __future__ import annotations
+
+import asyncio
+import socket
+import threading
+from asyncio import StreamReader, StreamWriter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
+from functools import partial
+
+from speechrt_app.serving.guards import GrpcGuard, HttpGuard, Refusal
+from speechrt_app.serving.status import Status
+from speechrt_app.triton.addresses import Addresses
+
+_GUARDS: dict[str, type[HttpGuard | GrpcGuard]] = {"http": HttpGuard, "grpc": GrpcGuard}
+_READ_BYTES = 1 << 18
+_FIRST_BYTES_SECONDS = 30
+#: Closing on a caller who is still sending would reset the connection, and lose the refusal.
+_LINGER_SECONDS = 2
+
+
+class _Relay:
+    def __init__(self, triton: Addresses, status: Status, max_connections: int) -> None:
+        self._triton, self._status, self._room = triton, status, max_connections
+
+    async def serve(self, listeners: Mapping[str, socket.socket], stop: threading.Event) -> None:
+        servers = [await asyncio.start_server(partial(self._take, name), sock=listeners[name]) for name in _GUARDS]
+        while not stop.is_set():
+            await asyncio.sleep(0.1)
+        for server in servers:
+            server.close()
+
+    async def _take(self, protocol: str, reader: StreamReader, writer: StreamWriter) -> None:
+        guard = _GUARDS[protocol](self._status)
+        with closing(writer), suppress(OSError, asyncio.TimeoutError, asyncio.CancelledError):
+            try:
+                if not self._room:
+                    raise guard.crowded()
+                await self._join(protocol, reader, writer, guard.read)
+            except Refusal as refusal:
+                if answer := refusal.args[0]:
+                    writer.write(answer)
+                    await asyncio.wait_for(_discard(reader), _LINGER_SECONDS)
+
+    async def _join(
+        self, protocol: str, reader: StreamReader, writer: StreamWriter, check: Callable[[bytes], None]
+    ) -> None:
+        self._room -= 1
+        try:
+            if not (first := await asyncio.wait_for(reader.read(_READ_BYTES), _FIRST_BYTES_SECONDS)):
+                return
+            check(first)
+            answers, requests = await asyncio.open_connection(self._triton.host, getattr(self._triton, protocol))
+            requests.write(first)
+            up, down = map(asyncio.create_task, (_pump(reader, requests, check), _pump(answers, writer, len)))
+            # A caller who has only stopped sending still gets its answer.
+            up.add_done_callback(lambda task: task.cancelled() or not task.exception() or down.cancel())
+            with closing(requests):
+                try:
+                    await asyncio.wait([down])
+                finally:
+                    up.cancel()
+                    down.cancel()
+            for task in (down, up):
+                if task.done() and not task.cancelled():
+                    task.result()
+        finally:
+            self._room += 1
+
+
+async def _pump(reader: StreamReader, writer: StreamWriter, check: Callable[[bytes], object]) -> None:
+    while data := await reader.read(_READ_BYTES):
+        check(data)
+        writer.write(data)
+        await writer.drain()
+    writer.write_eof()
+
+
+async def _discard(reader: StreamReader) -> None:
+    while await reader.read(_READ_BYTES):
+        pass
+
+
+@contextmanager
+def relaying(
+    listeners: Mapping[str, socket.socket], triton: Addresses, status: Status, max_connections: int
+) -> Iterator[None]:
+    stop = threading.Event()
+    work = _Relay(triton, status, max_connections).serve(listeners, stop)
+    thread = threading.Thread(target=asyncio.run, args=[work], name="speechrt-relay", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()

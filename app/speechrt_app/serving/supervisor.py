@@ -1,0 +1,84 @@
+"""Keeps Triton running, and lets its requests finish before it stops."""
+
+from __future__ import annotations
+
+import logging
+import signal
+import time
+from collections.abc import Callable
+
+from speechrt.errors import ModelError, SynthesisError
+from speechrt_app.serving.metrics import Metrics
+from speechrt_app.serving.status import Status
+from speechrt_app.triton.server import TritonServer
+from speechrt_app.triton.watchdog import Watchdog
+from speechrt_triton.limits import Limits
+
+log = logging.getLogger(__name__)
+
+_LOOK_SECONDS = 0.1
+#: For the gateway to connect after a start, and for the last audio to leave before a stop.
+_SETTLE_SECONDS = 0.3
+_PAUSES_BETWEEN_STARTS = (1, 2, 5, 10, 30)
+
+
+class Supervisor:
+    """Any fault restarts all of Triton. Every request needs every stage, and only closing their connections tells
+    callers of a dead one."""
+
+    def __init__(self, server: TritonServer, limits: Limits, status: Status, metrics: Metrics) -> None:
+        self._server, self._limits, self._status, self._metrics = server, limits, status, metrics
+
+    def run(self, announce: Callable[[], None]) -> None:
+        """Until a signal, which comes as `KeyboardInterrupt`. If the first start fails, no other would do better."""
+        failed_starts = 0
+        while True:
+            try:
+                with self._server:
+                    failed_starts = 0
+                    if not self._serve(announce):
+                        return
+            except ModelError as error:
+                if self._status.phase == "starting":
+                    raise
+                if failed_starts == len(_PAUSES_BETWEEN_STARTS):
+                    raise SynthesisError(f"gave up restarting after {failed_starts + 1} tries: {error}") from None
+                log.error("%s", error)
+                time.sleep(_PAUSES_BETWEEN_STARTS[failed_starts])
+                failed_starts += 1
+
+    def _serve(self, announce: Callable[[], None]) -> bool:
+        """Whether to start again."""
+        watchdog = Watchdog(self._server, self._limits.stall_seconds)
+        time.sleep(_SETTLE_SECONDS)
+        try:
+            is_first, self._status.phase = self._status.phase == "starting", "ready"
+            if is_first:
+                announce()
+            log.info("ready")
+            while not (fault := watchdog.fault()):
+                self._metrics.load = self._server.board.load()
+                time.sleep(_LOOK_SECONDS)
+        except KeyboardInterrupt:
+            self._drain(watchdog)
+            return False
+        self._status.phase = "restarting"
+        log.error("%s, so Triton is restarted", fault)
+        self._metrics.restarted()
+        return True
+
+    def _drain(self, watchdog: Watchdog) -> None:
+        for number in (signal.SIGTERM, signal.SIGHUP):  # `make` passes on a signal that its whole group has had
+            signal.signal(number, signal.SIG_IGN)
+        board, give_up_at = self._server.board, time.monotonic() + self._limits.drain_seconds
+        self._status.phase = "draining"
+        with board.locked():
+            board.start_draining()
+        log.info("finishing %d requests before stopping; Ctrl-C stops at once", board.load().requests)
+        while board.load().requests or self._status.unfinished:
+            self._metrics.load = board.load()
+            if cause := watchdog.fault() or (time.monotonic() > give_up_at and "--drain-seconds have passed"):
+                log.error("%s, so requests in progress are cut", cause)
+                return
+            time.sleep(_LOOK_SECONDS)
+        time.sleep(_SETTLE_SECONDS)

@@ -1,0 +1,59 @@
+"""Triton's parent. When its input closes, as it does however the launcher ends, it removes all that Triton started.
+
+It is run as a script, and needs only the standard library: `keeper.py FOLDER SHARED_MEMORY_PREFIX COMMAND...`
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import select
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+SHARED_MEMORY = Path("/dev/shm")
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+
+
+def remove_files(folder: str, prefix: str) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    for region in SHARED_MEMORY.glob(f"{prefix}*"):
+        region.unlink(missing_ok=True)
+
+
+def _children() -> list[int]:
+    found = []
+    for status in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            if int(status.read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
+                found.append(int(status.parent.name))
+    return found
+
+
+def _keep(folder: str, prefix: str, *command: str) -> int:
+    prctl = ctypes.CDLL(None).prctl
+    prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans become our children, even those that left the process group
+    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+        signal.signal(number, lambda *_: None)  # when to stop is the launcher's to say
+    triton = subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+    )
+    while triton.poll() is None and not select.select([sys.stdin], [], [], 0.1)[0]:
+        pass
+    # Triton holds nothing worth saving, and after some cancels 2.51 would never finish unloading.
+    while children := _children():
+        for pid in children:
+            os.kill(pid, signal.SIGKILL)
+        for pid in children:
+            os.waitpid(pid, 0)
+    remove_files(folder, prefix)
+    status = triton.returncode or 0
+    return 128 - status if status < 0 else status
+
+
+if __name__ == "__main__":
+    sys.exit(_keep(*sys.argv[1:]))

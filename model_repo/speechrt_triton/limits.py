@@ -1,0 +1,29 @@
+"""What one server takes on. docs/production.md explains each."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+#: The deadline is for this much text, and grows with more.
+DEADLINE_CHARACTERS = 4096
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_requests: int = 128
+    max_queue: int = 64
+    min_pace: float = 1.0
+    max_characters: int = 1_000_000
+    max_buffered_characters: int = 20_000
+    max_voices: int = 1000
+    max_connections: int = 512
+    deadline_seconds: float = 1800
+    idle_seconds: float = 300
+    stall_seconds: float = 60
+    drain_seconds: float = 120
+
+    @classmethod
+    def default(cls, on_gpu: bool) -> Limits:
+        """On a CPU, one segment of a full-size model takes minutes."""
+        slow = cls(max_requests=16, max_queue=16, deadline_seconds=14_400, idle_seconds=1800, stall_seconds=1800)
+        return cls() if on_gpu else slow

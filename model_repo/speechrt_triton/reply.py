@@ -1,0 +1,56 @@
+"""Triton's responses to one request."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+import triton_python_backend_utils as pb
+
+from speechrt.errors import BusyError, InputError, SpeechError, UnavailableError
+from speechrt.speech import Speech
+from speechrt_client import contract
+
+log = logging.getLogger(__name__)
+
+FINAL = pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL
+
+
+class Reply:
+    def __init__(self, sender: Any, streams: bool) -> None:
+        self._sender, self._streams = sender, streams
+        self._held: list[Speech] = []
+
+    def is_cancelled(self) -> bool:
+        return bool(self._sender.is_cancelled())
+
+    def send(self, speech: Speech) -> None:
+        if self._streams:
+            self._sender.send(_response(speech))
+        else:
+            self._held.append(speech)
+
+    def end(self, error: Exception | None) -> Exception | None:
+        """Returns the error that the caller got."""
+        try:
+            # On a stream the final flag travels alone: upstream's client drops any audio that comes with it.
+            last = None if error or self._streams else _response(Speech.join(self._held))
+        except Exception as failure:
+            error = failure
+        self._sender.send(_failure(error) if error else last, FINAL)
+        return error
+
+
+def _response(speech: Speech) -> Any:
+    return pb.InferenceResponse([pb.Tensor(*item) for item in contract.speech_to_tensors(speech).items()])
+
+
+def _failure(error: Exception) -> Any:
+    if not isinstance(error, SpeechError):
+        log.error("a front model failed", exc_info=error)
+    code = pb.TritonError.UNAVAILABLE if isinstance(error, BusyError | UnavailableError) else pb.TritonError.INTERNAL
+    # A message may quote a file name that is not UTF-8. Triton would refuse it, and the caller would never hear.
+    message = contract.error_message(error).encode(errors="backslashreplace").decode()
+    return pb.InferenceResponse(
+        error=pb.TritonError(message, pb.TritonError.INVALID_ARG if isinstance(error, InputError) else code)
+    )
