@@ -1,18 +1,27 @@
 name: speechrt
 
+x-needs-a-key: ${BIND:+${SPEECHRT_API_KEY:?BIND opens the gateway to other machines, so give it a key}}
+
 services:
   speechrt:
     build:
       context: ..
       dockerfile: docker/Dockerfile
     # Every address of the container. `ports` decides who can reach them.
-    command: ["speechrt", "serve", "--host", "0.0.0.0", "--model", "${MODEL:-cosyvoice3}"]
+    command:
+      - speechrt
+      - serve
+      - --model=${MODEL:-cosyvoice3}
+      - --triton-host=0.0.0.0
+      - --host=0.0.0.0
+      - --no-auth  # a key that is given still applies
     ports:
-      - "${BIND:-127.0.0.1}:8000:8000"
-      - "${BIND:-127.0.0.1}:8001:8001"
-      - "${BIND:-127.0.0.1}:8002:8002"
+      - "${TRITON_BIND:-127.0.0.1}:8000:8000"
+      - "${TRITON_BIND:-127.0.0.1}:8001:8001"
+      - "${TRITON_BIND:-127.0.0.1}:8002:8002"
       - "${BIND:-127.0.0.1}:8080:8080"
     environment:
+      - SPEECHRT_API_KEY
       - HF_TOKEN
       - HF_ENDPOINT
     volumes:
@@ -29,12 +38,12 @@ services:
               count: 1
               capabilities: [gpu]
     healthcheck:
-      test: ["CMD", "curl", "--fail", "--silent", "--noproxy", "*", "http://127.0.0.1:8000/v2/health/ready"]
+      test: ["CMD", "curl", "--fail", "--silent", "--noproxy", "*", "http://127.0.0.1:8080/health/ready"]
       interval: 10s
       timeout: 5s
       start_period: 60m
     init: true
-    stop_grace_period: 30s
+    stop_grace_period: 130s  # for --drain-seconds
 
 volumes:
   cache:

@@ -3,21 +3,19 @@
 import argparse
 import json
 import re
-import shutil
 import subprocess
 
 import pytest
 
 from speechrt_app.commands import serve
-from tests.support import ROOT
+from tests.support import ROOT, program
 
 DOCKERFILE = (ROOT / "docker/Dockerfile").read_text()
 
 
 def compose(**environment):
     """The service, as Compose itself validates and resolves it."""
-    program = shutil.which("docker-compose") or pytest.skip("docker-compose is not installed")
-    command = [program, "--file", ROOT / "docker/compose.yaml", "config", "--format", "json"]
+    command = [program("docker-compose"), "--file", ROOT / "docker/compose.yaml", "config", "--format", "json"]
     return json.loads(subprocess.check_output(command, env=environment))["services"]["speechrt"]
 
 
@@ -26,12 +24,20 @@ def test_the_service_runs_a_valid_command_and_publishes_its_ports_on_loopback():
     serve.add_flags(parser)
     assert service["command"][:2] == ["speechrt", "serve"]
     flags = parser.parse_args(service["command"][2:])
-    assert flags.model == "/cache/my model"
+    assert (flags.model, flags.no_auth, flags.triton_host) == ("/cache/my model", True, "0.0.0.0")
     published = [(port["host_ip"], port["target"]) for port in service["ports"]]
     assert published == [
         ("127.0.0.1", port) for port in (flags.http_port, flags.grpc_port, flags.metrics_port, serve.GATEWAY_PORT)
     ]
-    assert service["healthcheck"]["test"][-1] == f"http://127.0.0.1:{flags.http_port}/v2/health/ready"
+    assert service["healthcheck"]["test"][-1] == f"http://127.0.0.1:{serve.GATEWAY_PORT}/health/ready"
+
+
+def test_another_address_is_published_only_with_a_key_and_only_for_the_gateway():
+    with pytest.raises(subprocess.CalledProcessError):
+        compose(BIND="0.0.0.0")
+    service = compose(BIND="0.0.0.0", SPEECHRT_API_KEY="a")
+    assert service["environment"]["SPEECHRT_API_KEY"] == "a"
+    assert [port["target"] for port in service["ports"] if port["host_ip"] != "127.0.0.1"] == [serve.GATEWAY_PORT]
 
 
 def test_the_service_has_a_gpu_shared_memory_and_a_volume_for_both_caches_and_the_voices():
