@@ -4,7 +4,7 @@ export SPEECHRT_HOME ?= $(CURDIR)/engines
 override MODEL := $(value MODEL)
 export MODEL
 
-.PHONY: setup demo engines serve test test-slow test-gpu mini
+.PHONY: setup demo engines serve test trials test-slow test-gpu mini
 
 setup: .venv/.installed
 
@@ -30,6 +30,11 @@ test: setup
 	$(BIN)/lint-imports
 	$(BIN)/mypy & OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadgroup --no-loadscope-reorder $(ARGS); \
 	tests=$$?; wait $$! && exit $$tests
+
+# The production trials and the property tests at full size, held to their targets. It takes most of an hour.
+trials: export SPEECHRT_FULL_TRIALS := 1
+trials: setup
+	OMP_NUM_THREADS=1 $(BIN)/pytest -s tests/trials tests/*/test_*properties.py $(ARGS)
 
 test-slow: setup
 	$(BIN)/pytest -m slow -s $(ARGS)

@@ -28,13 +28,15 @@ if not torch.cuda.is_available():
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """A worker takes a whole file, or a whole folder whose files share a server. The longest go first."""
-    longest = ("test_mini", "model_repo", "gateway", "build", "app")
+    longest = ("trials", "test_mini", "model_repo", "gateway", "build", "app")
     items.sort(
         key=lambda item: [*(name in (item.path.stem, item.path.parent.name) for name in longest), True].index(True)
     )
     for item in items:
         folder = item.path.parent.name
-        item.add_marker(pytest.mark.xdist_group(folder if folder in ("gateway", "model_repo") else item.path.stem))
+        item.add_marker(
+            pytest.mark.xdist_group(folder if folder in ("gateway", "model_repo", "trials") else item.path.stem)
+        )
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,5 +1,7 @@
 """Helpers that tests of several packages share."""
 
+import os
+import shutil
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -19,6 +21,8 @@ ROOT = Path(__file__).parent.parent
 REFERENCE = ROOT.parent / "shared" / "reference" / "cosyvoice3"
 SEEDED = "random:cosyvoice3-tiny"
 CPU = torch.device("cpu")
+#: Set by `make trials`.
+FULL = bool(os.environ.get("SPEECHRT_FULL_TRIALS"))
 MODES = ["zero_shot", "cross_lingual", "instruct"]
 
 needs_no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="this is about machines without a GPU")
@@ -77,6 +81,11 @@ def eventually(condition, seconds=60):
     while not condition():
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.02)
+
+
+def program(name):
+    stop = pytest.fail if os.environ.get("SPEECHRT_REQUIRE_REFERENCE") else pytest.skip
+    return shutil.which(name) or stop(f"{name} is not installed")
 
 
 def made_up_voice(config, count, seed=0):

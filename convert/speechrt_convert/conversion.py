@@ -14,7 +14,7 @@ from types import ModuleType
 
 from speechrt.deployment import FAMILY_PACKAGES, family_module
 from speechrt.errors import ModelError
-from speechrt.model_folder import CONFIG_FILE, VOICES_FOLDER, ModelFolder, transcript_of
+from speechrt.model_folder import INCOMING_FOLDER, VOICES_FOLDER, ModelFolder, transcript_of
 from speechrt_convert import hub
 from speechrt_convert.sources import SEEDED, Source
 
@@ -88,17 +88,11 @@ def _is_ours(out: Path) -> bool:
 
 
 def _install(model: ModelFolder, out: Path) -> ModelFolder:
-    """The config goes last, so an interrupted move never looks like a model. Voices added to `out` stay."""
-    model.write(model.path)  # from here on nothing needs space
-    (out / CONFIG_FILE).unlink(missing_ok=True)
-    for name in model.files:
-        (model.path / name).replace(out / name)
-    for voice in (model.path / VOICES_FOLDER).glob("*"):
-        (out / VOICES_FOLDER).mkdir(exist_ok=True)
-        voice.replace(out / VOICES_FOLDER / voice.name)
-    (model.path / CONFIG_FILE).replace(out / CONFIG_FILE)
+    """One rename decides it, so a kill or a full disk leaves the old model or the new."""
+    model.write(model.path)
+    model.path.rename(out / INCOMING_FOLDER)
     log.info("converted the model into %s", out)
-    return replace(model, path=out)
+    return ModelFolder.open(out)
 
 
 def _convert(family: str, checkpoint: Path, to: Path, rl: bool, stamp: str) -> ModelFolder:

@@ -3,6 +3,7 @@
 python phone_line.py http://127.0.0.1:8080 127.0.0.1:4000 "Please hold."
 """
 
+import os
 import random
 import socket
 import struct
@@ -16,7 +17,7 @@ RTP_VERSION_2, PCMU, MARKER = 0x80, 0, 0x80
 
 
 def main(server: str, peer: str, text: str) -> None:
-    client = OpenAI(base_url=f"{server}/v1", api_key="unused")
+    client = OpenAI(base_url=f"{server}/v1", api_key=os.environ.get("SPEECHRT_API_KEY", "unused"))
     host, _, port = peer.rpartition(":")
     source, due = random.getrandbits(32), 0.0
     with (

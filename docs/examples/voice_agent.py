@@ -5,6 +5,7 @@ python voice_agent.py ws://127.0.0.1:8080 | aplay -f S16_LE -r 24000
 
 import asyncio
 import json
+import os
 import sys
 from collections.abc import AsyncIterator, Callable
 
@@ -51,7 +52,8 @@ async def speak(
 
 
 async def main(server: str) -> None:
-    async with connect(f"{server}/v1/audio/speech/stream") as socket:
+    key = {"Authorization": "Bearer " + os.environ.get("SPEECHRT_API_KEY", "unused")}
+    async with connect(f"{server}/v1/audio/speech/stream", additional_headers=key) as socket:
         config = {"type": "session.config", "stream_audio": True, "split_granularity": "sentence", "seed": 0}
         await socket.send(json.dumps(config))
         with open(sys.stdout.fileno(), "wb", buffering=0, closefd=False) as out:

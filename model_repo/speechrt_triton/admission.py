@@ -9,14 +9,15 @@ from dataclasses import dataclass
 
 from speechrt.errors import BusyError
 from speechrt.request import Request, Voice
+from speechrt.speech import Speech
 from speechrt_triton.limits import Limits
 
-#: A stream is in danger if one more request would make it run dry within this time.
-_HORIZON_SECONDS = 10.0
 #: A caller this far behind is what holds its stream up.
 _BEHIND_SECONDS = 10.0
 #: The weight that each chunk leaves to those before it, in the measure of throughput.
 _MEMORY = 0.95
+#: Of the recordings that requests in progress have brought.
+_CLIP_BYTES = 512 << 20
 # For guessing what a stream will cache.
 _TEXT_BYTES_PER_SECOND, _SEGMENT_SECONDS, _NAMED_VOICE_SECONDS = 14, 20, 6
 
@@ -61,10 +62,12 @@ class Admission:
         self._recent_audio = self._recent_share = 0.0
 
     def admit(self, request: Request, server: Load, cache_seconds: float, goes_on: bool) -> Ticket:
-        """`server` is the load of all fronts. A request that `goes_on` with admitted speech has only a hard limit."""
+        """`server` is the load of all fronts. A request that `goes_on` with admitted speech has only hard limits."""
         limits = self._limits
         if server.requests >= limits.max_requests * (2 if goes_on else 1):
             raise _busy(f"{server.requests} requests are in progress")
+        if _clip_bytes(request) and sum(_clip_bytes(ticket.request) for ticket in self._tickets) > _CLIP_BYTES:
+            raise _busy("too many long recordings are in progress")
         if not goes_on:
             if server.queue >= limits.max_queue:
                 raise _busy(f"{server.queue} requests wait for their first audio")
@@ -104,11 +107,11 @@ class Admission:
         return Load(len(self._tickets), queue, self._ceiling())
 
     def _ceiling(self) -> float:
-        """It counts on no gain from larger batches. Where even one stream cannot keep up, there is none to protect."""
+        """Audio in hand makes no room, since the new stream has none. Nor does the gain of a larger batch, until it is
+        measured. Where even one stream cannot keep up, there is none to protect."""
         throughput = self._recent_audio / self._recent_share if self._recent_share else 0.0
-        dry_at = min((ticket.dry_at for ticket in self._tickets if ticket.is_playing), default=math.inf)
-        needed = self._limits.min_pace - max(0.0, dry_at - self._clock()) / _HORIZON_SECONDS
-        return throughput / needed if needed > 0 and throughput >= self._limits.min_pace else math.inf
+        can_protect = 0 < self._limits.min_pace <= throughput and any(ticket.is_playing for ticket in self._tickets)
+        return throughput / self._limits.min_pace if can_protect else math.inf
 
     def _advance(self) -> float:
         now = self._clock()
@@ -131,6 +134,10 @@ def _cached_seconds(streams: list[Request]) -> float:
         )
         total += 1 + min(spoken, _SEGMENT_SECONDS) / 2
     return total + sum(voices.values())
+
+
+def _clip_bytes(request: Request) -> int:
+    return sum(clip.samples.nbytes for clip in (request.voice, request.source) if isinstance(clip, Voice | Speech))
 
 
 def _busy(cause: str) -> BusyError:

@@ -33,5 +33,4 @@ class Desk:
             return admission.admit(request, self._board.load(), self._board.cache_seconds(), goes_on)
 
     def beat(self) -> None:
-        with self.admission():  # the ceiling moves with time
-            self._row["beat"] = self._row["progress"] = self._row["beat"] + 1
+        self._row["beat"] = self._row["progress"] = self._row["beat"] + 1

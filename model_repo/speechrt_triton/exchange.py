@@ -7,6 +7,7 @@ import time
 import uuid
 from collections import deque
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from speechrt.errors import DeadlineError, InputError
 from speechrt.messages import AppendText, Audio, Cancel, Control, Credit, EndText, Message, Opened
@@ -15,7 +16,9 @@ from speechrt_client.contract import Caller, MoreText
 from speechrt_triton.desk import Desk
 from speechrt_triton.limits import DEADLINE_CHARACTERS
 from speechrt_triton.logs import Cancelled, log_request
-from speechrt_triton.reply import Reply
+
+if TYPE_CHECKING:  # only Triton has its Python API
+    from speechrt_triton.reply import Reply
 
 # Far below the LLM's lead, and rare enough to cost little.
 _CREDIT_EVERY_TOKENS = 100

@@ -12,7 +12,7 @@ DEADLINE_CHARACTERS = 4096
 class Limits:
     max_requests: int = 128
     max_queue: int = 64
-    min_pace: float = 1.0
+    min_pace: float = 1.2
     max_characters: int = 1_000_000
     max_buffered_characters: int = 20_000
     max_voices: int = 1000

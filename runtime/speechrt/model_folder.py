@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -21,6 +22,8 @@ FORMAT = "speechrt-model"
 FORMAT_VERSION = 1
 CONFIG_FILE = "config.json"
 VOICES_FOLDER = "voices"
+#: Inside a model's folder: a whole new model, which takes the old one's place before either is read.
+INCOMING_FOLDER = ".speechrt.incoming"
 
 Network = TypeVar("Network", bound="nn.Module")
 
@@ -43,6 +46,7 @@ class ModelFolder:
 
     @classmethod
     def find(cls, path: Path) -> ModelFolder | None:
+        _move_in(path)
         return read_record(path / CONFIG_FILE, FORMAT, FORMAT_VERSION, partial(cls, path))
 
     @classmethod
@@ -97,6 +101,23 @@ class ModelFolder:
             raise unknown_voice(name, self.voice_names())
         transcript = transcript_of(clip := named(self.path / VOICES_FOLDER, f"{name}.wav"))
         return Voice.from_file(clip, read_text(transcript) if transcript else None)
+
+
+def _move_in(path: Path) -> None:
+    """Any reader finishes what a killed writer began, and several may do so at once. Added voices stay."""
+    incoming = path / INCOMING_FOLDER
+    if not incoming.is_dir():
+        return
+    with suppress(FileNotFoundError):
+        for entry in sorted(incoming.rglob("*")):
+            with suppress(FileNotFoundError):
+                if entry.is_dir():
+                    (path / entry.relative_to(incoming)).mkdir(exist_ok=True)
+                else:
+                    entry.replace(path / entry.relative_to(incoming))
+    for folder in (incoming / VOICES_FOLDER, incoming):
+        with suppress(FileNotFoundError):
+            folder.rmdir()
 
 
 def check_inside(names: Iterable[str]) -> None:

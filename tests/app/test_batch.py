@@ -11,6 +11,7 @@ import pytest
 
 from speechrt import Speech, SynthesisError
 from speechrt_app.batch.progress import OutputFolder
+from speechrt_app.batch.shard import Shard
 from speechrt_app.commands import batch
 from tests.support import ROOT, SEEDED
 
@@ -161,7 +162,7 @@ def test_version_1_progress_opens(run, echo, tmp_path):
 
 
 def test_two_runs_cannot_share_a_folder(run, echo, tmp_path):
-    with OutputFolder(tmp_path / "out").locked():
+    with OutputFolder(tmp_path / "out", Shard()).locked():
         assert "another batch is writing" in run("a.csv", CLEAN)[2]
 
 
@@ -203,3 +204,26 @@ def test_in_process_a_row_is_what_say_gives(run, speechrt, tmp_path):
     speechrt("say", "Hi.", "--voice", "low", "--seed", 0, "--model", SEEDED, "-o", "said.wav")
     assert (tmp_path / "out/1.wav").read_bytes() == (tmp_path / "said.wav").read_bytes()
     assert "no voice called 'nobody'" in failures(tmp_path)["line 3"]
+
+
+def test_shards_share_the_rows_and_the_folder(run, echo, tmp_path):
+    rows = "id,text\n" + "".join(f"{number % 6},Row {number}.\n" for number in range(7))
+    with OutputFolder(tmp_path / "out", Shard(1, 4)).locked():
+        (scratch := tmp_path / f"out/.{'0' * 32}-1-of-4.part").touch()
+        assert [run("a.csv", rows, "--shard", shard)[0] for shard in ("0/4", "2/4", "3/4", "1/4", "0/1")] == [
+            0,
+            1,
+            0,
+            2,
+            2,
+        ]
+    assert [text for text, _ in echo.said] == ["Row 0.", "Row 2.", "Row 3.", "Row 4."] and scratch.exists()
+    assert "also that of line 2" in (tmp_path / "out/speechrt-failed-2-of-4.jsonl").read_text()
+    assert run("a.csv", None, "--shard", "1/4")[0] == 0 and not scratch.exists()
+    assert "0 made, 6 finished earlier, 1 failed" in run("a.csv")[1]
+    assert run("a.csv", None, "--shard", "99/100")[0] == 0
+
+
+@pytest.mark.parametrize("shard", ["4/4", "1", "0/0", "a/b", "1.0/2"])
+def test_a_wrong_shard_is_explained(run, shard):
+    assert "use I/N with I from 0" in run("a.csv", CLEAN, "--shard", shard)[2]

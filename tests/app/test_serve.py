@@ -8,21 +8,18 @@ import pytest
 from speechrt import ModelError
 from speechrt_app.bench.gateway import measure_gateway
 from speechrt_app.loading import deploy
+from speechrt_app.serving.keys import api_keys
 from speechrt_app.triton.addresses import Addresses
 from speechrt_app.triton.binary import triton_command
 from speechrt_app.triton.server import TritonServer
+from speechrt_app.triton.watchdog import is_running
 from tests.serving import descendants, http, serve_command
-from tests.support import SEEDED, eventually
+from tests.support import SEEDED
 
 
 def listening_hosts(port):
     rows = [line.split() for name in ("tcp", "tcp6") for line in Path("/proc/net", name).read_text().splitlines()[1:]]
     return {row[1].split(":")[0][-8:] for row in rows if row[3] == "0A" and row[1].endswith(f":{port:04X}")}
-
-
-def is_running(pid):
-    status = Path(f"/proc/{pid}/stat")
-    return status.exists() and status.read_text().rpartition(")")[2].split()[0] != "Z"
 
 
 def test_offline_onnx_on_loopback_and_a_clean_stop(odd_model):
@@ -40,23 +37,12 @@ def test_offline_onnx_on_loopback_and_a_clean_stop(odd_model):
         started = descendants(process.pid)
         regions = {
             line.split()[5]
-            for line in Path(f"/proc/{started[0]}/maps").read_text().splitlines()
+            for line in Path(f"/proc/{started[1]}/maps").read_text().splitlines()
             if "shm/speechrt" in line
         }
     assert process.returncode == 0
-    assert len(started) > 5 and not any(map(is_running, started))
+    assert len(started) == 5 and not any(map(is_running, started))
     assert regions and not any(map(os.path.exists, regions))
-
-
-def test_triton_stops_when_its_launcher_is_killed(tmp_path):
-    place = os.environ | {"TMPDIR": str(tmp_path)}
-    with serve_command([sys.executable, "-m", "speechrt_app"], "--model", SEEDED, "--one-process", env=place) as (
-        _,
-        process,
-    ):
-        started = descendants(process.pid)
-        process.kill()
-        eventually(lambda: not any(map(is_running, started)))
 
 
 def test_a_tritonserver_on_path_is_preferred_and_its_failure_is_quoted(tmp_path, monkeypatch):
@@ -68,3 +54,26 @@ def test_a_tritonserver_on_path_is_preferred_and_its_failure_is_quoted(tmp_path,
     server = TritonServer(deploy(SEEDED, "torch", "fp32", False, None, None), Addresses.unused())
     with pytest.raises(ModelError, match="Triton did not start: error: creating server: no backend"), server:
         pass
+
+
+@pytest.mark.parametrize(
+    ("flags", "keys", "cause"),
+    [
+        ("--host 0.0.0.0", "", "set SPEECHRT_API_KEY"),
+        ("--api-key-file keys", "# none yet\n", "holds no key"),
+        ("--api-key-file keys", 'KEY = "a"', "write the key alone"),
+        ("--max-requests 0", "", "--max-requests is 0"),
+        ("--idle-seconds nan", "", "--idle-seconds is nan"),
+    ],
+)
+def test_it_refuses_before_it_listens_or_builds(speechrt, tmp_path, monkeypatch, flags, keys, cause):
+    monkeypatch.delenv("SPEECHRT_API_KEY", raising=False)
+    (tmp_path / "keys").write_text(keys)
+    code, _, error = speechrt("serve", "--model", "no/such", *flags.split())
+    assert code == 2 and cause in error
+
+
+def test_a_key_file_as_windows_saves_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("SPEECHRT_API_KEY", "c, d\n")
+    (tmp_path / "keys").write_bytes("a \r\n\r\n# old\r\nb".encode("utf-8-sig"))
+    assert api_keys(tmp_path / "keys") == ["a", "b", "c", "d"]

@@ -1,35 +1,20 @@
 """In headless Chromium, whose microphone plays a clip."""
 
-import os
 import re
-import shutil
 import time
 
 import pytest
-from selenium import webdriver
 
-from speechrt_convert.sources import SHIPPED
+from tests.browser import CLIP, chromium
 from tests.support import eventually
 
-CLIP = SHIPPED["mini"] / "voices/tom.wav"
-FLAGS = "headless disable-gpu disable-dev-shm-usage disable-background-networking disable-component-update no-first-run"
-FLAGS += " use-fake-ui-for-media-stream use-fake-device-for-media-stream mute-audio window-size=900,1000"
 INKED = """const canvas = document.getElementById("waveform");
 return canvas.getContext("2d").getImageData(0, 0, canvas.width, 100).data.filter(Boolean).length"""
 
 
 @pytest.fixture(scope="module")
 def browser():
-    program, driver = shutil.which("chromium"), shutil.which("chromedriver")
-    if not (program and driver):
-        (pytest.fail if os.environ.get("SPEECHRT_REQUIRE_REFERENCE") else pytest.skip)(
-            "needs chromium and chromedriver"
-        )
-    options = webdriver.ChromeOptions()
-    options.binary_location = program
-    for flag in [*FLAGS.split(), f"use-file-for-fake-audio-capture={CLIP}", *["no-sandbox"] * (os.geteuid() == 0)]:
-        options.add_argument(f"--{flag}")
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as own:
+    with chromium() as own:
         yield own
 
 

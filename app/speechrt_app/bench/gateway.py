@@ -10,6 +10,7 @@ from contextlib import closing
 import numpy as np
 
 from speechrt.errors import SynthesisError
+from speechrt_app.serving.keys import api_keys
 from speechrt_client import contract
 
 _BODY = json.dumps({"input": "Good morning, and thank you.", "response_format": "pcm", "seed": 0})
@@ -33,8 +34,9 @@ def measure_gateway(address: str, requests: int) -> dict[str, float]:
 
 
 def _time(connection: http.client.HTTPConnection) -> tuple[float, float]:
+    headers = {"content-type": "application/json", "authorization": "Bearer " + "".join(api_keys(None)[:1])}
     started = time.perf_counter()
-    connection.request("POST", "/v1/audio/speech", _BODY.encode(), {"content-type": "application/json"})
+    connection.request("POST", "/v1/audio/speech", _BODY.encode(), headers)
     response = connection.getresponse()
     if response.status != 200:
         raise SynthesisError(f"the gateway answered {response.status}: {response.read(300).decode(errors='replace')}")

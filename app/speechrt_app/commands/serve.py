@@ -6,15 +6,14 @@ import argparse
 import ipaddress
 import logging
 import os
-import re
 import socket
 from contextlib import ExitStack
 from dataclasses import fields, replace
 from pathlib import Path
 
 from speechrt.errors import InputError
-from speechrt.files import read_text
 from speechrt_app.commands.model_flags import add_run_flags, deployment_from
+from speechrt_app.serving.keys import KEY_VARIABLE, api_keys
 from speechrt_app.triton.addresses import PROTOCOLS, Addresses, listen
 from speechrt_triton.limits import Limits
 from speechrt_triton.logs import LOG_TEXT
@@ -22,7 +21,6 @@ from speechrt_triton.logs import LOG_TEXT
 log = logging.getLogger(__name__)
 
 GATEWAY_PORT = 8080
-_KEY_VARIABLE = "SPEECHRT_API_KEY"
 _MAY_BE_ZERO = ("min_pace", "max_voices", "drain_seconds")
 
 
@@ -30,7 +28,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_run_flags(parser)
     parser.add_argument("--host", default=Addresses.host, help="the gateway's (default: %(default)s)")
     parser.add_argument("--port", type=int, help=f"of the OpenAI API and the web page (default: {GATEWAY_PORT})")
-    parser.add_argument("--api-key-file", type=Path, metavar="FILE", help=f"a key on each line; or set {_KEY_VARIABLE}")
+    parser.add_argument("--api-key-file", type=Path, metavar="FILE", help=f"a key on each line; or set {KEY_VARIABLE}")
     parser.add_argument("--no-auth", action="store_true", help="allow a --host beyond loopback without a key")
     parser.add_argument("--triton-host", default=Addresses.host, help="of gRPC and HTTP, which take no key")
     parser.add_argument("--metrics-host", help="default: --triton-host")
@@ -49,10 +47,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from speechrt_app.serving.launch import Launch
 
-    keys, chosen = _api_keys(args.api_key_file), _chosen_limits(args)
+    keys, chosen = api_keys(args.api_key_file), _chosen_limits(args)
     if not keys and not args.no_auth and not _is_loopback(args.host):
         raise InputError(
-            f"--host {args.host} would let anyone who reaches it speak and replace voices; set {_KEY_VARIABLE}, "
+            f"--host {args.host} would let anyone who reaches it speak and replace voices; set {KEY_VARIABLE}, "
             "or pass --api-key-file or --no-auth"
         )
     if args.log_text:
@@ -80,18 +78,6 @@ def _chosen_limits(args: argparse.Namespace) -> dict[str, int]:
         if not (least := int(name not in _MAY_BE_ZERO)) <= value <= 10**9:
             raise InputError(f"{_flag(name)} is {value}; use {least} to a billion")
     return chosen
-
-
-def _api_keys(file: Path | None) -> list[str]:
-    """Not a flag's value, which every user of the machine could read."""
-    lines = [line.strip() for line in read_text(file).splitlines()] if file else []
-    keys = [line for line in lines if line and not line.startswith("#")]
-    if file and not keys:
-        raise InputError(f"{file} holds no key; write one on each line")
-    keys += os.environ.get(_KEY_VARIABLE, "").replace(",", " ").split()
-    if not all(re.fullmatch(r"[!#-&(-~]+", key) for key in keys):
-        raise InputError("an API key has a space, a quote or a character beyond ASCII; write the key alone")
-    return keys
 
 
 def _is_loopback(host: str) -> bool:

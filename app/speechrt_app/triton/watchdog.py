@@ -30,7 +30,7 @@ class Watchdog:
             return f"Triton stopped with status {status}"
         for row in self._server.board.members():
             name, pid = row["name"].decode(), int(row["pid"])
-            if not _is_running(pid):
+            if not is_running(pid):
                 return f"{name} died"
             if row["is_broken"]:
                 return f"{name} can no longer run"
@@ -50,7 +50,7 @@ class Watchdog:
         return self._watched - self._changes[key][1]
 
 
-def _is_running(pid: int) -> bool:
+def is_running(pid: int) -> bool:
     try:
         return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] != b"Z"
     except OSError:

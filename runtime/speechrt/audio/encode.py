@@ -109,16 +109,35 @@ class Written(NamedTuple):
     truncated: bool
 
 
+class _Target(io.FileIO):
+    """Keeps a failure for later. PyAV prints a traceback for each one after the first, and FFmpeg goes on writing."""
+
+    error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        rest = memoryview(data)
+        try:
+            while rest and not self.error:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self.error = error
+        return len(data)
+
+
 def write_chunks(chunks: Iterable[Speech], path: Path, name: str = "wav", rate: int | None = None) -> Written:
     """Holds one chunk at a time."""
     encoder, written = None, Written(0.0, False)
-    with path.open("wb") as file:
+    with _Target(path, "w") as file:
         try:
             for chunk in chunks:
                 encoder = encoder or Encoder(name, chunk.sample_rate, rate, file)
                 encoder.encode(chunk.samples)
                 written = Written(written.seconds + chunk.seconds, written.truncated or chunk.truncated)
+                if file.error:
+                    break
         finally:
             if encoder:
                 encoder.finish()
+    if file.error:
+        raise file.error
     return written

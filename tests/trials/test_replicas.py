@@ -1,0 +1,75 @@
+import json
+import subprocess
+from contextlib import closing
+
+import pytest
+
+from speechrt import Speech
+from speechrt_app.triton.watchdog import is_running
+from tests.audio import tone
+from tests.support import eventually, program
+from tests.trials.callers import Cut, assert_is, events, grpc_stream, raw, samples, websocket
+from tests.trials.harness import SENTENCE, Server, Site, free_port
+
+
+@pytest.fixture
+def other(tmp_path):
+    with closing(Server(tmp_path, "--one-process", "--idle-seconds", "5")) as second:
+        yield second
+
+
+@pytest.fixture
+def proxy(server, other, tmp_path):
+    """As docs/kubernetes.md advises: a health check, and a retry when a replica cannot be reached."""
+    site, servers = Site(free_port()), [{"url": f"http://{replica.address}"} for replica in (server, other)]
+    balancer = {"servers": servers, "healthCheck": {"path": "/health/ready", "interval": "1s"}}
+    routes = {
+        "routers": {"speech": {"rule": "PathPrefix(`/`)", "service": "speech", "middlewares": ["again"]}},
+        "middlewares": {"again": {"retry": {"attempts": 2}}},
+        "services": {"speech": {"loadBalancer": balancer}},
+    }
+    (tmp_path / "routes.yaml").write_text(json.dumps({"http": routes}))
+    flags = [f"--entrypoints.web.address={site.address}", f"--providers.file.filename={tmp_path / 'routes.yaml'}"]
+    with subprocess.Popen([program("traefik"), *flags, "--global.checknewversion=false"]) as traefik:
+        try:
+            eventually(site.is_ready)
+            yield site
+        finally:
+            traefik.kill()
+
+
+def test_two_replicas_behind_traefik_of_which_one_is_killed(server, other, proxy, tmp_path):
+    unread = grpc_stream(other, SENTENCE * 30)
+    next(unread)
+    Speech(tone(150, 2), 24_000).save(clip := tmp_path / "clip.wav")
+    assert other.form("/v1/audio/voices", name="shared", audio_sample=clip.read_bytes(), ref_text="A tone.")[0] == 200
+    expected = Speech(samples(raw(other, "Hi.", voice="shared")), 24_000)
+
+    done = 'speechrt_requests_total{outcome="done"}'
+    before = server.metrics()[done]
+    for call in (raw, events, websocket, raw):
+        assert_is(call(proxy, "Hi.", voice="shared"), expected)
+    eventually(lambda: server.metrics()[done] == before + 2)
+
+    eventually(other.is_idle)  # it has given up on the stream that nobody reads
+    with pytest.raises(Cut, match="no audio was read for 5 s"):
+        list(unread)
+
+    pair = [raw(proxy, SENTENCE * 4, voice="shared") for _ in range(2)]
+    assert all(map(next, pair))
+    processes, regions = other.processes(), other.shared_memory()
+    other.process.kill()
+    other.process.wait()
+    for call in (raw, events, websocket) * 3:
+        assert_is(call(proxy, "Hi.", voice="shared"), expected)
+    assert sorted(map(is_whole, pair)) == [False, True]
+    eventually(lambda: not any(map(is_running, processes)))
+    assert regions and not any(region.exists() for region in regions) and not list(other.scratch.glob("speechrt-*"))
+    assert proxy.ask("DELETE", "/v1/audio/voices/shared")[0] == 200
+
+
+def is_whole(stream):
+    try:
+        return bool(list(stream))
+    except Cut:
+        return False

@@ -1,0 +1,38 @@
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from speechrt import Speech, SynthesisError
+from speechrt_app.triton.watchdog import is_running
+from speechrt_client import GrpcClient
+from tests.serving import http
+from tests.support import FULL, eventually
+from tests.trials.callers import STREAMING, assert_is, raw, websocket
+
+
+def test_sigterm_with_eight_streams_open(server, oracle):
+    text = "Eight streams are open, and all of them have to end well. " * (6 if FULL else 2)
+    expected = Speech.join(oracle.stream(text, voice="low", seed=0))
+    processes, regions = server.processes(), server.shared_memory()
+    streams = [call(server, text) for call in (*STREAMING, raw, raw)]
+    # Its later sentences become requests only after the signal.
+    streams.append(websocket(server, "One two three. " * 12, split_granularity="sentence"))
+    with ThreadPoolExecutor(8) as threads:
+        firsts = list(threads.map(next, streams))
+        assert server.metrics()["speechrt_open_requests"] >= (8 if FULL else 1)
+        server.process.send_signal(signal.SIGTERM)
+        eventually(lambda: not server.is_ready())
+        server.process.send_signal(signal.SIGTERM)
+        assert http(server.triton, "http", "/v2/health/ready")[0] == 503
+        with server.speech("Hi.") as refusal:
+            assert refusal.status == 503
+        with pytest.raises(SynthesisError, match="is stopping"):
+            GrpcClient(server.triton.of("grpc")).synthesize("Hi.")
+        *heard, sentences = ([first, *rest] for first, rest in zip(firsts, threads.map(list, streams), strict=True))
+    for chunks in heard:
+        assert_is(chunks, expected)
+    assert len(b"".join(sentences)) == 12 * 2 * len(oracle.synthesize("One two three.", voice="low", seed=0).samples)
+    assert server.process.wait(60) == 0
+    assert not any(map(is_running, processes)) and not any(region.exists() for region in regions)
+    assert not list(server.scratch.glob("speechrt-*"))
