@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 import re
+import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from speechrt.errors import InputError
@@ -34,6 +35,14 @@ def replacing(path: str | os.PathLike[str], owner: str = "") -> Iterator[Path]:
         scratch.replace(target)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def remove_abandoned(folder: Path) -> None:
+    """What `replacing` had begun when it was killed. Where others write too, only its age tells."""
+    for scratch in folder.glob(f".{'[0-9a-f]' * 32}.part"):
+        with suppress(OSError):
+            if scratch.stat().st_mtime < time.time() - 3600:
+                scratch.unlink()
 
 
 def file_stem(name: str) -> str:

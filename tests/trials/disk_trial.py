@@ -66,6 +66,8 @@ def trial(name, first, second, state, rooms, stride):
         if code:
             assert (code == -signal.SIGKILL) if room is None else (code in (1, 2) and "Traceback" not in errors), errors
             assert all(part in pair for part, *pair in zip(state(), old, new, strict=True)), (room, kill_at)
+            for scratch in work.glob(".*.part"):
+                os.utime(scratch, (0, 0))
             assert (result := speechrt(*second))[0] == 0, result
         assert state() == new and not list(work.rglob("*.part*")), (room, kill_at)
         return bool(code)

@@ -20,7 +20,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 from speechrt.errors import InputError, ModelError, SpeechError
-from speechrt.files import file_stem, named, replacing, stem_of
+from speechrt.files import file_stem, named, remove_abandoned, replacing, stem_of
 from speechrt.records import read_record, record_text
 from speechrt.request import Conditioning, Voice, clean_text, voice_from_bytes
 from speechrt.voices.advice import warnings_about
@@ -143,6 +143,7 @@ class VoiceStore:
         )
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
+            remove_abandoned(self.folder)
             with replacing(self._path(record.name)) as scratch, zipfile.ZipFile(scratch, "w") as archive:
                 archive.writestr(_RECORD, record_text(FORMAT, FORMAT_VERSION, asdict(record)))
                 archive.writestr(member, content)
