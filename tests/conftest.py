@@ -54,12 +54,12 @@ def store(tmp_path, monkeypatch):
     return VoiceStore()
 
 
-@pytest.fixture(scope="session")
-def reference():
+@pytest.fixture(scope="session", params=["cosyvoice3", "cosyvoice2"])
+def reference(request):
     if not REFERENCE.is_dir():
         stop = pytest.fail if os.environ.get("SPEECHRT_REQUIRE_REFERENCE") else pytest.skip
         stop("upstream's reference data is not in ../shared/reference")
-    return REFERENCE
+    return REFERENCE / request.param
 
 
 @pytest.fixture(scope="session")

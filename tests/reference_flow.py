@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from speechrt.cosyvoice.dit import EstimatorInputs
+from speechrt.cosyvoice.estimator import EstimatorInputs
 from speechrt.cosyvoice.paged_history import PagedHistory, Pages
 from speechrt.cosyvoice.parts import Parts
 from speechrt.request import Conditioning
@@ -34,6 +34,6 @@ def call_estimator(parts, vectors, chunked):
     mask = torch.nn.functional.pad(visible & vectors["estimator.mask"].bool(), (history.past_frames, 0))
     angles = (frames[:, None] * timing.frequencies).expand(2, -1, -1)
     context = torch.cat([cond, mu, vectors["estimator.spks"][:, None].expand_as(mu)], 2)
-    tails = torch.zeros(2, 30, 2 * parts.config.flow.dim)
+    tails = torch.zeros(2, parts.config.flow.position_kernel - 1, parts.config.flow.signal_width)
     inputs = x, context, timing(vectors["estimator.t"][:1])[0], angles.cos(), angles.sin(), mask, tails
     return solver.estimator(EstimatorInputs(*(t.to(parts.device) for t in inputs)), history)[0].mT.cpu()

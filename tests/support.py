@@ -18,8 +18,8 @@ from speechrt_app.loading import converted
 from speechrt_convert.cosyvoice.seeded import TINY
 
 ROOT = Path(__file__).parent.parent
-REFERENCE = ROOT.parent / "shared" / "reference" / "cosyvoice3"
-SEEDED = "random:cosyvoice3-tiny"
+REFERENCE = ROOT.parent / "shared" / "reference"
+SEEDED, SEEDED_V2 = "random:cosyvoice3-tiny", "random:cosyvoice2-tiny"
 CPU = torch.device("cpu")
 #: Set by `make trials`.
 FULL = bool(os.environ.get("SPEECHRT_FULL_TRIALS"))
@@ -57,6 +57,11 @@ def scaled(checkpoint, factors):
         tensors[f"decoder.estimator.{layer}.bias"] *= factor
     torch.save(tensors, checkpoint / "flow.pt")
     return converted(checkpoint, False, checkpoint.with_name(f"{checkpoint.name} out"))
+
+
+def only(family):
+    """For a test on the reference."""
+    return pytest.mark.parametrize("reference", [family], indirect=True)
 
 
 def recorded_prompt(vectors, mode):

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from speechrt.cosyvoice.config import Config
 from speechrt.cosyvoice.prompt import END_OF_PROMPT, SYSTEM_PROMPT
-from speechrt_convert.cosyvoice.read_config import QWEN_FOLDER, YAML_FILE, read_config
+from speechrt_convert.cosyvoice.read_config import QWEN_FOLDER, V3, marker_file, read_config
 from speechrt_convert.cosyvoice.seeded import Sizes, write_configs
 from speechrt_convert.cosyvoice.tokenizer import added_tokens, build_tokenizer
 from training.words import WORDS
@@ -27,7 +27,7 @@ def write(work: Path, speech_tokens: int) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     bpe = _byte_pairs()
     sizes = Sizes(
-        text_vocab=bpe.get_vocab_size() + len(added_tokens()),
+        text_vocab=bpe.get_vocab_size() + len(added_tokens(V3)),
         speech_tokens=speech_tokens,
         llm_hidden=128,
         llm_layers=4,
@@ -43,7 +43,7 @@ def write(work: Path, speech_tokens: int) -> None:
     )
     write_configs(folder, sizes)
     bpe.model.save(str(folder / QWEN_FOLDER))
-    description = yaml.safe_load((folder / YAML_FILE).read_text())
+    description = yaml.safe_load((folder / marker_file(V3)).read_text())
     # A slow word repeats a state, which the published setting would take for a loop.
     description["llm"]["sampling"] = {"tau_r": 0.4}
     description["feat_extractor"] |= {"n_fft": 960, "win_size": 960, "fmax": 8000}
@@ -60,7 +60,7 @@ def write(work: Path, speech_tokens: int) -> None:
         "nb_harmonics": 31,
         "nsf_sigma": 0.02,
     }
-    (folder / YAML_FILE).write_text(yaml.safe_dump(description))
+    (folder / marker_file(V3)).write_text(yaml.safe_dump(description))
 
 
 def read(work: Path) -> Config:

@@ -14,7 +14,8 @@ from torch.nn.functional import cosine_similarity, cross_entropy, relu
 
 from speechrt.audio.features import ENCODER_RATE, kaldi_fbank, whisper_log_mel
 from speechrt.audio.resample import resample
-from speechrt_convert.cosyvoice.converter import ENCODER_FILES
+from speechrt_convert.cosyvoice.converter import encoder_files
+from speechrt_convert.cosyvoice.read_config import V3
 from training import description, features
 from training.corpus import RATE, TOKEN_SAMPLES
 from training.loop import Run
@@ -88,7 +89,7 @@ def train(run: Run) -> dict[str, Tensor]:
     speaker_run = replace(run, name="speaker", steps=max(1, int(run.steps * _SPEAKER_STEP_SHARE)))
     speaker_run.fit(encoder, speaker_losses, 5e-3, adam_only=("last",))
 
-    tokenizer_file, speaker_file = (run.work / description.CHECKPOINT / name for name in ENCODER_FILES)
+    tokenizer_file, speaker_file = (run.work / description.CHECKPOINT / name for name in encoder_files(V3))
     length = torch.tensor([log_mels.shape[2]], dtype=torch.int32)
     _export(tokenizer, {"feats": log_mels[:1], "feats_length": length}, {"feats": {2: "frames"}}, tokenizer_file)
     _export(encoder, {"input": fbanks[:1]}, {"input": {0: "batch", 1: "frames"}}, speaker_file)

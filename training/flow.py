@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from speechrt.cosyvoice.attention import attend
-from speechrt.cosyvoice.dit import Estimator, EstimatorInputs, Timing
+from speechrt.cosyvoice.dit import Dit, DitTiming
+from speechrt.cosyvoice.estimator import EstimatorInputs
 from speechrt.cosyvoice.flow_encoder import FlowEncoder
 from training import description, features
 from training.loop import Run
@@ -31,7 +32,7 @@ class _NoHistory:
 def train(run: Run) -> dict[str, Tensor]:
     whole = description.read(run.work)
     config, speakers, recordings = whole.flow, features.speaker_vectors(whole), features.read(run.work)
-    encoder, timing, estimator = FlowEncoder(config), Timing(config), Estimator(config)
+    encoder, timing, estimator = FlowEncoder(config), DitTiming(config), Dit(config)
     network = nn.ModuleDict({"encoder": encoder, "timing": timing, "estimator": estimator})
     ratio, bins = config.frames_per_token, config.mel_bins
     with torch.no_grad():

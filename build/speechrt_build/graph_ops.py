@@ -10,7 +10,7 @@ from torch import Tensor
 
 Node = TypeVar("Node")
 
-Activation = Literal["gelu_tanh", "softplus", "tanh"]
+Activation = Literal["gelu_erf", "gelu_tanh", "softplus", "tanh"]
 #: For each dynamic size: least, usual, most.
 Profile = Mapping[str, tuple[int, int, int]]
 

@@ -90,6 +90,7 @@ def _activation(layer: Any) -> Operation:
     # `layer.type` now reads the activation's kind, which hides the layer's.
     alpha, beta = layer.alpha, layer.beta
     kinds: dict[str, Operation] = {
+        "GELU_ERF": functional.gelu,
         "GELU_TANH": partial(functional.gelu, approximate="tanh"),
         "SOFTPLUS": lambda x: alpha * torch.log1p(torch.exp(beta * x)),
         "TANH": torch.tanh,

@@ -101,6 +101,8 @@ class _TrtLlmOps:
     def activation(self, x: Any, kind: Activation) -> Any:
         if kind == "softplus":
             return self._functional.softplus(x, beta=1.0, threshold=20.0)
+        if kind == "gelu_erf":  # its own `gelu` is the approximation
+            return self._functional.activation(x, self._trt.ActivationType.GELU_ERF)
         return self._functional.gelu(x) if kind == "gelu_tanh" else self._functional.tanh(x)
 
     def softmax(self, x: Any) -> Any:

@@ -21,7 +21,6 @@ from speechrt.speech import MAX_SAMPLES, Speech
 
 Tensors = Mapping[str, NDArray[Any]]
 
-DEFAULT_MODEL = "cosyvoice3"
 OFFLINE_SUFFIX = "_offline"
 #: Where `serve --offline` keeps the streaming model, for the gateway.
 STREAM_SUFFIX = "_stream"

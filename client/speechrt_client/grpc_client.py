@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from speechrt.request import Options, Request
 from speechrt.speech import Speech
 from speechrt_client import contract
-from speechrt_client.patience import when_admitted
+from speechrt_client.patience import Patience
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -24,32 +24,28 @@ class GrpcClient:
         self,
         url: str = "127.0.0.1:8001",
         *,
-        model: str = contract.DEFAULT_MODEL,
+        model: str | None = None,
         timeout: float = 1800,
         wait: bool = True,
     ) -> None:
         """`timeout` is the longest wait, in seconds, for the next audio. Without `wait`, a busy server is an error."""
         self._url = url.removeprefix("grpc://")
-        self._model = model
         self._timeout = timeout
-        self._patience = timeout if wait else 0
+        self._patience = Patience(model, timeout if wait else 0)
 
     def synthesize(self, text: str, **options: Unpack[Options]) -> Speech:
-        return Speech.join(self._call(self._model + contract.OFFLINE_SUFFIX, Request(text, **options)))
+        return Speech.join(self._submit(Request(text, **options), contract.OFFLINE_SUFFIX))
 
     def stream(self, text: str, **options: Unpack[Options]) -> Generator[Speech, None, None]:
         """The request is sent when the first chunk is asked for. Closing the generator cancels it."""
-        return self._call(self._model, Request(text, stream=True, **options))
+        return self._submit(Request(text, stream=True, **options))
 
     def convert(self, source: Speech, **options: Unpack[Options]) -> Speech:
         return Speech.join(self._submit(Request("", source=source, **options)))
 
-    def _submit(self, request: Request) -> Generator[Speech, None, None]:
+    def _submit(self, request: Request, suffix: str = "") -> Generator[Speech, None, None]:
         """A request that is not streamed still comes a segment at a time."""
-        return self._call(self._model, request)
-
-    def _call(self, model: str, request: Request) -> Generator[Speech, None, None]:
-        return when_admitted(lambda: self._call_once(model, request), self._patience)
+        return self._patience.call(lambda model: self._call_once(model + suffix, request))
 
     def _call_once(self, model: str, request: Request) -> Generator[Speech, None, None]:
         import tritonclient.grpc as triton

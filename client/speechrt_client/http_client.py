@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from speechrt.request import Options, Request
 from speechrt.speech import Speech
 from speechrt_client import contract
-from speechrt_client.patience import when_admitted
+from speechrt_client.patience import Patience
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -21,14 +21,13 @@ class HttpClient:
         self,
         url: str = "127.0.0.1:8000",
         *,
-        model: str = contract.DEFAULT_MODEL,
+        model: str | None = None,
         timeout: float = 1800,
         wait: bool = True,
     ) -> None:
         self._url = url
-        self._model = model + contract.OFFLINE_SUFFIX
         self._timeout = timeout
-        self._patience = timeout if wait else 0
+        self._patience = Patience(model, timeout if wait else 0)
 
     def synthesize(self, text: str, **options: Unpack[Options]) -> Speech:
         return self._call(Request(text, **options))
@@ -37,16 +36,16 @@ class HttpClient:
         return self._call(Request("", source=source, **options))
 
     def _call(self, request: Request) -> Speech:
-        return next(when_admitted(lambda: [self._call_once(request)], self._patience))
+        return next(self._patience.call(lambda model: [self._call_once(model + contract.OFFLINE_SUFFIX, request)]))
 
-    def _call_once(self, request: Request) -> Speech:
+    def _call_once(self, model: str, request: Request) -> Speech:
         import tritonclient.http as triton
 
         inputs = contract.triton_inputs(triton, contract.request_to_tensors(request))
         scheme, _, address = self._url.rpartition("://")
         try:
             with triton.InferenceServerClient(address, ssl=scheme == "https", network_timeout=self._timeout) as client:
-                return contract.speech_from_tensors(client.infer(self._model, inputs).as_numpy)
+                return contract.speech_from_tensors(client.infer(model, inputs).as_numpy)
         except triton.InferenceServerException as error:
             raise contract.server_error(self._url, error.message()) from None
         except TimeoutError:

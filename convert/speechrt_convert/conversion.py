@@ -35,10 +35,10 @@ def convert(source: Source, out: Path) -> ModelFolder:
         stamp = f"{source.location} revision {seeded.REVISION}"
         return _update(out, stamp, lambda to: _convert_seeded(source.location, to, stamp))
     if source.kind == "hub":
-        patterns = [name for family in FAMILY_PACKAGES for name in _converter(family).wanted_files(source.rl)]
+        patterns = [name for family in FAMILY_PACKAGES for name in _converter(family).wanted_files(family, source.rl)]
         location = hub.download(source.location, patterns)
     family = _family_of(location)
-    stamp = _stamp(location, _converter(family).wanted_files(source.rl))
+    stamp = _stamp(location, _converter(family).wanted_files(family, source.rl))
     return _update(out, stamp, lambda to: _convert(family, location, to, source.rl, stamp))
 
 
@@ -96,7 +96,7 @@ def _install(model: ModelFolder, out: Path) -> ModelFolder:
 
 
 def _convert(family: str, checkpoint: Path, to: Path, rl: bool, stamp: str) -> ModelFolder:
-    config = _converter(family).convert(checkpoint, to, rl)
+    config = _converter(family).convert(family, checkpoint, to, rl)
     files = sorted(filter(Path.is_file, to.iterdir()))
     digest = hashlib.sha256(repr(config).encode())
     for file in files:
@@ -134,7 +134,7 @@ def _converter(family: str) -> ModuleType:
 
 
 def _family_of(checkpoint: Path) -> str:
-    markers = {_converter(family).MARKER_FILE: family for family in FAMILY_PACKAGES}
+    markers = {_converter(family).marker_file(family): family for family in FAMILY_PACKAGES}
     for marker, family in markers.items():
         if (checkpoint / marker).is_file():
             return family

@@ -9,6 +9,7 @@ from pathlib import Path
 from speechrt.deployment import FAMILY_PACKAGES
 from speechrt_client.contract import OFFLINE_SUFFIX, STREAM_SUFFIX
 
+_ENGINE = "_engine"
 _CALLED_MODELS = re.compile(r'(key: "(?:ensemble|steps)" value \{ string_value: ")[^"]*')
 
 
@@ -19,16 +20,18 @@ def write_repository(family: str, folder: Path, offline: bool, one_process: bool
     The configs carry no `name`, so Triton takes each model's name from its folder.
     """
     packaged = Path(__file__).parent / FAMILY_PACKAGES[family]
-    fronts, engine = [packaged / family, packaged / (family + OFFLINE_SUFFIX)], packaged / f"{family}_engine"
-    models = [*fronts, engine] if one_process else set(packaged.glob(f"{family}*")) - {engine}
-    sources = {model.name: model for model in models}
+    # Families that share a folder share its models, which are written under the name of one.
+    written = min(model.name for model in packaged.glob("*/") if (model / "config.pbtxt").exists())
+    sources = {model.name.removeprefix(written): model for model in packaged.glob(f"{written}*")}
+    unused = set(sources) - {"", OFFLINE_SUFFIX, _ENGINE} if one_process else {_ENGINE}
     if offline:
-        sources |= {family: fronts[1], family + STREAM_SUFFIX: fronts[0]}
-    for name, source in sources.items():
+        sources |= {"": sources[OFFLINE_SUFFIX], STREAM_SUFFIX: sources[""]}
+    for suffix in sources.keys() - unused:
         # An ensemble needs a version folder too, though it stays empty.
-        (folder / name / "1").mkdir(parents=True)
-        for file in (*source.glob("config.pbtxt"), *source.glob("1/model.py")):
-            shutil.copyfile(file, folder / name / file.relative_to(source))
-        if one_process:
-            config = folder / name / "config.pbtxt"
-            config.write_text(_CALLED_MODELS.sub(rf"\g<1>{engine.name}", config.read_text()))
+        (model := folder / (family + suffix) / "1").mkdir(parents=True)
+        for file in sources[suffix].glob("1/model.py"):
+            shutil.copyfile(file, model / file.name)
+        config = (sources[suffix] / "config.pbtxt").read_text().replace(written, family)
+        model.with_name("config.pbtxt").write_text(
+            _CALLED_MODELS.sub(rf"\g<1>{family}{_ENGINE}", config) if one_process else config
+        )

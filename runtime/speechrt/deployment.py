@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from speechrt.backends.runner import Runner
 
 #: Each family's folder, which has the same name in every package.
-FAMILY_PACKAGES = {"cosyvoice3": "cosyvoice"}
+FAMILY_PACKAGES = {"cosyvoice3": "cosyvoice", "cosyvoice2": "cosyvoice"}
 LLM_FOLDER = "llm"
 
 

@@ -3,7 +3,9 @@
 import pytest
 import torch
 
+from speechrt.cosyvoice.parts import Parts
 from speechrt.cosyvoice.precision import FP32, Precision
+from speechrt_app.loading import converted
 from speechrt_build.cosyvoice.audit import with_fused_attention
 from speechrt_build.cosyvoice.plans import estimator_network, estimator_profiles
 from speechrt_build.cosyvoice.probes import Probes
@@ -11,14 +13,14 @@ from speechrt_build.cosyvoice.verification import compare_flow
 from speechrt_build.tensorrt_evaluator import NetworkEvaluator
 from speechrt_build.tensorrt_network import TensorRTNetwork
 from tests.reference_flow import call_estimator, evaluated, reference_voice
-from tests.support import CPU, assert_close, flow_stage, mel_of, relative_error, run_flow
+from tests.support import CPU, SEEDED, SEEDED_V2, assert_close, flow_stage, mel_of, relative_error, run_flow
 
 trt = pytest.importorskip("tensorrt_rtx")
 
-MIXED = Precision.mixed(3)
+MIXED = Precision.mixed(8)
 
 
-@pytest.mark.parametrize("precision", [FP32, MIXED, with_fused_attention(MIXED, 3)], ids=["fp32", "mixed", "fused"])
+@pytest.mark.parametrize("precision", [FP32, MIXED, with_fused_attention(MIXED, 8)], ids=["fp32", "mixed", "fused"])
 @pytest.mark.parametrize(("chunked", "name"), [(False, "out_full"), (True, "out_streaming")])
 def test_estimator_vectors(reference_model, vectors, precision, chunked, name):
     velocity = call_estimator(evaluated(reference_model, precision), vectors, chunked)
@@ -41,7 +43,9 @@ def test_other_sizes_in_a_ragged_batch(odd_model):
     assert max(result.mel_error for result in results) < 1e-5
 
 
-def test_a_plan_with_fused_and_promoted_blocks_builds(seeded_model, parts, tmp_path):
+@pytest.mark.parametrize("name", [SEEDED, SEEDED_V2])
+def test_a_plan_with_fused_and_promoted_blocks_builds(name, tmp_path):
+    parts = Parts(seeded_model := converted(name, False, None), CPU)
     precision = with_fused_attention(Precision.mixed(2).promoted(["blocks.0.qk"]), 2)
     network = estimator_network(seeded_model, "tensorrt_rtx", precision)
     network.build(tmp_path / "plan", estimator_profiles(parts.config.flow), "sm89")

@@ -10,7 +10,7 @@ from speechrt import ModelError
 from speechrt.cosyvoice.config import Config
 from speechrt_app.loading import converted
 from speechrt_convert.cosyvoice.read_config import read_config
-from speechrt_convert.cosyvoice.seeded import Sizes, published_shapes, write_configs
+from speechrt_convert.cosyvoice.seeded import FULL_V2, Sizes, published_shapes, write_configs
 
 Q = "decoder.estimator.transformer_blocks.1.attn.to_q.weight"
 
@@ -27,7 +27,7 @@ def convert(checkpoint, rl=False):
 def test_the_full_size_layout_is_exactly_the_published_one(reference, tmp_path):
     manifest = json.loads((reference / "manifest.json").read_bytes())
     expected = {file: {key: tuple(shape) for key, (shape, _) in keys.items()} for file, keys in manifest.items()}
-    assert published_shapes(write_configs(tmp_path, Sizes())) == expected
+    assert published_shapes(write_configs(tmp_path, FULL_V2 if reference.name == "cosyvoice2" else Sizes())) == expected
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from speechrt import ModelError
-from speechrt_convert.cosyvoice.read_config import QWEN_FOLDER, YAML_FILE, read_config
+from speechrt_convert.cosyvoice.read_config import QWEN_FOLDER, V3, marker_file, read_config
 from speechrt_convert.hyperyaml import HyperYaml
 from tests.properties import cut
 
@@ -54,7 +54,7 @@ def read(pristine_checkpoint, tmp_path_factory):
     (folder / QWEN_FOLDER).mkdir()
 
     def read(file, change):
-        for name in (YAML_FILE, QWEN_FILE):
+        for name in (marker_file(V3), QWEN_FILE):
             shutil.copyfile(pristine_checkpoint / name, folder / name)
         (folder / file).write_text(change((folder / file).read_text()))
         with suppress(ModelError):
@@ -70,7 +70,7 @@ def test_any_yaml_value(read, value, data):
         start, stop = data.draw(st.sampled_from([match.span() for match in re.finditer(r"(?<=: ).+", text)]))
         return text[:start] + value + text[stop:]
 
-    read(YAML_FILE, change)
+    read(marker_file(V3), change)
 
 
 @given(VALUES, st.data())
@@ -82,7 +82,7 @@ def test_any_json_value(read, value, data):
     read(QWEN_FILE, change)
 
 
-@given(st.sampled_from([YAML_FILE, QWEN_FILE]), st.data())
+@given(st.sampled_from([marker_file(V3), QWEN_FILE]), st.data())
 def test_a_file_with_pieces_missing(read, file, data):
     read(file, lambda text: "".join(cut(text, data)[::2]))
 

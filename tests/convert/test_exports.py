@@ -35,7 +35,8 @@ def open_hf(model, folder):
 
 
 def hf_ids(network, ids):
-    return torch.tensor([[i + network.config.speech_token_offset if i < 6761 else i - 6761 for i in ids]])
+    speech = network.config.vocab_size - (offset := network.config.speech_token_offset)
+    return torch.tensor([[i + offset if i < speech else i - speech for i in ids]])
 
 
 def hf_logits(network, ids):
@@ -58,9 +59,10 @@ def with_tensor(model, folder, name, tensor):
 
 def test_transformers_gives_the_reference_log_probabilities_and_tokens(reference_model, vectors, tmp_path):
     network = open_hf(reference_model, tmp_path)
+    bias = torch.tensor([value for _, value in network.generation_config.sequence_bias or [(None, 0)]])
     for mode in MODES:
         ids, positions = recorded_ids(reference_model, vectors, mode)
-        assert_close(hf_logits(network, ids)[positions].log_softmax(-1), vectors[f"llm.{mode}.logp"], 5e-4)
+        assert_close((hf_logits(network, ids)[positions] + bias).log_softmax(-1), vectors[f"llm.{mode}.logp"], 5e-4)
     generated = network.generate(hf_ids(network, ids[: positions[0] + 1]), do_sample=False, max_new_tokens=10)
     assert torch.equal(generated, hf_ids(network, ids[: positions[0] + 11]))
 
@@ -81,7 +83,8 @@ def test_the_trtllm_checkpoint_gives_the_reference_log_probabilities(
 ):
     ids, positions = recorded_ids(reference_model, vectors, mode)
     logits = trtllm_logits(reference_model, tmp_path, ids, "fp32")
-    assert_close(logits[positions].log_softmax(-1), vectors[f"llm.{mode}.logp"], 5e-4)
+    bias = load_file(tmp_path / HEAD_BIAS_FILE)["bias"] if reference_model.family == "cosyvoice2" else 0
+    assert_close((logits[positions] + bias).log_softmax(-1), vectors[f"llm.{mode}.logp"], 5e-4)
     assert load_file(tmp_path / "rank0.safetensors")["lm_head.weight"].shape[0] == 6761
 
 

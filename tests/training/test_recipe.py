@@ -12,7 +12,7 @@ from speechrt.cosyvoice.parts import Parts
 from speechrt.cosyvoice.tails import Tails
 from speechrt_app.loading import converted
 from speechrt_convert.cosyvoice.converter import _half_split
-from speechrt_convert.cosyvoice.read_config import QWEN_FOLDER, YAML_FILE
+from speechrt_convert.cosyvoice.read_config import QWEN_FOLDER, V3, marker_file
 from speechrt_convert.sources import SHIPPED
 from tests.support import CPU
 from training import description, loop, pack, pitch, vocoder
@@ -27,7 +27,7 @@ def mini():
 
 def test_the_shipped_files_are_those_that_the_recipe_describes(mini, tmp_path):
     description.write(tmp_path, mini.config["llm"]["speech_tokens"])
-    for name in (YAML_FILE, *(f"{QWEN_FOLDER}/{file}" for file in ("config.json", "vocab.json", "merges.txt"))):
+    for name in (marker_file(V3), *(f"{QWEN_FOLDER}/{file}" for file in ("config.json", "vocab.json", "merges.txt"))):
         assert (tmp_path / description.CHECKPOINT / name).read_text() == (SHIPPED["mini"] / name).read_text()
     assert (SHIPPED["mini"] / "vocabulary.txt").read_text().split() == WORDS
 

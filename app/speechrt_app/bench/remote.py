@@ -30,13 +30,13 @@ def measure_server(url: str, metrics: str | None, workload: Workload) -> dict[st
     voice = Voice(noise.astype(np.float32), _CLIP_RATE, _TEXT) if len(noise) else None
     short = Request(_TEXT, voice, seed=0, normalize=False, stream=True, trace=True, exact_tokens=_WARM_UP_TOKENS)
     client = GrpcClient(url)
-    heard = Speech.join(client._call(contract.DEFAULT_MODEL, workload.in_segments(short, warm_up=True)))
+    heard = Speech.join(client._submit(workload.in_segments(short, warm_up=True)))
     assert heard.speech_tokens is not None
     tokens = round(workload.seconds * len(heard.speech_tokens) / heard.seconds)
     request = workload.in_segments(replace(short, trace=False, exact_tokens=tokens))
 
     before = _gauges(metrics) if metrics else {}
-    timelines = workload.run(lambda seed: client._call(contract.DEFAULT_MODEL, replace(request, seed=seed)))
+    timelines = workload.run(lambda seed: client._submit(replace(request, seed=seed)))
     stages = stage_figures(before, _gauges(metrics), workload.count) if metrics else {}
     return {"url": url, **playback_figures(workload, timelines), **stages}
 

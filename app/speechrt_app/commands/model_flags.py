@@ -15,8 +15,8 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--model",
         default=DEFAULT_MODEL,
-        help="a checkpoint or built folder, a Hugging Face id, cosyvoice3 (the default), mini, random:cosyvoice3 "
-        "or random:cosyvoice3-tiny",
+        help="a checkpoint or built folder, a Hugging Face id, cosyvoice3 (the default), cosyvoice2, mini, or "
+        "seeded weights such as random:cosyvoice3 and random:cosyvoice2-tiny",
     )
     parser.add_argument("--rl", action="store_true", help="take the checkpoint's llm.rl.pt in place of llm.pt")
 

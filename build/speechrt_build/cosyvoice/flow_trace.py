@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from speechrt.cosyvoice.dit import EstimatorInputs, History
+from speechrt.cosyvoice.estimator import EstimatorInputs, History
 from speechrt.cosyvoice.flow_cache import GUIDANCE_ROWS
 from speechrt.cosyvoice.flow_solver import FlowSolver, Span
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from speechrt.cosyvoice import compiled
 from speechrt.cosyvoice.attention import split_heads
-from speechrt.cosyvoice.dit import Estimator, EstimatorInputs
+from speechrt.cosyvoice.estimator import Estimator, EstimatorInputs
 from speechrt.cosyvoice.hift import tail_size
 from speechrt.cosyvoice.parts import Parts
 from speechrt_build.onnx_export import Example, export_onnx
@@ -46,12 +46,13 @@ def _export_estimator(parts: Parts, path: Path) -> None:
     inputs = {
         "x": per_frame(config.mel_bins),
         "context": per_frame(3 * config.mel_bins),
-        "modulation": (torch.zeros(6 * config.depth + 2, config.dim), ()),
+        "modulation": (torch.zeros(config.modulation_rows, config.dim), ()),
         "cos": per_frame(config.head_dim // 2),
         "sin": per_frame(config.head_dim // 2),
         "mask": _mask(),
-        "tails": (torch.zeros(_ROWS, config.position_kernel - 1, 2 * config.dim), (0,)),
+        "tails": (torch.zeros(_ROWS, config.position_kernel - 1, config.signal_width), (0,)),
     }
+    inputs = {name: inputs[name] for name in compiled.estimator_inputs(config)}
     outputs = list(compiled.ESTIMATOR_OUTPUTS)
     for layer in range(config.depth):
         for name in compiled.cache_names("past", layer):
@@ -63,13 +64,14 @@ def _export_estimator(parts: Parts, path: Path) -> None:
 def export_hift(parts: Parts, path: Path) -> None:
     config = parts.config.vocoder
     examples: list[Example] = [
-        (torch.zeros(_ROWS, config.mel_bins, _NEW + config.lookahead_frames), (0, 2)),
+        (torch.zeros(_ROWS, config.mel_bins, _NEW + config.lookahead_frames * config.is_causal), (0, 2)),
         (torch.zeros(_ROWS, _NEW * config.frame_samples + config.fft_size), (0, 1)),
         (torch.full((_ROWS,), _NEW), (0,)),
         (torch.ones(_ROWS, dtype=torch.bool), (0,)),
         (torch.zeros(_ROWS, tail_size(config)), (0,)),
     ]
-    export_onnx(parts.torch_hift(), dict(zip(compiled.HIFT_INPUTS, examples, strict=True)), compiled.HIFT_OUTPUTS, path)
+    inputs = dict(zip(compiled.hift_inputs(config), examples, strict=False))
+    export_onnx(parts.torch_hift(), inputs, compiled.HIFT_OUTPUTS[: 1 + config.is_causal], path)
 
 
 def _mask() -> Example:
@@ -82,9 +84,10 @@ class _ExplicitCache(nn.Module):
         self.estimator = estimator
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        count = len(EstimatorInputs._fields)
-        history = _TensorHistory(tensors[count:])
-        return *self.estimator(EstimatorInputs(*tensors[:count]), history), *history.new
+        given = dict(zip(compiled.estimator_inputs(self.estimator.config), tensors, strict=False))
+        inputs = EstimatorInputs(*(given.get(name, torch.empty(0)) for name in EstimatorInputs._fields))
+        history = _TensorHistory(tensors[len(given) :])
+        return *self.estimator(inputs, history), *history.new
 
 
 class _TensorHistory:

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from speechrt.cosyvoice import flow_stage, vocoder_stage
-from speechrt.cosyvoice.compiled import HIFT_INPUTS
+from speechrt.cosyvoice.compiled import hift_inputs
 from speechrt.cosyvoice.config import FLOW_FILE, MAX_SEGMENT_FRAMES, Config, FlowConfig, VocoderConfig
 from speechrt.cosyvoice.flow_cache import GUIDANCE_ROWS
 from speechrt.cosyvoice.hift import tail_size
@@ -75,7 +75,7 @@ def build_vocoder(onnx: Path, config: VocoderConfig, recipe: Recipe, plan: Path)
     builder.parse(onnx)
     bounds = [
         [
-            (rows, config.mel_bins, frames + config.lookahead_frames),
+            (rows, config.mel_bins, frames + config.lookahead_frames * config.is_causal),
             (rows, frames * config.frame_samples + config.fft_size),
             (rows,),
             (rows,),
@@ -83,7 +83,7 @@ def build_vocoder(onnx: Path, config: VocoderConfig, recipe: Recipe, plan: Path)
         ]
         for rows, frames in zip(VOCODER_PROFILE["rows"], VOCODER_PROFILE["frames"], strict=True)
     ]
-    builder.build(plan, [dict(zip(HIFT_INPUTS, zip(*bounds, strict=True), strict=True))], recipe.rtx_target)
+    builder.build(plan, [dict(zip(hift_inputs(config), zip(*bounds, strict=True), strict=False))], recipe.rtx_target)
     _log_built(plan, started)
 
 

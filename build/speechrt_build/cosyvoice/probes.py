@@ -61,7 +61,8 @@ class Probes:
         """A short one and a longer one."""
         short = self._config.block_tokens * 8 // 5
         long = self._config.block_tokens * _LONG_BLOCKS[self.fp32.device.type] if self._with_long else short
-        prompts = PromptBuilder(TextTokenizer(self.fp32.model.path / TOKENIZER_FILE), None, None, [])
+        tokenizer = TextTokenizer(self.fp32.model.path / TOKENIZER_FILE)
+        prompts = PromptBuilder(tokenizer, None, None, [], has_system_prompt=self.fp32.config.llm.has_system_prompt)
         with closing(self.fp32.decoder()) as decoder:
             spoken: dict[Decoding, list[int]] = {}
             for text, count in ((_SHORT_TEXT, short), (_LONG_TEXT, long)):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from speechrt.cosyvoice.attention import split_heads
-from speechrt.cosyvoice.dit import PROJECTION_PARTS, Estimator
+from speechrt.cosyvoice.estimator import PROJECTION_PARTS, Estimator
 from speechrt.cosyvoice.precision import site
 
 

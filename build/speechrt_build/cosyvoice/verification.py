@@ -16,6 +16,7 @@ from torch import Tensor
 from speechrt.cosyvoice.flow_cache import BlockTable, block_bytes
 from speechrt.cosyvoice.flow_solver import Span
 from speechrt.cosyvoice.parts import Parts
+from speechrt.cosyvoice.vocoder import AnyVocoder
 from speechrt.decoding import Decoding
 from speechrt.errors import SynthesisError
 from speechrt_build.checks import Check, relative_error
@@ -152,10 +153,15 @@ def check_vocoder(candidate: Parts, probes: Probes) -> Check:
     """On noise with the level and spread of speech, as long as the longest probe."""
     frames, bins = len(probes.flow[-1].context), candidate.config.vocoder.mel_bins
     mel = torch.randn(frames, bins, generator=torch.Generator().manual_seed(0)) - torch.linspace(3, 7, bins)
-    vocoder = candidate.vocoder()
-    state = vocoder.new_state()
-    first, _ = vocoder.feed([state, vocoder.new_state()], [mel[:22], mel[5:40]], [False, True])
-    (rest,) = vocoder.feed([state], [mel[22:]], [True])
-    vocoder = probes.fp32.vocoder()
-    (expected,) = vocoder.feed([vocoder.new_state()], [mel], [True])
-    return Check("vocoder audio", relative_error(torch.cat([first, rest]), expected), _VOCODER_LIMIT)
+
+    def in_pieces(vocoder: AnyVocoder) -> Tensor:
+        state = vocoder.new_state()
+        first, *_ = vocoder.feed(
+            [state, vocoder.new_state(), vocoder.new_state()], [mel[:22], mel[5:40], mel[1:23]], [False, True, True]
+        )
+        return torch.cat([first, *vocoder.feed([state], [mel[22:]], [True])])
+
+    plain: AnyVocoder = probes.fp32.vocoder()
+    # Only a causal one gives the same audio however the mel is cut.
+    expected = plain.feed([plain.new_state()], [mel], [True])[0] if plain.config.is_causal else in_pieces(plain)
+    return Check("vocoder audio", relative_error(in_pieces(candidate.vocoder()), expected), _VOCODER_LIMIT)

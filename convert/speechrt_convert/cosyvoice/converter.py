@@ -1,10 +1,9 @@
-"""A CosyVoice3 checkpoint folder to our files."""
+"""A CosyVoice checkpoint folder to our files."""
 
 from __future__ import annotations
 
 import re
 import shutil
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -18,30 +17,33 @@ from speechrt.errors import ModelError
 from speechrt.files import read_text
 from speechrt.text.vocabulary import VOCABULARY_FILE
 from speechrt_convert.checkpoint import check_tensors, fold_weight_norm, read_checkpoint
-from speechrt_convert.cosyvoice.layout import Layout, layouts
-from speechrt_convert.cosyvoice.read_config import QWEN_FOLDER, YAML_FILE, read_config
+from speechrt_convert.cosyvoice.layout import PROMPT_EMBEDDINGS, Layout, layouts
+from speechrt_convert.cosyvoice.read_config import QWEN_FOLDER, marker_file, read_config
 from speechrt_convert.cosyvoice.tokenizer import build_tokenizer
 from speechrt_convert.folder_files import write_tensors
 
-MARKER_FILE = YAML_FILE
-ENCODER_FILES = {"speech_tokenizer_v3.onnx": SPEECH_TOKENIZER_FILE, "campplus.onnx": SPEAKER_ENCODER_FILE}
 _QWEN_FILES = ("config.json", "vocab.json", "merges.txt", "tokenizer_config.json")
 _OPTIONAL_FILES = ("voices/*", VOCABULARY_FILE)
 
 
-def wanted_files(rl: bool) -> list[str]:
+def encoder_files(family: str) -> dict[str, str]:
+    """Published name -> ours."""
+    return {f"speech_tokenizer_v{family[-1]}.onnx": SPEECH_TOKENIZER_FILE, "campplus.onnx": SPEAKER_ENCODER_FILE}
+
+
+def wanted_files(family: str, rl: bool) -> list[str]:
     """All that `convert` reads, as patterns."""
     qwen = [f"{QWEN_FOLDER}/{name}" for name in _QWEN_FILES]
-    return [YAML_FILE, _llm_file(rl), "flow.pt", "hift.pt", *ENCODER_FILES, *qwen, *_OPTIONAL_FILES]
+    return [marker_file(family), _llm_file(rl), "flow.pt", "hift.pt", *encoder_files(family), *qwen, *_OPTIONAL_FILES]
 
 
-def convert(checkpoint: Path, out: Path, rl: bool) -> dict[str, Any]:
+def convert(family: str, checkpoint: Path, out: Path, rl: bool) -> dict[str, Any]:
     """Writes the model's files, and returns its config."""
-    for name in wanted_files(rl):
+    for name in wanted_files(family, rl):
         if name not in _OPTIONAL_FILES and not (checkpoint / name).is_file():
             raise ModelError(f"{checkpoint} has no {name}; download or copy the whole checkpoint")
-    tokenizer = build_tokenizer(checkpoint / QWEN_FOLDER)
-    config = read_config(checkpoint, tokenizer.get_vocab()[END_OF_PROMPT])
+    tokenizer = build_tokenizer(checkpoint / QWEN_FOLDER, family)
+    config = read_config(checkpoint, tokenizer.get_vocab()[END_OF_PROMPT], family)
     if tokenizer.get_vocab_size() > config.llm.text_vocab:
         raise ModelError(
             f"the tokenizer in {checkpoint} has {tokenizer.get_vocab_size()} ids, but vocab_size is "
@@ -50,16 +52,16 @@ def convert(checkpoint: Path, out: Path, rl: bool) -> dict[str, Any]:
     tokenizer.save(str(out / TOKENIZER_FILE))
     for name, layout in layouts(config).items():
         _convert_weights(checkpoint / (_llm_file(rl) if name == "llm.pt" else name), layout, config, out)
-    for name, ours in ENCODER_FILES.items():
+    for name, ours in encoder_files(family).items():
         open_session(checkpoint / name, cuda=False)  # a damaged file should fail here, not at the first new voice
         shutil.copyfile(checkpoint / name, out / ours)
     if (checkpoint / VOCABULARY_FILE).is_file():
         (out / VOCABULARY_FILE).write_text(read_text(checkpoint / VOCABULARY_FILE), encoding="utf-8")
-    return asdict(config)
+    return config.to_dict()
 
 
 def is_rotated(name: str) -> bool:
-    """Of one of our tensors: its first head's rows are in another order than the published ones."""
+    """Of one of our tensors of a DiT: its first head's rows are in another order than the published ones."""
     return re.fullmatch(r"estimator\.blocks\.\d+\.[qk]\.\w+", name) is not None
 
 
@@ -74,7 +76,11 @@ def _convert_weights(path: Path, layout: Layout, config: Config, out: Path) -> N
     for name, published in layout.names.items():
         # A copy, because published tensors may be tied or be views of one another.
         tensor = tensors.pop(published).detach().to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-        ours[name] = _half_split(tensor, config.flow.head_dim) if is_rotated(name) else tensor
+        ours[name] = (
+            _half_split(tensor, config.flow.head_dim) if is_rotated(name) and not config.flow.unet_levels else tensor
+        )
+    if PROMPT_EMBEDDINGS in tensors:
+        ours["embeddings.speech"][[config.llm.start_id, config.llm.task_id]] = tensors[PROMPT_EMBEDDINGS].float()
     write_tensors(out / layout.converted_file, ours)
 
 

@@ -8,13 +8,14 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from speechrt.cosyvoice import networks
 from speechrt.cosyvoice.config import FLOW_FILE, LLM_FILE, VOCODER_FILE, Config
-from speechrt.cosyvoice.dit import Estimator, Timing
 from speechrt.cosyvoice.excitation import Excitation
-from speechrt.cosyvoice.flow_encoder import FlowEncoder
-from speechrt.cosyvoice.hift import Hift
 from speechrt.cosyvoice.qwen2 import Embeddings, Qwen2
+from speechrt_convert.cosyvoice.unet_names import unet_flow_prefixes
 
+#: CosyVoice2's start and task embeddings.
+PROMPT_EMBEDDINGS = "llm_embedding.weight"
 #: Ours, then Hugging Face's, inside one decoder layer.
 QWEN2_LAYER_NAMES = {
     "attention_norm": "input_layernorm",
@@ -40,15 +41,18 @@ def layouts(config: Config) -> dict[str, Layout]:
     """By published file name."""
     with torch.device("meta"):
         llm = {"embeddings": Embeddings(config.llm), "decoder": Qwen2(config.llm)}
-        flow = {"encoder": FlowEncoder(config.flow), "timing": Timing(config.flow), "estimator": Estimator(config.flow)}
-        vocoder = {"excitation": Excitation(config.vocoder, config.sample_rate), "hift": Hift(config.vocoder)}
+        flow = {make.__name__: make(config.flow) for make in (networks.encoder, networks.timing, networks.estimator)}
+        vocoder = {"excitation": Excitation(config.vocoder, config.sample_rate), "hift": networks.hift(config.vocoder)}
+    flow_prefixes = unet_flow_prefixes(config.flow) if config.flow.unet_levels else _flow_prefixes(config)
     result = {
         "llm.pt": _layout(LLM_FILE, nn.ModuleDict(llm), _llm_prefixes(config)),
-        "flow.pt": _layout(FLOW_FILE, nn.ModuleDict(flow), _flow_prefixes(config)),
+        "flow.pt": _layout(FLOW_FILE, nn.ModuleDict(flow), flow_prefixes),
         "hift.pt": _layout(VOCODER_FILE, nn.ModuleDict(vocoder), _vocoder_prefixes(config)),
     }
     # Qwen2's text head is saved with the rest, and never used.
     result["llm.pt"].shapes["llm.model.lm_head.weight"] = (config.llm.text_vocab, config.llm.hidden)
+    if not config.llm.has_system_prompt:
+        result["llm.pt"].shapes[PROMPT_EMBEDDINGS] = (2, config.llm.hidden)
     return result
 
 
@@ -57,9 +61,9 @@ def has_weight_norm(published_name: str) -> bool:
     return re.fullmatch(r"(conv_p\w+|ups\.\d+|.*\.convs\d\.\d+|.*\.condnet\.\d+)\.weight", published_name) is not None
 
 
-def _layout(file: str, networks: nn.Module, prefixes: dict[str, str]) -> Layout:
+def _layout(file: str, module: nn.Module, prefixes: dict[str, str]) -> Layout:
     layout = Layout(file, {}, {})
-    for name, tensor in networks.state_dict().items():
+    for name, tensor in module.state_dict().items():
         layer, _, leaf = name.rpartition(".")
         layout.names[name] = prefixes.get(name) or f"{prefixes[layer]}.{leaf}"
         layout.shapes[layout.names[name]] = tuple(tensor.shape)

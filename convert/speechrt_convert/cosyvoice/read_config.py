@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import json
 import reprlib
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from speechrt.audio.features import MelConfig
-from speechrt.cosyvoice.config import Config, FlowConfig, LlmConfig, VocoderConfig
+from speechrt.cosyvoice.config import Config, ConformerConfig, FlowConfig, LlmConfig, VocoderConfig
 from speechrt.errors import ModelError
 from speechrt.sampling import RasConfig
 from speechrt_convert.hyperyaml import MAX_SIZE, HyperYaml
 
-YAML_FILE = "cosyvoice3.yaml"
+V2, V3 = "cosyvoice2", "cosyvoice3"
 QWEN_FOLDER = "CosyVoice-BlankEN"
 
 # These are fixed by the architecture, and appear in none of its files.
@@ -22,6 +23,12 @@ _SILENT_TOKENS = [1, 2, 28, 29, 55, 248, 494, 2241, 2242, 2322, 2323]
 _POSITION_KERNEL, _POSITION_GROUPS = 31, 16
 _TIME_DIM = 256
 _EULER_STEPS = 10
+_CONFORMER_FRAME_LAYERS, _V2_LOOKAHEAD = 4, 3
+_ESTIMATOR = "flow.decoder.estimator."
+
+
+def marker_file(family: str) -> str:
+    return f"{family}.yaml"
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -31,8 +38,8 @@ def read_json(path: Path) -> dict[str, Any]:
         raise ModelError(f"{path} is not a JSON object ({error}); download or copy it again") from None
 
 
-def read_config(folder: Path, end_of_prompt_id: int) -> Config:
-    yaml = HyperYaml(folder / YAML_FILE)
+def read_config(folder: Path, end_of_prompt_id: int, family: str = V3) -> Config:
+    yaml = HyperYaml(folder / marker_file(family))
     rate = yaml.size("sample_rate")
     mel = MelConfig(
         bins=yaml.size("feat_extractor.num_mels"),
@@ -43,7 +50,10 @@ def read_config(folder: Path, end_of_prompt_id: int) -> Config:
         high_hz=yaml.number("feat_extractor.fmax") if yaml.get("feat_extractor.fmax") else rate / 2,
     )
     llm = _llm(yaml, folder / QWEN_FOLDER / "config.json", end_of_prompt_id)
-    config = Config(rate, mel, llm, _flow(yaml), _vocoder(yaml))
+    if family == V2:
+        config = Config(rate, mel, _as_v2(llm), _unet_flow(yaml), _vocoder(yaml, is_causal=False))
+    else:
+        config = Config(rate, mel, llm, _dit_flow(yaml), _vocoder(yaml, is_causal=True))
     flow, vocoder = config.flow, config.vocoder
     per_level: tuple[list[Any], ...] = (
         vocoder.upsample_rates,
@@ -62,6 +72,10 @@ def read_config(folder: Path, end_of_prompt_id: int) -> Config:
         (flow.dim % flow.position_groups == 0, f"the estimator's dim is a multiple of {flow.position_groups}"),
         (vocoder.fft_size % (2 * vocoder.hop) == 0, "hift's n_fft is a multiple of twice hop_len"),
         (len({len(values) for values in per_level}) == 1, "hift's lists have one entry per upsampling"),
+        (
+            flow.conformer is None or flow.conformer.dim % flow.conformer.heads == 0,
+            "the encoder's heads divide its size",
+        ),
         (len(vocoder.block_kernels) == len(vocoder.block_dilations), "hift has dilations for each resblock kernel"),
     ):
         if not holds:
@@ -116,16 +130,65 @@ def _llm(yaml: HyperYaml, path: Path, end_of_prompt_id: int) -> LlmConfig:
         raise ModelError(f"{path} has no {error.args[0]}; use the Qwen2 config that the LLM was trained with") from None
 
 
-def _flow(yaml: HyperYaml) -> FlowConfig:
-    dit = "flow.decoder.estimator."
+def _as_v2(llm: LlmConfig) -> LlmConfig:
+    """Its start and task embeddings are stored apart. Here they take the rows of two stop ids, which are never read."""
+    llm = replace(llm, silent_tokens=[], has_head_bias=True, has_system_prompt=False)
+    return replace(llm, speech_vocab=llm.start_id + 3, task_id=llm.start_id + 1, fill_id=llm.start_id + 2)
+
+
+def _flow(yaml: HyperYaml, **own: Any) -> FlowConfig:
     return FlowConfig(
         vocab=yaml.size("flow.vocab_size"),
         mel_bins=yaml.size("flow.output_size"),
         speaker_dim=yaml.size("flow.spk_embed_dim"),
         frames_per_token=yaml.size("flow.token_mel_ratio"),
+        block_frames=yaml.size(_ESTIMATOR + "static_chunk_size"),
+        steps=_EULER_STEPS,
+        guidance=yaml.number("flow.decoder.cfm_params.content.inference_cfg_rate"),
+        **own,
+    )
+
+
+def _unet_flow(yaml: HyperYaml) -> FlowConfig:
+    (dim, *more), levels = yaml.sizes(_ESTIMATOR + "channels"), yaml.size(_ESTIMATOR + "num_mid_blocks") + 2
+    if more:
+        raise ModelError(f"{yaml.path} is not supported; speechrt needs a model in which the estimator has one width")
+    for key, value in {
+        _ESTIMATOR + "act_fn": "gelu",
+        _ESTIMATOR + "static_chunk_size": 2 * yaml.size("flow.encoder.static_chunk_size"),
+        "flow.token_mel_ratio": 2,
+        "flow.pre_lookahead_len": _V2_LOOKAHEAD,
+        "flow.encoder.normalize_before": True,
+        "flow.encoder.pos_enc_layer_type": "rel_pos_espnet",
+    }.items():
+        if yaml.get(key, value) != value:
+            raise ModelError(f"{yaml.path} is not supported; speechrt needs a model in which {key} is {value}")
+    sizes = [
+        yaml.size(f"flow.encoder.{key}") for key in ("output_size", "attention_heads", "linear_units", "num_blocks")
+    ]
+    return _flow(
+        yaml,
+        lookahead_tokens=_V2_LOOKAHEAD,
+        lookahead_channels=sizes[0],
+        dim=dim,
+        depth=levels * yaml.size(_ESTIMATOR + "n_blocks"),
+        heads=yaml.size(_ESTIMATOR + "num_heads"),
+        head_dim=yaml.size(_ESTIMATOR + "attention_head_dim"),
+        ff_dim=4 * dim,
+        position_kernel=3,
+        position_groups=1,
+        time_dim=yaml.size(_ESTIMATOR + "in_channels"),
+        conformer=ConformerConfig(sizes[0], sizes[1], sizes[2], sizes[3], _CONFORMER_FRAME_LAYERS),
+        unet_levels=levels,
+    )
+
+
+def _dit_flow(yaml: HyperYaml) -> FlowConfig:
+    dit = _ESTIMATOR
+    return _flow(
+        yaml,
         lookahead_tokens=yaml.size("flow.pre_lookahead_layer.pre_lookahead_len"),
         lookahead_channels=yaml.size("flow.pre_lookahead_layer.channels"),
-        block_frames=yaml.size(dit + "static_chunk_size"),
         dim=yaml.size(dit + "dim"),
         depth=yaml.size(dit + "depth"),
         heads=yaml.size(dit + "heads"),
@@ -134,16 +197,14 @@ def _flow(yaml: HyperYaml) -> FlowConfig:
         position_kernel=_POSITION_KERNEL,
         position_groups=_POSITION_GROUPS,
         time_dim=_TIME_DIM,
-        steps=_EULER_STEPS,
-        guidance=yaml.number("flow.decoder.cfm_params.content.inference_cfg_rate"),
     )
 
 
-def _vocoder(yaml: HyperYaml) -> VocoderConfig:
+def _vocoder(yaml: HyperYaml, is_causal: bool) -> VocoderConfig:
     return VocoderConfig(
         mel_bins=yaml.size("hift.in_channels"),
         channels=yaml.size("hift.base_channels"),
-        lookahead_frames=yaml.size("hift.conv_pre_look_right"),
+        lookahead_frames=yaml.size("hift.conv_pre_look_right") if is_causal else _V2_LOOKAHEAD,
         upsample_rates=yaml.sizes("hift.upsample_rates"),
         upsample_kernels=yaml.sizes("hift.upsample_kernel_sizes"),
         block_kernels=yaml.sizes("hift.resblock_kernel_sizes"),
@@ -159,4 +220,5 @@ def _vocoder(yaml: HyperYaml) -> VocoderConfig:
         sine_amplitude=yaml.number("hift.nsf_alpha"),
         voiced_noise=yaml.number("hift.nsf_sigma"),
         voiced_above_hz=yaml.number("hift.nsf_voiced_threshold"),
+        is_causal=is_causal,
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -16,8 +16,9 @@ from speechrt.cosyvoice.config import Config
 from speechrt.model_folder import VOICES_FOLDER
 from speechrt.speech import Speech
 from speechrt_convert.checkpoint import WEIGHT_NORM_SPELLINGS
+from speechrt_convert.cosyvoice.converter import encoder_files
 from speechrt_convert.cosyvoice.layout import has_weight_norm, layouts
-from speechrt_convert.cosyvoice.read_config import QWEN_FOLDER, YAML_FILE, read_config
+from speechrt_convert.cosyvoice.read_config import QWEN_FOLDER, V2, V3, marker_file, read_config
 from speechrt_convert.cosyvoice.seeded_encoders import write_speaker_encoder, write_speech_tokenizer
 
 #: Raise it when the files change, so that converted copies are made again.
@@ -45,6 +46,11 @@ class Sizes:
     block_tokens: int = 25
     hift_channels: int = 512
     f0_channels: int = 512
+    #: CosyVoice2 takes the `dit` sizes for its UNet's blocks, and `lookahead_channels` for its encoder's width.
+    family: str = V3
+    unet_levels: int = 14
+    encoder_layers: int = 6
+    encoder_heads: int = 8
 
 
 TINY = Sizes(
@@ -61,7 +67,9 @@ TINY = Sizes(
     hift_channels=32,
     f0_channels=32,
 )
-_NAMED = {"random:cosyvoice3": Sizes(), "random:cosyvoice3-tiny": TINY}
+FULL_V2 = Sizes(family=V2, lookahead_channels=512, dit_dim=256, dit_depth=56, dit_heads=8)
+TINY_V2 = replace(TINY, family=V2, dit_depth=3, unet_levels=3, encoder_layers=2, encoder_heads=2)
+_NAMED = {f"random:{V3}": Sizes(), f"random:{V3}-tiny": TINY, f"random:{V2}": FULL_V2, f"random:{V2}-tiny": TINY_V2}
 
 
 def write_named(name: str, folder: Path) -> None:
@@ -73,8 +81,9 @@ def write_checkpoint(folder: Path, sizes: Sizes, seed: int = 0) -> None:
     generator = torch.Generator().manual_seed(seed)
     for file, shapes in published_shapes(config).items():
         torch.save(_weights(shapes, generator), folder / file)
-    write_speech_tokenizer(folder / "speech_tokenizer_v3.onnx", sizes.speech_tokens, generator)
-    write_speaker_encoder(folder / "campplus.onnx", _SPEAKER_DIM, generator)
+    speech_tokenizer, speaker_encoder = encoder_files(sizes.family)
+    write_speech_tokenizer(folder / speech_tokenizer, sizes.speech_tokens, generator)
+    write_speaker_encoder(folder / speaker_encoder, _SPEAKER_DIM, generator)
     (folder / VOICES_FOLDER).mkdir()
     for name, hz in (("high", 210), ("low", 110)):
         _hum(hz, generator).save(folder / VOICES_FOLDER / f"{name}.wav")
@@ -109,30 +118,37 @@ def write_configs(folder: Path, sizes: Sizes) -> Config:
         "rope_theta": 1e6,
     }
     (qwen / "config.json").write_text(json.dumps(llm, indent=2))
-    (folder / YAML_FILE).write_text(yaml.safe_dump(_description(sizes)))
-    return read_config(folder, end_of_prompt_id=0)
+    (folder / marker_file(sizes.family)).write_text(yaml.safe_dump(_description(sizes)))
+    return read_config(folder, 0, sizes.family)
 
 
-def _description(sizes: Sizes) -> dict[str, object]:
-    estimator = {
-        "dim": sizes.dit_dim,
-        "depth": sizes.dit_depth,
-        "heads": sizes.dit_heads,
-        "dim_head": sizes.dit_head_dim,
-        "ff_mult": 2,
-        "static_chunk_size": 2 * sizes.block_tokens,
-    }
-    flow = {
+def _flow_description(sizes: Sizes) -> dict[str, object]:
+    estimator: dict[str, object]
+    if sizes.family == V2:
+        width, encoder = sizes.lookahead_channels, {"static_chunk_size": sizes.block_tokens}
+        encoder |= {"output_size": width, "linear_units": 4 * width}
+        own = {"encoder": encoder | {"attention_heads": sizes.encoder_heads, "num_blocks": sizes.encoder_layers}}
+        estimator = {"in_channels": 320, "channels": [sizes.dit_dim], "attention_head_dim": sizes.dit_head_dim}
+        estimator |= {"n_blocks": sizes.dit_depth // sizes.unet_levels, "num_mid_blocks": sizes.unet_levels - 2}
+        estimator["num_heads"] = sizes.dit_heads
+    else:
+        own = {"pre_lookahead_layer": {"channels": sizes.lookahead_channels, "pre_lookahead_len": 3}}
+        estimator = {"dim": sizes.dit_dim, "depth": sizes.dit_depth, "ff_mult": 2}
+        estimator |= {"heads": sizes.dit_heads, "dim_head": sizes.dit_head_dim}
+    return {
         "vocab_size": sizes.speech_tokens,
         "output_size": 80,
         "spk_embed_dim": _SPEAKER_DIM,
         "token_mel_ratio": 2,
-        "pre_lookahead_layer": {"channels": sizes.lookahead_channels, "pre_lookahead_len": 3},
+        **own,
         "decoder": {
             "cfm_params": {"content": {"t_scheduler": "cosine", "inference_cfg_rate": 0.7}},
-            "estimator": estimator,
+            "estimator": estimator | {"static_chunk_size": 2 * sizes.block_tokens},
         },
     }
+
+
+def _description(sizes: Sizes) -> dict[str, object]:
     hift = {
         "in_channels": 80,
         "base_channels": sizes.hift_channels,
@@ -154,7 +170,7 @@ def _description(sizes: Sizes) -> dict[str, object]:
     }
     mel = {"num_mels": 80, "n_fft": 1920, "win_size": 1920, "hop_size": 480, "fmin": 0, "fmax": None}
     llm = {"speech_token_size": sizes.speech_tokens}
-    return {"sample_rate": _RATE, "llm": llm, "flow": flow, "hift": hift, "feat_extractor": mel}
+    return {"sample_rate": _RATE, "llm": llm, "flow": _flow_description(sizes), "hift": hift, "feat_extractor": mel}
 
 
 def _weights(shapes: dict[str, tuple[int, ...]], generator: torch.Generator) -> dict[str, Tensor]:
@@ -170,7 +186,7 @@ def _tensor(name: str, shape: tuple[int, ...], generator: torch.Generator) -> Te
     noise = torch.randn(shape, generator=generator)
     if name.endswith("inv_freq"):
         return 10_000 ** -(torch.arange(shape[0]) / shape[0])
-    if name.endswith(("norm.weight", "alpha")):
+    if name.endswith("alpha") or (name.endswith("weight") and len(shape) == 1):
         return 1 + 0.1 * noise
     if name.endswith("original0"):
         return (1 + 0.1 * noise) * (0.3 if "convs" in name or "conv_post" in name else 1)

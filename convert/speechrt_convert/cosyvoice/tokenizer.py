@@ -1,4 +1,4 @@
-"""The checkpoint's Qwen2 vocabulary, with the tokens that CosyVoice3 adds when it loads, as one tokenizer."""
+"""The checkpoint's Qwen2 vocabulary, with the tokens that CosyVoice adds when it loads, as one tokenizer."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from pathlib import Path
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from speechrt.errors import ModelError, first_line
-from speechrt_convert.cosyvoice.read_config import read_json
+from speechrt_convert.cosyvoice.read_config import V2, V3, read_json
 
 _QWEN2_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -27,8 +27,10 @@ _PINYIN_OTHER = "ér ěr èr vè ǘ ǚ ǜ"
 _TONES = {"A": "āáǎà", "E": "ēéěè", "I": "īíǐì", "O": "ōóǒò", "U": "ūúǔù"}
 
 
-def added_tokens() -> list[str]:
+def added_tokens(family: str) -> list[str]:
     """In id order: controls and effects, then ARPAbet and pinyin, each sorted by code point."""
+    if family == V2:
+        return _CONTROLS_AND_EFFECTS.split()[:-1]
     arpabet = [vowel + stress for vowel in _ARPABET_VOWELS.split() for stress in ("", "0", "1", "2")]
     arpabet += _ARPABET_CONSONANTS.split()
     pinyin = f"{_PINYIN_INITIALS} {_PINYIN_NEUTRAL} {_PINYIN_OTHER}".split()
@@ -42,7 +44,7 @@ def added_tokens() -> list[str]:
     return _CONTROLS_AND_EFFECTS.split() + [f"[{sound}]" for sound in sorted(arpabet) + sorted(pinyin)]
 
 
-def build_tokenizer(folder: Path) -> Tokenizer:
+def build_tokenizer(folder: Path, family: str = V3) -> Tokenizer:
     try:
         tokenizer = Tokenizer(models.BPE.from_file(str(folder / "vocab.json"), str(folder / "merges.txt")))
     except Exception as error:  # the library raises nothing narrower
@@ -60,7 +62,7 @@ def build_tokenizer(folder: Path) -> Tokenizer:
 
     path = folder / "tokenizer_config.json"
     declared = {int(key): token["content"] for key, token in read_json(path).get("added_tokens_decoder", {}).items()}
-    for content in dict.fromkeys([declared[key] for key in sorted(declared)] + added_tokens()):
+    for content in dict.fromkeys([declared[key] for key in sorted(declared)] + added_tokens(family)):
         tokenizer.add_tokens([AddedToken(content, special=content.startswith("<|"), normalized=False)])
     for key, content in declared.items():
         if tokenizer.token_to_id(content) != key:

@@ -9,11 +9,9 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from speechrt.cosyvoice import flow_stage, llm_stage
+from speechrt.cosyvoice import flow_stage, llm_stage, networks
 from speechrt.cosyvoice.config import VocoderConfig
-from speechrt.cosyvoice.dit import Estimator
 from speechrt.cosyvoice.flow_cache import GUIDANCE_ROWS
-from speechrt.cosyvoice.hift import Hift
 from speechrt.cosyvoice.qwen2 import Qwen2
 from speechrt.cosyvoice.stages import parts_of
 from speechrt.deployment import Deployment
@@ -34,7 +32,7 @@ def work_of(deployment: Deployment, seconds: float, prompt_seconds: float, segme
     tokens, prompt = (round(length * config.tokens_per_second) for length in (seconds, prompt_seconds))
     frames = (prompt - flow.settled_tokens(prompt) + tokens) * flow.frames_per_token
     with torch.device("meta"):
-        llm_weights, flow_weights = _weights(Qwen2(config.llm)), _weights(Estimator(flow))
+        llm_weights, flow_weights = _weights(Qwen2(config.llm)), _weights(networks.estimator(flow))
     flow_type = torch.float16 if precision != "fp32" and deployment.manifest.gpu else torch.float32
     flow_type = torch.int8 if parts.precision.has_int8("estimator") else flow_type
     llm_type = torch.bfloat16 if deployment.llm_engine else torch.float32
@@ -56,7 +54,8 @@ def _weights(network: nn.Module) -> int:
 
 def _vocoder_flops(config: VocoderConfig, frames: int) -> int:
     with torch.device("meta"), FlopCounterMode(display=False) as counter:
-        mel = torch.empty(1, config.mel_bins, frames + config.lookahead_frames)
+        mel = torch.empty(1, config.mel_bins, frames + config.lookahead_frames * config.is_causal)
         source = torch.empty(1, frames * config.frame_samples + config.fft_size)
-        Hift(config).to("meta")(mel, source, torch.tensor([frames]), torch.tensor([True]), None)
+        state = (torch.tensor([frames]), torch.tensor([True]), None) if config.is_causal else ()
+        networks.hift(config).to("meta")(mel, source, *state)
     return counter.get_total_flops()

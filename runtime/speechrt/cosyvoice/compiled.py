@@ -7,13 +7,21 @@ from torch import Tensor
 
 from speechrt.backends.runner import Runner
 from speechrt.cosyvoice.config import FlowConfig, LlmConfig, VocoderConfig
-from speechrt.cosyvoice.dit import EstimatorInputs, History
+from speechrt.cosyvoice.estimator import EstimatorInputs, History
 
 LLM_INPUTS = ("embeds", "positions", "mask", "last", "past")
 LLM_OUTPUTS = ("logits", "new")
 HIFT_INPUTS = ("mel", "source", "frames", "is_first", "tails")
 HIFT_OUTPUTS = ("samples", "next_tails")
 ESTIMATOR_OUTPUTS = ("velocity", "signals")
+
+
+def estimator_inputs(config: FlowConfig) -> list[str]:
+    return [name for name in EstimatorInputs._fields if not (config.unet_levels and name in ("cos", "sin"))]
+
+
+def hift_inputs(config: VocoderConfig) -> tuple[str, ...]:
+    return HIFT_INPUTS if config.is_causal else HIFT_INPUTS[:2]
 
 
 def cache_names(age: str, layer: int) -> tuple[str, str]:
@@ -44,8 +52,9 @@ class CompiledEstimator:
 
     def __call__(self, inputs: EstimatorInputs, history: History) -> tuple[Tensor, Tensor]:
         config, shape = self._config, inputs.x.shape[:2]
-        results = inputs.x.new_empty(*shape, config.mel_bins), inputs.x.new_empty(*shape, 2 * config.dim)
-        feed, outputs = inputs._asdict(), dict(zip(ESTIMATOR_OUTPUTS, results, strict=True))
+        results = inputs.x.new_empty(*shape, config.mel_bins), inputs.x.new_empty(*shape, config.signal_width)
+        feed = {name: getattr(inputs, name) for name in estimator_inputs(config)}
+        outputs = dict(zip(ESTIMATOR_OUTPUTS, results, strict=True))
         for layer in range(config.depth):
             for past_name, new_name, past in zip(
                 cache_names("past", layer), cache_names("new", layer), history.read(layer), strict=True
@@ -71,3 +80,13 @@ class CompiledHift:
         inputs = dict(zip(HIFT_INPUTS, (mel, source, frames, is_first, tails), strict=True))
         self._runner.run(inputs, dict(zip(HIFT_OUTPUTS, outputs, strict=True)))
         return outputs
+
+
+class CompiledCentredHift:
+    def __init__(self, runner: Runner, config: VocoderConfig) -> None:
+        self._runner, self._config = runner, config
+
+    def __call__(self, mel: Tensor, source: Tensor) -> tuple[Tensor]:
+        samples = source.new_empty(len(source), source.shape[1] - self._config.fft_size)
+        self._runner.run(dict(zip(hift_inputs(self._config), (mel, source), strict=True)), {HIFT_OUTPUTS[0]: samples})
+        return (samples,)

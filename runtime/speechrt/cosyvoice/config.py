@@ -1,10 +1,10 @@
-"""Every size and id of a CosyVoice model, as the converter stores them."""
+"""Every size and id of a CosyVoice model, as the converter stores them. Fields with a default have CosyVoice3's."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import asdict, dataclass, fields
+from typing import Any, Literal
 
 from speechrt.audio.features import MelConfig
 from speechrt.sampling import RasConfig
@@ -40,10 +40,21 @@ class LlmConfig:
     end_of_prompt_id: int
     silent_tokens: list[int]
     sampling: RasConfig
+    has_head_bias: bool = False
+    has_system_prompt: bool = True
 
     @property
     def kv_width(self) -> int:
         return self.kv_heads * self.head_dim
+
+
+@dataclass(frozen=True)
+class ConformerConfig:
+    dim: int
+    heads: int
+    ff_dim: int
+    token_layers: int
+    frame_layers: int
 
 
 @dataclass(frozen=True)
@@ -65,6 +76,27 @@ class FlowConfig:
     time_dim: int
     steps: int
     guidance: float
+    conformer: ConformerConfig | None = None
+    #: A UNet's groups of blocks, each after a residual convolution. With none, the estimator is a DiT.
+    unet_levels: int = 0
+
+    @property
+    def norm_eps(self) -> float:
+        return 1e-5 if self.unet_levels else 1e-6
+
+    @property
+    def gelu(self) -> Literal["none", "tanh"]:
+        """Its approximation."""
+        return "none" if self.unet_levels else "tanh"
+
+    @property
+    def modulation_rows(self) -> int:
+        return 6 * self.depth + (self.unet_levels or 2)
+
+    @property
+    def signal_width(self) -> int:
+        """The input channels of all the estimator's causal convolutions."""
+        return 4 * self.mel_bins + (2 * self.unet_levels + 3) * self.dim if self.unet_levels else 2 * self.dim
 
     @property
     def block_tokens(self) -> int:
@@ -99,6 +131,7 @@ class VocoderConfig:
     sine_amplitude: float
     voiced_noise: float
     voiced_above_hz: float
+    is_causal: bool = True
 
     @property
     def frame_samples(self) -> int:
@@ -115,13 +148,23 @@ class Config:
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Config:
+        conformer = data["flow"].get("conformer")
         return cls(
             data["sample_rate"],
             MelConfig(**data["mel"]),
             LlmConfig(**{**data["llm"], "sampling": RasConfig(**data["llm"]["sampling"])}),
-            FlowConfig(**data["flow"]),
+            FlowConfig(**{**data["flow"], "conformer": conformer and ConformerConfig(**conformer)}),
             VocoderConfig(**data["vocoder"]),
         )
+
+    def to_dict(self) -> dict[str, Any]:
+        """Without defaults, so that a field that is added later changes no model's hash."""
+        data = asdict(self)
+        for name in ("llm", "flow", "vocoder"):
+            for field in fields(getattr(self, name)):
+                if data[name][field.name] == field.default:
+                    del data[name][field.name]
+        return data
 
     @property
     def tokens_per_second(self) -> float:

@@ -28,8 +28,10 @@ class BlockTable:
     """The cached start of one segment."""
 
     blocks: list[int] = field(default_factory=list)
-    #: [steps, GUIDANCE_ROWS, position_kernel - 1, 2 * dim] at the end of those blocks. Replaced, never written to.
+    #: [steps, GUIDANCE_ROWS, position_kernel - 1, signal_width] at the end of those blocks. Replaced, never written to.
     tails: Tensor | None = None
+    #: The state of an encoder that has one, for at least those blocks. Replaced, never written to.
+    encoded: tuple[Tensor, ...] = ()
 
 
 class FlowCache:

@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from speechrt.backends.graphs import ROW_BUCKETS, Graphed, Outputs, Recorder, bucket, buckets_down_from
 from speechrt.cosyvoice.config import MAX_SEGMENT_FRAMES
-from speechrt.cosyvoice.dit import EstimatorInputs, EstimatorNetwork, Timing
+from speechrt.cosyvoice.estimator import EstimatorInputs, EstimatorNetwork, Timing
 from speechrt.cosyvoice.flow_cache import GUIDANCE_ROWS, BlockTable, FlowCache
 from speechrt.cosyvoice.paged_history import PagedHistory, Pages, attention_mask, per_row
 
@@ -63,7 +63,7 @@ class FlowSolver:
         self._modulation = timing(times[:-1]).to(self._device)
         self._frequencies = timing.frequencies.to(self._device, copy=True)
         self._noise = fixed_noise(self.config.mel_bins).to(self._device)
-        tails = (self.config.steps, GUIDANCE_ROWS, self.config.position_kernel - 1, 2 * self.config.dim)
+        tails = (self.config.steps, GUIDANCE_ROWS, self.config.position_kernel - 1, self.config.signal_width)
         self._no_tails = torch.zeros(tails, device=self._device)
         self._idle = Span(BlockTable(), torch.zeros(1, 3 * self.config.mel_bins, device=self._device), True, False)
         self._graphs = Graphed("flow", recorder)

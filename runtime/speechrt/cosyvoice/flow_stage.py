@@ -154,9 +154,8 @@ class FlowStage(Stage[_Request]):
         segment, voice, stream = request.segments[0], request.begin.voice, request.begin.stream
         table = segment.table = segment.table or BlockTable()
         start = len(table.blocks) * self._config.block_tokens
-        context = self._encoder(
-            torch.tensor(segment.tokens), start, stop, torch.from_numpy(voice.mel), torch.from_numpy(voice.speaker)
-        )
+        prompt = torch.from_numpy(voice.mel), torch.from_numpy(voice.speaker)
+        context = self._encoder(torch.tensor(segment.tokens), start, stop, *prompt, table if stream else None)
         is_last = segment.ended and stop == len(segment.tokens)
         return _Job(request, Span(table, context, chunked=stream, keep=stream and not is_last), stop, is_prompt)
 

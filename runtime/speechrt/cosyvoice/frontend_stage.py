@@ -60,7 +60,8 @@ class FrontendStage(Stage[_Request]):
         assert isinstance(message, Start)
         request = message.request
         voice, transcript = self._voices.find(request)
-        prompts = PromptBuilder(self._tokenizer, transcript, request.instruct, voice.tokens.tolist(), request.markup)
+        style = request.markup, self._config.llm.has_system_prompt
+        prompts = PromptBuilder(self._tokenizer, transcript, request.instruct, voice.tokens.tolist(), *style)
         if len(prompts.build("").prompt_text_ids) > _MAX_PROMPT_TEXT_TOKENS:
             raise InputError(f"the transcript or instruction is over {_MAX_PROMPT_TEXT_TOKENS} tokens; shorten it")
         if transcript and not request.instruct and request.source is None:

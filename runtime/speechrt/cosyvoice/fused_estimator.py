@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import gelu, layer_norm
@@ -9,14 +11,16 @@ from torch.nn.functional import gelu, layer_norm
 from speechrt.backends.products import Product, ProductMaker, pack_convolutions
 from speechrt.cosyvoice.attention import split_heads
 from speechrt.cosyvoice.config import FlowConfig
-from speechrt.cosyvoice.dit import NORM_EPS, Estimator, EstimatorInputs, History
+from speechrt.cosyvoice.estimator import Estimator, EstimatorInputs, History
 from speechrt.cosyvoice.precision import product_site
 
 
 class _Block:
     def __init__(self, plain: nn.Module, index: int, config: FlowConfig, make: ProductMaker) -> None:
         def joined(*layers: str) -> Product:
-            weight, bias = (torch.cat([plain.get_parameter(f"{n}.{p}") for n in layers]) for p in ("weight", "bias"))
+            linears: list[Any] = list(map(plain.get_submodule, layers))
+            weight = torch.cat([linear.weight for linear in linears])
+            bias = None if linears[0].bias is None else torch.cat([linear.bias for linear in linears])
             return make(product_site("estimator", index, "".join(layers)), weight, bias)
 
         self._index, self._config = index, config
@@ -28,15 +32,16 @@ class _Block:
         """Adds to x [B * T, dim]. The modulation's scales have had their 1 added."""
         config, inner = self._config, self._config.inner_dim
         shift, scale, gate, ff_shift, ff_scale, ff_gate = modulation.unbind()
-        h = layer_norm(x.float(), x.shape[1:], scale, shift, NORM_EPS)
+        h = layer_norm(x.float(), x.shape[1:], scale, shift, config.norm_eps)
         projected = [product(h).unflatten(0, mask.shape[:2]).unflatten(2, (-1, inner)) for product in self._projections]
-        first_heads = projected[0][:, :, :2, : config.head_dim]
-        torch.addcmul(first_heads * cos, first_heads.roll(config.head_dim // 2, 3), sin, out=first_heads)
+        if not config.unet_levels:
+            first_heads = projected[0][:, :, :2, : config.head_dim]
+            torch.addcmul(first_heads * cos, first_heads.roll(config.head_dim // 2, 3), sin, out=first_heads)
         keys, values = (split_heads(new, config.heads) for new in (projected[0][:, :, 1], projected[-1][:, :, -1]))
         mixed = history.attend(self._index, projected[0][:, :, 0], keys, values, mask)
         x.addcmul_(gate, self._out(mixed.flatten(0, 1)))
-        h = self._up(layer_norm(x.float(), x.shape[1:], ff_scale, ff_shift, NORM_EPS))
-        x.addcmul_(ff_gate, self._down(gelu(h, approximate="tanh")))
+        h = self._up(layer_norm(x.float(), x.shape[1:], ff_scale, ff_shift, config.norm_eps))
+        x.addcmul_(ff_gate, self._down(gelu(h, approximate=config.gelu)))
 
 
 class FusedEstimator:
@@ -48,11 +53,14 @@ class FusedEstimator:
         pack_convolutions(plain)
 
     def __call__(self, inputs: EstimatorInputs, history: History) -> tuple[Tensor, Tensor]:
-        x, signals = self._ends.enter(inputs)
-        x, modulation = x.contiguous(), inputs.modulation[:-2].unflatten(0, (-1, 6)).clone()
+        modulation = inputs.modulation[: 6 * len(self._blocks)].unflatten(0, (-1, 6)).clone()
         modulation[:, 1::3] += 1
         # With the first half's sines negated, a roll by half a head is all that the rotation needs.
         cos, sin = (torch.cat(pair, 2)[:, :, None] for pair in ([inputs.cos] * 2, [-inputs.sin, inputs.sin]))
-        for block, own in zip(self._blocks, modulation, strict=True):
-            block(x.flatten(0, 1), own, cos, sin, inputs.mask, history)
-        return self._ends.leave(x, inputs), signals
+
+        def block(layer: int, x: Tensor) -> Tensor:
+            x = x.contiguous()
+            self._blocks[layer](x.flatten(0, 1), modulation[layer], cos, sin, inputs.mask, history)
+            return x
+
+        return self._ends.around(inputs, block)

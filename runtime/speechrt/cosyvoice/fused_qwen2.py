@@ -53,7 +53,8 @@ class FusedQwen2:
         self._config = config
         self._layers = [_Layer(layer, index, config, device, make) for index, layer in enumerate(plain.layers)]
         self._norm, head = (layer.weight.to(device, copy=True) for layer in (plain.norm, plain.head))
-        self._head = make(product_site("llm", config.layers, "head"), head, None)
+        bias = plain.head.bias.to(device, copy=True) if config.has_head_bias else None
+        self._head = make(product_site("llm", config.layers, "head"), head, bias)
         # With the first half's angles negated, a roll by half a head is all that the rotation needs.
         self._frequencies = torch.cat([-plain.frequencies, plain.frequencies]).to(device)
 

@@ -23,7 +23,7 @@ class Interleaver:
         """`prompt` is that of an empty text."""
         self._config = config
         known = prompt.prompt_text_ids + prompt.text_ids
-        head = known.index(config.end_of_prompt_id) + 1
+        head = known.index(config.end_of_prompt_id) + 1 if config.has_system_prompt else 0
         self._unread = [config.start_id, *self._shifted(known[:head])]
         self._text, self._speech = known[head:], prompt.speech_tokens
         # Turns would use up so fast a speaker's speech before the transcript, and the LLM would say the rest of that.

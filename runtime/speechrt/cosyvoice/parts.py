@@ -14,17 +14,19 @@ from speechrt.backends.int8 import Int8Product, Int8Weights
 from speechrt.backends.products import Product, ProductMaker, float_product, pack_convolutions
 from speechrt.backends.runner import Runner
 from speechrt.backends.trtllm_decoder import TrtLlmDecoder
-from speechrt.cosyvoice.compiled import CompiledEstimator, CompiledHift, CompiledLlm
+from speechrt.cosyvoice import networks
+from speechrt.cosyvoice.compiled import CompiledCentredHift, CompiledEstimator, CompiledHift, CompiledLlm
 from speechrt.cosyvoice.config import FLOW_FILE, LLM_FILE, VOCODER_FILE, Config
-from speechrt.cosyvoice.dit import Estimator, EstimatorNetwork, Timing
+from speechrt.cosyvoice.estimator import Estimator, EstimatorNetwork, Timing
 from speechrt.cosyvoice.excitation import Excitation
 from speechrt.cosyvoice.flow_cache import FlowCache
 from speechrt.cosyvoice.flow_encoder import FlowEncoder
 from speechrt.cosyvoice.flow_solver import FlowSolver
-from speechrt.cosyvoice.fused_dit import FusedEstimator
+from speechrt.cosyvoice.fused_estimator import FusedEstimator
 from speechrt.cosyvoice.fused_qwen2 import FusedQwen2
 from speechrt.cosyvoice.graphed_hift import GraphedHift
-from speechrt.cosyvoice.hift import Hift, HiftNetwork
+from speechrt.cosyvoice.hift import CentredHift, Hift
+from speechrt.cosyvoice.overlap_vocoder import OverlapVocoder
 from speechrt.cosyvoice.precision import FP32, Precision
 from speechrt.cosyvoice.qwen2 import Embeddings, Qwen2
 from speechrt.cosyvoice.ragged_history import fastest_history
@@ -74,20 +76,22 @@ class Parts:
         return self.model.network(lambda: Qwen2(self.config.llm), LLM_FILE, "decoder", self.device)
 
     def torch_estimator(self) -> Estimator:
-        estimator = self.model.network(lambda: Estimator(self.config.flow), FLOW_FILE, "estimator", self.device)
+        estimator = self.model.network(
+            lambda: networks.estimator(self.config.flow), FLOW_FILE, "estimator", self.device
+        )
         return estimator.in_precision(self.precision)
 
-    def torch_hift(self) -> Hift:
-        return self.model.network(lambda: Hift(self.config.vocoder), VOCODER_FILE, "hift", self.device)
+    def torch_hift(self) -> Hift | CentredHift:
+        return self.model.network(lambda: networks.hift(self.config.vocoder), VOCODER_FILE, "hift", self.device)
 
     def embeddings(self) -> Embeddings:
         return self.model.network(lambda: Embeddings(self.config.llm), LLM_FILE, "embeddings", None)
 
     def timing(self) -> Timing:
-        return self.model.network(lambda: Timing(self.config.flow), FLOW_FILE, "timing", None)
+        return self.model.network(lambda: networks.timing(self.config.flow), FLOW_FILE, "timing", None)
 
     def flow_encoder(self) -> FlowEncoder:
-        return self.model.network(lambda: FlowEncoder(self.config.flow), FLOW_FILE, "encoder", self.device)
+        return self.model.network(lambda: networks.encoder(self.config.flow), FLOW_FILE, "encoder", self.device)
 
     def llm(self) -> SteppedLlm | SlottedLlm:
         config, runner = self.config.llm, self._runner("llm")
@@ -123,17 +127,19 @@ class Parts:
         history = fastest_history(config, self.precision, self.device)
         return FlowSolver(estimator, self.timing(), cache, self.recorder, history)
 
-    def vocoder(self) -> Vocoder:
+    def vocoder(self) -> Vocoder | OverlapVocoder:
         config, runner = self.config.vocoder, self._runner("hift")
         excitation = self.model.network(
             lambda: Excitation(config, self.config.sample_rate), VOCODER_FILE, "excitation", self.device
-        )
-        hift: HiftNetwork
-        if runner is None:
-            network = self.torch_hift()
-            if not self._eager:
-                pack_convolutions(network)
-            hift = GraphedHift(network, config, self.config.flow.block_frames, self.recorder)
-        else:
-            hift = CompiledHift(runner, config)
-        return Vocoder(excitation.with_float64_f0(), hift)
+        ).with_float64_f0()
+        block_frames, hift = self.config.flow.block_frames, None if runner else self.torch_hift()
+        if hift and not self._eager:
+            pack_convolutions(hift)
+        if runner and config.is_causal:
+            return Vocoder(excitation, CompiledHift(runner, config))
+        if runner:
+            return OverlapVocoder(excitation, CompiledCentredHift(runner, config), block_frames, lambda: None)
+        assert hift is not None
+        if config.is_causal:
+            return Vocoder(excitation, GraphedHift(hift, config, block_frames, self.recorder))
+        return OverlapVocoder(excitation, hift, block_frames, self.recorder)

@@ -8,7 +8,8 @@ from typing import Literal
 
 import torch
 
-#: position: both position convolutions. residual: the stream between blocks. The rest are per block.
+#: position: the DiT's two position convolutions, or all the UNet's but its last.
+#: residual: the stream between blocks. The rest are per block.
 #: qk: the query and key projections, and the cached keys. scores, softmax: their results.
 #: values: the value and output projections, the cached values and their product with the attention weights.
 #: ff: both feed-forward projections. fused: one TensorRT attention kernel takes the place of scores and softmax.

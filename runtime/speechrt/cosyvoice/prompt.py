@@ -33,16 +33,19 @@ class PromptBuilder:
     instruct: str | None
     voice_tokens: list[int]
     markup: bool = False
+    has_system_prompt: bool = True
 
     def build(self, text: str) -> Prompt:
         text_ids = self.tokenizer.encode(text, self.markup)
         if self.instruct:
-            return Prompt(self._closed(f"{SYSTEM_PROMPT} {self.instruct}"), text_ids, [])
+            instruction = f"{SYSTEM_PROMPT} {self.instruct}" if self.has_system_prompt else self.instruct
+            return Prompt(self._closed(instruction), text_ids, [])
+        system = self._closed(SYSTEM_PROMPT) if self.has_system_prompt else []
         if not self.transcript:
-            return Prompt([], text_ids if self._has_marker(text) else self._closed(SYSTEM_PROMPT) + text_ids, [])
+            return Prompt([], text_ids if self._has_marker(text) else system + text_ids, [])
         transcript_ids = self.tokenizer.encode(self.transcript, self.markup)
         if not self._has_marker(self.transcript):
-            return Prompt(self._closed(SYSTEM_PROMPT) + transcript_ids, text_ids, self.voice_tokens)
+            return Prompt(system + transcript_ids, text_ids, self.voice_tokens)
         # With nothing after the marker this is upstream's instruct syntax. Speech without its words would drop text.
         return Prompt(transcript_ids, text_ids, [] if self.transcript.endswith(END_OF_PROMPT) else self.voice_tokens)
 

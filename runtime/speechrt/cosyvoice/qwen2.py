@@ -69,7 +69,7 @@ class Qwen2(nn.Module):
         super().__init__()
         self.layers = nn.ModuleList(_Layer(config) for _ in range(config.layers))
         self.norm = _RmsNorm(config)
-        self.head = nn.Linear(config.hidden, config.speech_vocab, bias=False)
+        self.head = nn.Linear(config.hidden, config.speech_vocab, bias=config.has_head_bias)
         self.frequencies: Tensor
         exponents = torch.arange(0, config.head_dim, 2, device="cpu") / config.head_dim
         self.register_buffer("frequencies", 1 / config.rope_theta**exponents, persistent=False)

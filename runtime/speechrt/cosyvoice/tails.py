@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 
 class Tails:
@@ -37,6 +38,17 @@ class Tails:
 
     def pack(self) -> Tensor:
         return torch.cat(self._next, 1)
+
+
+class Centred(Tails):
+    """In place of tails, for the same convolutions where they are not causal: silence on both sides."""
+
+    def __init__(self) -> None:
+        pass
+
+    def prepend(self, x: Tensor, length: int, per_frame: int) -> Tensor:
+        sides = length // 2, length - length // 2
+        return pad(x.mT, (0, 0, *sides)).mT if x.stride(1) == 1 < x.stride(2) else pad(x, sides)
 
 
 class CausalConv(torch.nn.Conv1d):

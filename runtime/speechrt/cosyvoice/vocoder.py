@@ -4,18 +4,31 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
+from speechrt.cosyvoice.config import VocoderConfig
 from speechrt.cosyvoice.excitation import F0_LOOKAHEAD_FRAMES, Excitation
 from speechrt.cosyvoice.hift import HiftNetwork, tail_size
 from speechrt.cosyvoice.tails import Tails
 
 #: Of one call of the network. It bounds a TensorRT plan's shapes, and memory on every backend.
 MAX_DECODE_FRAMES = 500
+
+
+class AnyVocoder(Protocol):
+    """A state is a dataclass whose tensors are replaced, never written to."""
+
+    config: VocoderConfig
+    device: torch.device
+
+    def new_state(self) -> Any: ...
+
+    def feed(self, states: Sequence[Any], mels: Sequence[Tensor], ends: Sequence[bool]) -> list[Tensor]: ...
 
 
 @dataclass

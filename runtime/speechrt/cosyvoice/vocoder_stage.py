@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from speechrt.backends.graphs import ROW_BUCKETS, buckets_down_from
 from speechrt.batching import similar_lengths, together_or_alone
 from speechrt.cosyvoice.config import MAX_SEGMENT_FRAMES
 from speechrt.cosyvoice.stretch import Stretcher, stretch_whole
-from speechrt.cosyvoice.vocoder import Vocoder, VocoderState
+from speechrt.cosyvoice.vocoder import AnyVocoder
 from speechrt.messages import Audio, Begin, Mel, Message, Opened
 from speechrt.speech import Speech
 from speechrt.stage import Stage, non_finite
@@ -24,7 +25,7 @@ MAX_BATCH = 16
 @dataclass
 class _Request:
     begin: Begin
-    vocoder: VocoderState
+    vocoder: Any
     stretcher: Stretcher
     leveler: Leveler
     waiting: deque[Mel] = field(default_factory=deque)
@@ -33,7 +34,7 @@ class _Request:
 class VocoderStage(Stage[_Request]):
     name = "vocoder"
 
-    def __init__(self, vocoder: Vocoder, sample_rate: int, block_frames: int) -> None:
+    def __init__(self, vocoder: AnyVocoder, sample_rate: int, block_frames: int) -> None:
         super().__init__(MAX_BATCH)
         self._vocoder = vocoder
         self._sample_rate = sample_rate
@@ -57,9 +58,10 @@ class VocoderStage(Stage[_Request]):
     def warm_up(self) -> None:
         if self._vocoder.device.type == "cuda":
             for rows in buckets_down_from(self.max_batch, ROW_BUCKETS):
+                states = [self._vocoder.new_state() for _ in range(rows)]
                 for blocks in (2, 1):
                     mel = torch.zeros(blocks * self._block_frames, self._vocoder.config.mel_bins)
-                    self._vocoder.feed([self._vocoder.new_state() for _ in range(rows)], [mel] * rows, [True] * rows)
+                    self._vocoder.feed(states, [mel] * rows, [False] * rows)
 
     def run(self, batch: list[_Request]) -> list[Message]:
         out: list[Message] = []

@@ -94,6 +94,10 @@ def conv1d(input, weight, bias, groups):
     return _typed(lambda x, w, b: nn.conv2d(x[..., None], w, b, groups=groups)[..., 0], input, weight, bias)
 
 
+def activation(input, act_type):
+    return _typed({"GELU_ERF": nn.gelu}[act_type.name], input)
+
+
 def gelu(x):
     return _typed(lambda x: nn.gelu(x, approximate="tanh"), x)
 

@@ -1,5 +1,7 @@
 """The LLM against upstream's recorded results, on torch and onnx."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -10,7 +12,7 @@ from speechrt.cosyvoice.prompt import PromptBuilder
 from speechrt.cosyvoice.stages import parts_of
 from speechrt.cosyvoice.tokenizer import TextTokenizer
 from speechrt.sampling import sample
-from tests.support import CPU, MODES, assert_close, recorded_prompt
+from tests.support import CPU, MODES, assert_close, only, recorded_prompt
 
 TRANSCRIPT = "The morning train left the station before the rain began."
 
@@ -22,12 +24,12 @@ def test_plain_and_upstream_syntax_build_the_recorded_prompt(reference_model, ve
         None if mode == "cross_lingual" else TRANSCRIPT,
         "请用四川话表达。" if mode == "instruct" else None,
     )
-    plain = PromptBuilder(tokenizer, transcript, instruct, tokens).build(text_cases["inputs"]["zero_shot"]["text"])
-    written = text_cases["inputs"][mode]
-    marked = PromptBuilder(tokenizer, written.get("prompt_text"), None, tokens, markup=True).build(written["text"])
-    assert plain == marked == recorded_prompt(vectors, mode)
-
     parts = Parts(reference_model, CPU)
+    builder = partial(PromptBuilder, tokenizer, has_system_prompt=parts.config.llm.has_system_prompt)
+    plain = builder(transcript, instruct, tokens).build(text_cases["inputs"]["zero_shot"]["text"])
+    written = text_cases["inputs"][mode]
+    marked = builder(written.get("prompt_text"), None, tokens, markup=True).build(written["text"])
+    assert plain == marked == recorded_prompt(vectors, mode)
     embeds = parts.embeddings()(torch.tensor(plain.prefill_ids(parts.config.llm)))
     assert_close(embeds, vectors[f"llm.{mode}.prefix_embeds"][0], 1e-6)
 
@@ -68,6 +70,7 @@ def test_sampling_gives_upstreams_tokens_from_upstreams_random_numbers(reference
     assert tokens == vectors[f"llm.{mode}.sampled_seed0"][0].tolist()
 
 
+@only("cosyvoice3")
 def test_silent_token_suppression(reference_model, vectors):
     silence = SilenceFilter(frozenset(reference_model.config["llm"]["silent_tokens"]))
     assert list(filter(silence.passes, vectors["llm.silent.input"].tolist())) == vectors["llm.silent.output"].tolist()
