@@ -6,24 +6,19 @@ import asyncio
 import time
 import uuid
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from typing import Any
 
 import grpc
-from tritonclient.grpc import InferResult, service_pb2, service_pb2_grpc
-from tritonclient.utils import np_to_triton_dtype, serialize_byte_tensor
+from tritonclient.grpc import InferResult, service_pb2_grpc
 
 from speechrt.request import Request, clean_text
 from speechrt.speech import Speech
 from speechrt_client import contract
+from speechrt_client.grpc_wire import CHANNEL_OPTIONS, infer_request
 
-_OPTIONS = {
-    "grpc.max_send_message_length": -1,
-    "grpc.max_receive_message_length": -1,
-    "grpc.enable_http_proxy": 0,
-    # Triton is back after a restart, and by default the next try might be minutes away.
-    "grpc.initial_reconnect_backoff_ms": 100,
-    "grpc.max_reconnect_backoff_ms": 100,
-}
+#: The event loop itself keeps no task alive.
+_CLOSING: set[asyncio.Task[None]] = set()
 
 
 class AsyncClient:
@@ -31,7 +26,7 @@ class AsyncClient:
 
     def __init__(self, url: str, model: str) -> None:
         self._url, self._model = url, model
-        self._channel = grpc.aio.insecure_channel(url, list(_OPTIONS.items()))
+        self._channel = grpc.aio.insecure_channel(url, CHANNEL_OPTIONS)
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
         self._channel.get_state(try_to_connect=True)
 
@@ -50,9 +45,10 @@ class Call:
         self.request = request
         self._stub, self._url, self._model, self._id = stub, url, model, name
         self._receipts = contract.Receipts(name, request)
-        self._outgoing: asyncio.Queue[contract.MoreText | contract.Receipt | None] = asyncio.Queue()
+        self._outgoing: asyncio.Queue[contract.Continuation | None] = asyncio.Queue()
         self._responses: Any = None
-        self._is_done = False
+        self._is_done = self._is_closing = False
+        self._reading: asyncio.Task[Any] | None = None
         self._started_at = 0.0
         #: From handing gRPC the request to its first answer.
         self.waited_seconds: float | None = None
@@ -67,9 +63,13 @@ class Call:
             self._responses = self._stub.ModelStreamInfer(self._requests(contract.Caller(True, goes_on)))
 
     def cancel(self) -> None:
-        self._outgoing.put_nowait(None)
-        if self._responses is not None:
-            self._responses.cancel()
+        if self._responses is not None and not self._is_closing:
+            self._is_closing = True
+            if not self._is_done:
+                self._outgoing.put_nowait(contract.Stop(self._id))
+            self._outgoing.put_nowait(None)
+            _CLOSING.add(task := asyncio.create_task(self._close()))
+            task.add_done_callback(_CLOSING.discard)
 
     def __enter__(self) -> Call:
         self.start()
@@ -94,9 +94,27 @@ class Call:
                 return speech
         raise StopAsyncIteration
 
+    async def _close(self) -> None:
+        async def read_to_the_end() -> None:
+            while await self._reply() is not grpc.aio.EOF:
+                pass
+
+        try:
+            with suppress(grpc.RpcError, asyncio.TimeoutError):
+                await asyncio.wait_for(read_to_the_end(), contract.CLOSING_SECONDS)
+        finally:
+            self._responses.cancel()
+
+    async def _reply(self) -> Any:
+        """Shielded, since gRPC cancels the call with a read."""
+        if self._reading is None:
+            self._reading = asyncio.create_task(self._responses.read())
+        reply, self._reading = await asyncio.shield(self._reading), None
+        return reply
+
     async def _read(self) -> Any:
         try:
-            reply = await self._responses.read()
+            reply = await self._reply()
         except grpc.RpcError as error:
             if self.waited_seconds is not None:
                 raise contract.cut_off(self._url) from None
@@ -109,17 +127,8 @@ class Call:
             raise contract.server_error(self._url, reply.error_message)
         return reply.infer_response
 
-    def _message(self, request_id: str, tensors: contract.Tensors) -> Any:
-        """Made only as it is sent, so that calls that wait hold no copy of their clip."""
-        message = service_pb2.ModelInferRequest(model_name=self._model, id=request_id)
-        message.parameters["triton_enable_empty_final_response"].bool_param = bool(request_id)
-        for name, tensor in tensors.items():
-            message.inputs.add(name=name, datatype=np_to_triton_dtype(tensor.dtype), shape=tensor.shape)
-            is_text = tensor.dtype == object
-            message.raw_input_contents.append(serialize_byte_tensor(tensor).item() if is_text else tensor.tobytes())
-        return message
-
     async def _requests(self, caller: contract.Caller) -> AsyncIterator[Any]:
-        yield self._message(self._id, {**contract.request_to_tensors(self.request), **caller.to_tensors()})
+        """Made only as they are sent, so that calls that wait hold no copy of their clip."""
+        yield infer_request(self._model, self._id, {**contract.request_to_tensors(self.request), **caller.to_tensors()})
         while more := await self._outgoing.get():
-            yield self._message("", more.to_tensors())
+            yield infer_request(self._model, "", more.to_tensors())

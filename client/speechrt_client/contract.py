@@ -103,6 +103,20 @@ class Receipt(NamedTuple):
         )
 
 
+class Stop(NamedTuple):
+    """Cancels a paced or live request. At gRPC's own cancel, Triton 2.51 leaks memory and at times a socket."""
+
+    continues: str
+
+    def to_tensors(self) -> Tensors:
+        return _tensors({"continues": (self.continues, object), "target_text": ("", object), "stop": (True, np.bool_)})
+
+
+Continuation = MoreText | Receipt | Stop
+#: How long a client lets its stream end in order, before it cancels it.
+CLOSING_SECONDS = 2.0
+
+
 class Receipts:
     """Counts the chunks of one paced request as they are read."""
 
@@ -118,8 +132,10 @@ class Receipts:
         return Receipt(self._id, self._chunks)
 
 
-def continuation(tensors: Tensors) -> MoreText | Receipt:
+def continuation(tensors: Tensors) -> Continuation:
     values = _values(tensors)
+    if values.get("stop"):
+        return Stop(values["continues"])
     if "chunks_read" in values:
         return Receipt(values["continues"], values["chunks_read"])
     return MoreText(values["continues"], values["target_text"], not values.get("live"))

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import queue
+import threading
 import uuid
 from collections.abc import Generator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from speechrt.errors import BusyError, InputError
 from speechrt.request import Options, Request
 from speechrt.speech import Speech
 from speechrt_client import contract
@@ -54,7 +56,12 @@ class GrpcClient:
         tensors = {**contract.request_to_tensors(request), **contract.Caller(is_paced).to_tensors()}
         receipts = contract.Receipts(request_id, request)
         responses: queue.SimpleQueue[tuple[Any, Any]] = queue.SimpleQueue()
-        client = triton.InferenceServerClient(self._url)
+        client, has_ended = triton.InferenceServerClient(self._url), False
+
+        def send(more: contract.Continuation) -> None:
+            with suppress(triton.InferenceServerException):  # its cause is among the responses
+                client.async_stream_infer(model, contract.triton_inputs(triton, more.to_tensors()))
+
         try:
             client.start_stream(lambda result, error: responses.put((result, error)))
             try:
@@ -65,15 +72,24 @@ class GrpcClient:
             while True:
                 result = self._next(responses, has_audio)
                 response = result.get_response()
+                has_ended = response.parameters["triton_final_response"].bool_param
                 if response.outputs:
                     has_audio, speech = True, contract.speech_from_tensors(result.as_numpy)
                     if is_paced and (receipt := receipts.after(speech)):
-                        with suppress(triton.InferenceServerException):  # its cause is among the responses
-                            client.async_stream_infer(model, contract.triton_inputs(triton, receipt.to_tensors()))
+                        send(receipt)
                     yield speech
-                if response.parameters["triton_final_response"].bool_param:
+                if has_ended:
                     return
+        except (InputError, BusyError):
+            has_ended = True
+            raise
         finally:
+            if is_paced and not has_ended:
+                send(contract.Stop(request_id))
+            if is_paced or has_ended:
+                closing = threading.Thread(target=client.stop_stream, daemon=True)
+                closing.start()
+                closing.join(contract.CLOSING_SECONDS)
             client.stop_stream(cancel_requests=True)
             client.close()
 

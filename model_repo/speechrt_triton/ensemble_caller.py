@@ -1,6 +1,9 @@
 """Runs requests through the ensemble, with the control channel beside it.
 
 Triton cancels no running step of an ensemble, so control messages go to each step's model directly.
+
+The calls go through Triton's own gRPC port. In 2.51, its Python API for calls between models can deadlock the
+process: a thread that starts a call holds the GIL and wants a lock, whose holder waits for a thread that wants the GIL.
 """
 
 from __future__ import annotations
@@ -8,30 +11,25 @@ from __future__ import annotations
 import logging
 import queue
 import threading
-import time
-from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any
 
-import triton_python_backend_utils as pb
+import grpc
+from tritonclient.grpc import InferResult, service_pb2_grpc
 
 from speechrt.errors import SynthesisError
 from speechrt.messages import Cancel, Control, Done, Failed, Message, Start
 from speechrt.request import Request
+from speechrt_client.grpc_wire import CHANNEL_OPTIONS, infer_request
 from speechrt_triton import codec
 
 log = logging.getLogger(__name__)
 
-# Triton 2.51 lets go of a finished call on a thread that lacks the GIL. If that is the last reference, the tensors are
-# freed there, which crashes Python 3.12 and is a race on earlier ones. It gives no sign when it is done, so ours
-# outlasts it by a wide margin.
-_KEEP_FINISHED_SECONDS = 10.0
-
 
 class EnsembleCaller:
-    def __init__(self, ensemble: str, steps: list[str]) -> None:
+    def __init__(self, address: str, ensemble: str, steps: list[str]) -> None:
         self._ensemble, self._steps = ensemble, steps
-        self._finished: deque[tuple[float, Any]] = deque()
+        self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
+        self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
         self._outbox: queue.SimpleQueue[Control | None] = queue.SimpleQueue()
         self._courier = threading.Thread(target=self._deliver, name="speechrt-control", daemon=True)
         self._courier.start()
@@ -41,8 +39,7 @@ class EnsembleCaller:
     ) -> None:
         """`fail` has to cancel the request. It is told at once, since the other stages may take long to stop."""
         last: Message | None = None
-        # This waits for the first response, on one of Triton's few threads for such calls. `Opened` comes at once.
-        for last in self._call(self._ensemble, Start(request_id, request)):  # to the end: Triton keeps what is unread
+        for last in self._call([self._ensemble], Start(request_id, request)):  # to the end, or Triton would leak
             try:
                 if isinstance(last, Failed):
                     raise last.exception()
@@ -59,37 +56,22 @@ class EnsembleCaller:
     def close(self) -> None:
         self._outbox.put(None)
         self._courier.join()
+        self._channel.close()
 
     def _deliver(self) -> None:
-        while True:
-            while self._finished and self._finished[0][0] < time.monotonic() - _KEEP_FINISHED_SECONDS:
-                self._finished.popleft()
-            try:
-                if (message := self._outbox.get(timeout=1)) is None:
-                    return
-                for model in self._steps if isinstance(message, Cancel) else self._steps[:1]:
-                    for reply in self._call(model, message):
-                        assert isinstance(reply, Failed)
-                        raise reply.exception()
-            except queue.Empty:
-                pass
-            except Exception:
-                log.exception("a control message was lost, so its request will time out")
+        while message := self._outbox.get():
+            for reply in self._call(self._steps if isinstance(message, Cancel) else self._steps[:1], message):
+                assert isinstance(reply, Failed)
+                log.error("a control message was lost: %s", reply.reason, extra={"request_id": reply.request_id})
 
-    def _call(self, model: str, message: Message) -> Iterator[Message]:
-        """Sends now, and gives the replies. Triton's own errors come as `Failed`, like those of the stages."""
-
-        def replies(responses: Any) -> Iterator[Message]:
-            try:
-                for response in responses:
-                    if response.has_error():
-                        yield Failed(message.request_id, "internal", response.error().message())
-                        return
-                    for tensor in response.output_tensors():
-                        yield codec.decode(tensor.as_numpy())
-            finally:
-                self._finished.append((time.monotonic(), responses))
-
-        inputs = [pb.Tensor("message_in", codec.encode(message))]
-        request = pb.InferenceRequest(model_name=model, inputs=inputs, requested_output_names=["message_out"])
-        return replies(request.exec(decoupled=True))
+    def _call(self, models: list[str], message: Message) -> Iterator[Message]:
+        """Triton's own errors come as `Failed`, like those of the stages."""
+        tensors = {"message_in": codec.encode(message)}
+        try:
+            for reply in self._stub.ModelStreamInfer(infer_request(model, "", tensors) for model in models):
+                if reply.error_message:
+                    yield Failed(message.request_id, "internal", reply.error_message)
+                elif reply.infer_response.outputs:
+                    yield codec.decode(InferResult(reply.infer_response).as_numpy("message_out"))
+        except grpc.RpcError as error:
+            yield Failed(message.request_id, "internal", f"the stages cannot be reached ({error.code().name})")

@@ -94,7 +94,7 @@ class Exchange:
             if self._has_ended:  # Triton must not be asked about a finished request
                 return
             if self._reply.is_cancelled():
-                self.end(Cancelled("the request was cancelled before its end"))
+                self.end(Cancelled())
             elif now - self._ticket.opened_at > allowed:
                 self.end(DeadlineError(f"the request was not done in {allowed:g} s; raise --deadline-seconds"))
             elif now - self._active_at > limits.idle_seconds:

@@ -12,7 +12,7 @@ from speechrt_triton import settings
 from speechrt_triton.desk import Desk
 from speechrt_triton.ensemble_caller import EnsembleCaller
 from speechrt_triton.exchange import Exchange
-from speechrt_triton.logs import log_request, log_to_launcher
+from speechrt_triton.logs import Cancelled, log_request, log_to_launcher
 from speechrt_triton.reply import Reply
 
 _CHECK_SECONDS = 0.05
@@ -23,7 +23,8 @@ class _Front:
 
     def initialize(self, args: dict[str, str]) -> None:
         log_to_launcher()
-        self._caller = EnsembleCaller(settings.parameter(args, "ensemble"), settings.parameter(args, "steps").split())
+        called = settings.parameter(args, "ensemble"), settings.parameter(args, "steps").split()
+        self._caller = EnsembleCaller(settings.grpc_address(), *called)
         self._desk = Desk(args["model_name"], settings.board(), settings.limits())
         self._exchanges: set[Exchange] = set()
         #: Those that a caller can send more to.
@@ -66,12 +67,14 @@ class _Front:
         except RuntimeError as error:  # no memory for a thread
             self._close(exchange, error)
 
-    def _continue(self, more: contract.MoreText | contract.Receipt) -> None:
+    def _continue(self, more: contract.Continuation) -> None:
         """It may cross its request's end on the wire, which is no error."""
         exchange = self._by_name.get(more.continues)
         if exchange is None:
             if more.continues not in self._ended:
                 raise InputError("`continues` names no live request; give the id of one that was sent with `live`")
+        elif isinstance(more, contract.Stop):
+            exchange.end(Cancelled())
         elif isinstance(more, contract.Receipt):
             exchange.mark_read(more.chunks)
         else:

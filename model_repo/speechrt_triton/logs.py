@@ -20,7 +20,8 @@ REQUEST_EVENT = "request"
 
 
 class Cancelled(SynthesisError):
-    """The caller left."""
+    def __init__(self) -> None:
+        super().__init__("the request was cancelled before its end")
 
 
 _FAILURES: dict[type[Exception], str] = {

@@ -18,10 +18,11 @@ _CACHE_BYTES = "SPEECHRT_CACHE_BYTES"
 _SOLVER = "SPEECHRT_SOLVER"
 _LIMITS = "SPEECHRT_LIMITS"
 _BOARD = "SPEECHRT_BOARD"
+_GRPC = "SPEECHRT_GRPC"
 _SECRET = "SPEECHRT_SECRET"
 
 
-def to_environment(deployment: Deployment, limits: Limits, board: Path) -> dict[str, str]:
+def to_environment(deployment: Deployment, limits: Limits, board: Path, grpc: str) -> dict[str, str]:
     budget = deployment.cache_bytes
     return {
         _ENGINES: str(deployment.engines.resolve()),
@@ -29,6 +30,7 @@ def to_environment(deployment: Deployment, limits: Limits, board: Path) -> dict[
         _SOLVER: json.dumps({"steps": deployment.steps, "guidance": deployment.guidance}),
         _LIMITS: json.dumps(asdict(limits)),
         _BOARD: str(board),
+        _GRPC: grpc,
         _SECRET: secrets.token_hex(16),
     }
 
@@ -45,6 +47,10 @@ def limits() -> Limits:
 
 def board() -> Board:
     return Board(Path(_setting(_BOARD)))
+
+
+def grpc_address() -> str:
+    return _setting(_GRPC)
 
 
 def secret() -> bytes:

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from speechrt import ModelError
+from speechrt.backends.trtllm_decoder import HEAD_BIAS_FILE
 from speechrt.cosyvoice.parts import Parts
 from speechrt_build.cosyvoice.llm_engine import input_peaks
 from speechrt_build.cosyvoice.probes import Probes

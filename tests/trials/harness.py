@@ -16,8 +16,10 @@ from tests.support import FULL, SEEDED
 KEY = "sk-trial"
 AUTH = {"authorization": f"Bearer {KEY}"}
 STEPS, CAPACITY, MAX_CONNECTIONS, MAX_VOICES = 1, 8, 100, 3
-#: About 5 s of the seeded model's noise. Said twice, it meets a tie between two tokens that a batch's rounding breaks.
+#: Each is about 5 s of the seeded model's noise.
 SENTENCE = "This sentence is said again and again, for a long time. "
+#: For comparing batched audio: the other meets a tie between two tokens, which a batch's rounding breaks.
+STEADY = "Eight streams are open, and all of them have to end well. "
 
 
 def figure(name, value, limit):

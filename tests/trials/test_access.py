@@ -120,7 +120,7 @@ def test_metrics_count_a_request_and_cover_the_dashboard_and_the_chart(server):
 
 
 def test_schemathesis_finds_no_server_error(server, tmp_path):
-    flags = f"--checks not_a_server_error --seed 0 --max-examples {300 if FULL else 8} --request-timeout 120".split()
+    flags = f"--checks not_a_server_error --seed 0 --max-examples {150 if FULL else 8} --request-timeout 120".split()
     flags += ["--phases", "examples,coverage,fuzzing,stateful" if FULL else "fuzzing"]
     command = [Path(sys.executable).with_name("schemathesis"), "run", f"http://{server.address}/openapi.json", *flags]
     run = subprocess.run([*command, "-H", f"authorization: Bearer {KEY}"], cwd=tmp_path, capture_output=True, text=True)

@@ -10,11 +10,11 @@ from speechrt_client import GrpcClient, HttpClient
 from tests.serving import gauges
 from tests.support import FULL, eventually
 from tests.trials.callers import assert_is, grpc_stream, raw, websocket
-from tests.trials.harness import CAPACITY, SENTENCE, figure
+from tests.trials.harness import CAPACITY, SENTENCE, STEADY, figure
 
 
 def test_five_times_capacity(server, oracle):
-    text = SENTENCE * (3 if FULL else 1)
+    text = STEADY * (3 if FULL else 1)
     expected = Speech.join(oracle.stream(text, voice="low", seed=0))
 
     def call(_):

@@ -76,7 +76,7 @@ def test_mixed_requests_of_which_a_fifth_are_cancelled(server, oracle, tmp_path)
         else:
             assert_is(case.by(call, server), case.whole if call in UNARY else case.streamed)
 
-    before, sizes, files = server.metrics(), [], []
+    before, logged, sizes, files = server.metrics(), len(server.log()), [], []
     with ThreadPoolExecutor(CAPACITY // 2) as threads:  # one that has left may hold its place a moment longer
         for start in range(0, REQUESTS, REQUESTS // ROUNDS):
             list(threads.map(request, range(start, start + REQUESTS // ROUNDS)))
@@ -87,6 +87,7 @@ def test_mixed_requests_of_which_a_fifth_are_cancelled(server, oracle, tmp_path)
     after = server.metrics()
     for name in ("speechrt_restarts_total", 'speechrt_requests_total{outcome="failed"}', "speechrt_queue_depth"):
         assert after[name] == before[name], name
+    assert not [line for line in server.log()[logged:] if line["level"] != "info"]
     eventually(lambda: sum(descriptors(server)) <= sum(files[0]))
     half, end = sum(sizes[ROUNDS // 2 - 1]), sum(sizes[-1])
     figure(f"{REQUESTS} requests: % growth in the last half, from {half:.0f} MiB", 100 * (end / half - 1), 2)

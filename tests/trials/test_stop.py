@@ -9,10 +9,11 @@ from speechrt_client import GrpcClient
 from tests.serving import http
 from tests.support import FULL, eventually
 from tests.trials.callers import STREAMING, assert_is, raw, websocket
+from tests.trials.harness import STEADY
 
 
 def test_sigterm_with_eight_streams_open(server, oracle):
-    text = "Eight streams are open, and all of them have to end well. " * (6 if FULL else 2)
+    text = STEADY * (6 if FULL else 2)
     expected = Speech.join(oracle.stream(text, voice="low", seed=0))
     processes, regions = server.processes(), server.shared_memory()
     streams = [call(server, text) for call in (*STREAMING, raw, raw)]

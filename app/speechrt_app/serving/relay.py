@@ -23,7 +23,9 @@ _LINGER_SECONDS = 2
 
 class _Relay:
     def __init__(self, triton: Addresses, status: Status, max_connections: int) -> None:
-        self._triton, self._status, self._room = triton, status, max_connections
+        self._triton, self._status, self._max_connections = triton, status, max_connections
+        #: One for each connection. The event loop itself keeps no task alive.
+        self._tasks: set[object] = set()
 
     async def serve(self, listeners: Mapping[str, socket.socket], stop: threading.Event) -> None:
         servers = [await asyncio.start_server(partial(self._take, name), sock=listeners[name]) for name in _GUARDS]
@@ -36,7 +38,7 @@ class _Relay:
         guard = _GUARDS[protocol](self._status)
         with closing(writer), suppress(OSError, asyncio.TimeoutError, asyncio.CancelledError):
             try:
-                if not self._room:
+                if len(self._tasks) >= self._max_connections:
                     raise guard.crowded()
                 await self._join(protocol, reader, writer, guard.read)
             except Refusal as refusal:
@@ -47,7 +49,7 @@ class _Relay:
     async def _join(
         self, protocol: str, reader: StreamReader, writer: StreamWriter, check: Callable[[bytes], None]
     ) -> None:
-        self._room -= 1
+        self._tasks.add(own := asyncio.current_task())
         try:
             if not (first := await asyncio.wait_for(reader.read(_READ_BYTES), _FIRST_BYTES_SECONDS)):
                 return
@@ -55,8 +57,10 @@ class _Relay:
             answers, requests = await asyncio.open_connection(self._triton.host, getattr(self._triton, protocol))
             requests.write(first)
             up, down = map(asyncio.create_task, (_pump(reader, requests, check), _pump(answers, writer, len)))
-            # A caller who has only stopped sending still gets its answer.
-            up.add_done_callback(lambda task: task.cancelled() or not task.exception() or down.cancel())
+            # An HTTP caller who has only stopped sending still gets its answer.
+            up.add_done_callback(
+                lambda task: task.cancelled() or (not task.exception() and protocol == "http") or down.cancel()
+            )
             with closing(requests):
                 try:
                     await asyncio.wait([down])
@@ -67,7 +71,7 @@ class _Relay:
                 if task.done() and not task.cancelled():
                     task.result()
         finally:
-            self._room += 1
+            self._tasks.remove(own)
 
 
 async def _pump(reader: StreamReader, writer: StreamWriter, check: Callable[[bytes], object]) -> None:

@@ -98,7 +98,7 @@ class TritonServer:
         limits = self.limits or Limits.default(bool(self.deployment.manifest.gpu))
         self._process = subprocess.Popen(
             [sys.executable, "-I", "-S", keeper.__file__, str(folder), prefix, *command],
-            env=environment | settings.to_environment(self.deployment, limits, board),
+            env=environment | settings.to_environment(self.deployment, limits, board, self.addresses.of("grpc")),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
