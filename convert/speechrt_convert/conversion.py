@@ -6,7 +6,7 @@ import hashlib
 import logging
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -38,7 +38,7 @@ def convert(source: Source, out: Path) -> ModelFolder:
         patterns = [name for family in FAMILY_PACKAGES for name in _converter(family).wanted_files(family, source.rl)]
         location = hub.download(source.location, patterns)
     family = _family_of(location)
-    stamp = _stamp(location, _converter(family).wanted_files(family, source.rl))
+    stamp = stamp_of(location, _converter(family).wanted_files(family, source.rl))
     return _update(out, stamp, lambda to: _convert(family, location, to, source.rl, stamp))
 
 
@@ -141,7 +141,7 @@ def _family_of(checkpoint: Path) -> str:
     raise ModelError(f"{checkpoint} has no {' or '.join(markers)}; give the folder of a supported checkpoint")
 
 
-def _stamp(checkpoint: Path, patterns: list[str]) -> str:
+def stamp_of(checkpoint: Path, patterns: Sequence[str]) -> str:
     """Changes with any source file, without reading gigabytes. Engines outlive a change that alters no weight."""
     files = sorted(file for pattern in patterns for file in checkpoint.glob(pattern) if file.is_file())
     facts = [(str(file), (s := file.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for file in files]

@@ -29,6 +29,11 @@ class Source:
     rl: bool
 
 
+def is_hub_id(text: str) -> bool:
+    """And not a mistyped path inside a folder that is here."""
+    return re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text) is not None and not Path(text).parent.is_dir()
+
+
 def resolve(model: str | os.PathLike[str], rl: bool = False) -> Source:
     """Reads no weights and downloads nothing. A folder wins over a name that it shadows."""
     text, suffix = os.fspath(model), "-rl" if rl else ""
@@ -41,7 +46,7 @@ def resolve(model: str | os.PathLike[str], rl: bool = False) -> Source:
         source = Source("checkpoint", str(SHIPPED[text]), text, rl)
     elif text in SEEDED:
         source = Source("seeded", text, text.replace(":", "-"), rl)
-    elif text in ALIASES or (re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text) and not path.parent.is_dir()):
+    elif text in ALIASES or is_hub_id(text):
         source = Source("hub", ALIASES.get(text, text), text.replace("/", "--") + suffix, rl)
     else:
         raise ModelError(

@@ -16,6 +16,7 @@ from speechrt_triton.limits import Limits
 _ENGINES = "SPEECHRT_ENGINES"
 _CACHE_BYTES = "SPEECHRT_CACHE_BYTES"
 _SOLVER = "SPEECHRT_SOLVER"
+_DRAFT = "SPEECHRT_DRAFT"
 _LIMITS = "SPEECHRT_LIMITS"
 _BOARD = "SPEECHRT_BOARD"
 _GRPC = "SPEECHRT_GRPC"
@@ -27,7 +28,8 @@ def to_environment(deployment: Deployment, limits: Limits, board: Path, grpc: st
     return {
         _ENGINES: str(deployment.engines.resolve()),
         _CACHE_BYTES: "" if budget is None else str(budget),
-        _SOLVER: json.dumps({"steps": deployment.steps, "guidance": deployment.guidance}),
+        _SOLVER: json.dumps({name: getattr(deployment, name) for name in ("steps", "guidance", "sampling")}),
+        _DRAFT: str(deployment.draft.resolve()) if deployment.draft else "",
         _LIMITS: json.dumps(asdict(limits)),
         _BOARD: str(board),
         _GRPC: grpc,
@@ -38,7 +40,8 @@ def to_environment(deployment: Deployment, limits: Limits, board: Path, grpc: st
 def from_environment() -> Deployment:
     budget = os.environ.get(_CACHE_BYTES)
     deployment = Deployment.open(Path(_setting(_ENGINES)), int(budget) if budget else None)
-    return replace(deployment, **json.loads(os.environ.get(_SOLVER, "{}")))
+    draft = os.environ.get(_DRAFT)
+    return replace(deployment, draft=Path(draft) if draft else None, **json.loads(os.environ.get(_SOLVER, "{}")))
 
 
 def limits() -> Limits:

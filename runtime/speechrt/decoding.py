@@ -9,6 +9,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from speechrt.distribution import distribution, draw
 from speechrt.llm_backend import Capabilities, LlmBackend
 from speechrt.sampling import RasConfig, draw_noise, sample
 
@@ -63,16 +64,20 @@ class RasPick:
     def __call__(self, batch: Sequence[Decoding], generated: Sequence[Sequence[int]], logits: Tensor) -> Tensor:
         device = logits.device
         too_short = [len(tokens) < row.min_tokens for row, tokens in zip(batch, generated, strict=True)]
-        return self.on_device(
-            logits,
-            torch.tensor(too_short, device=device),
-            torch.tensor([float(row.temperature) for row in batch], device=device),
-            torch.tensor(
-                [self.window([*row.earlier, *tokens]) for row, tokens in zip(batch, generated, strict=True)],
-                device=device,
-            ),
-            torch.stack([draw_noise(row.generator, logits.shape[1], self.config) for row in batch]),
-        )
+        is_short = torch.tensor(too_short, device=device)
+        temperature = torch.tensor([float(row.temperature) for row in batch], device=device)
+        windows = [self.window([*row.earlier, *tokens]) for row, tokens in zip(batch, generated, strict=True)]
+        noise = torch.stack([draw_noise(row.generator, logits.shape[1], self.config) for row in batch])
+        seen = None if self.config.penalty is None else self.seen(batch, generated, logits.shape[1]).to(device)
+        return self.on_device(logits, is_short, temperature, torch.tensor(windows, device=device), noise, seen)
+
+    def seen(self, batch: Sequence[Decoding], generated: Sequence[Sequence[int]], vocab: int) -> Tensor:
+        """[sequences, vocab], on the host: the speech in each prompt and after it, which a penalty applies to."""
+        marks = torch.zeros(len(batch), vocab, dtype=torch.bool)
+        if self.config.penalty is not None:
+            for own, row, tokens in zip(marks, batch, generated, strict=True):
+                own[[token for token in {*row.prompt_ids, *tokens} if 0 <= token < self.first_stop]] = True
+        return marks
 
     def window(self, generated: Sequence[int]) -> list[int]:
         """The latest tokens, padded on the left."""
@@ -80,11 +85,20 @@ class RasPick:
         return [*[-1] * size, *generated[-size:]][-size:]
 
     def on_device(
-        self, logits: Tensor, too_short: Tensor, temperature: Tensor, recent: Tensor, noise: Tensor
+        self,
+        logits: Tensor,
+        too_short: Tensor,
+        temperature: Tensor,
+        recent: Tensor,
+        noise: Tensor,
+        seen: Tensor | None = None,
     ) -> Tensor:
         is_stop = torch.arange(logits.shape[1], device=logits.device) >= self.first_stop
         allowed = logits.masked_fill(too_short[:, None] & is_stop, -torch.inf)
-        tokens = sample(allowed, temperature, recent, noise, self.config)
+        if seen is None:
+            tokens = sample(allowed, temperature, recent, noise, self.config)
+        else:
+            tokens = draw(distribution(allowed, temperature, recent, seen, self.config), noise[:, self.config.top_k :])
         return torch.where(logits.isfinite().all(1), tokens, NOT_FINITE)
 
 

@@ -6,7 +6,7 @@ import importlib
 import shlex
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -41,6 +41,10 @@ class Deployment:
     guidance: float | None = None
     #: Every fast path gives way to its plain twin.
     eager: bool = False
+    #: Fields of `RasConfig`, in place of the checkpoint's.
+    sampling: dict[str, float] = field(default_factory=dict)
+    #: The folder of a converted draft.
+    draft: Path | None = None
 
     @classmethod
     def open(cls, engines: Path, cache_bytes: int | None = None) -> Deployment:
@@ -79,8 +83,9 @@ class Deployment:
 
     @property
     def llm_engine(self) -> Path | None:
-        """TensorRT-LLM's engine, where the LLM has one."""
-        return self.engines / LLM_FOLDER if f"{LLM_FOLDER}/config.json" in self.manifest.files else None
+        """TensorRT-LLM's engine, where the LLM has one. It takes no draft."""
+        is_used = f"{LLM_FOLDER}/config.json" in self.manifest.files and self.draft is None
+        return self.engines / LLM_FOLDER if is_used else None
 
     @property
     def device(self) -> torch.device:

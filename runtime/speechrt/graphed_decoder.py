@@ -39,7 +39,7 @@ class GraphedDecoder:
         """`table` has the embedding of every id that can be picked."""
         self.capabilities, self.device = backend.capabilities, backend.device
         self._backend, self._slots, self._pick = backend, backend.slots, pick
-        self._table = table.to(self.device, copy=True)
+        self._table = table.to(self.device)
         self._graphs = Graphed("LLM", recorder)
         self._recorded_storage = self._slots.storage
         self._sequences: dict[str, _Sequence] = {}
@@ -64,40 +64,61 @@ class GraphedDecoder:
     @torch.inference_mode()
     def warm_up(self, max_batch: int) -> None:
         """The largest first, so that the others fit into its memory."""
+        if not self._graphs.is_on:
+            return
         self._slots.reserve(bucket(max_batch, ROW_BUCKETS), _WARM_LENGTH)
         for rows in buckets_down_from(max_batch, ROW_BUCKETS):
             for length in range(_WARM_LENGTH, 0, -LENGTH_STEP):
-                self._run([], rows, length, 1)
+                self._warm(rows, length)
 
     def close(self) -> None:
         self._graphs.forget()
 
+    def _warm(self, size: int, length: int) -> None:
+        self._run([], size, length, 1)
+
     def _burst(self, batch: Sequence[Decoding]) -> None:
+        rows, length = self._place(batch, size := self._bucket(len(batch)), BURST)
+        for row, tokens in zip(rows, self._run(rows, size, length, BURST).tolist(), strict=False):
+            self._take(row, tokens)
+
+    def _bucket(self, rows: int) -> int:
+        return bucket(rows, ROW_BUCKETS) if self._graphs.is_on else rows
+
+    def _place(self, batch: Sequence[Decoding], size: int, tokens: int) -> tuple[list[Decoding], int]:
+        """The batch in the order of the first `size` slots, and a length that has room for more tokens in each."""
         by_name = {row.name: row for row in batch}
         rows = [by_name[name] for name in self._slots.place(list(by_name), 0)]
-        size = bucket(len(rows), ROW_BUCKETS)
         self._slots.reserve(size, 0)
-        length = -(-(max(map(self._slots.length_in, range(size))) + BURST) // LENGTH_STEP) * LENGTH_STEP
+        step = LENGTH_STEP if self._graphs.is_on else 1
+        length = -(-(max(map(self._slots.length_in, range(size))) + tokens) // step) * step
         self._slots.reserve(size, length)
-        for row, tokens in zip(rows, self._run(rows, size, length, BURST).tolist(), strict=False):
-            self._slots.lengths[row.name] += BURST
-            self._sequences[row.name].generated += tokens
-            self._sequences[row.name].unread += tokens
+        return rows, length
 
-    def _run(self, rows: Sequence[Decoding], size: int, length: int, steps: int) -> Tensor:
-        """Tokens [size, steps]. A padding row writes past the length of whichever idle sequence has its slot."""
+    def _take(self, row: Decoding, tokens: list[int]) -> None:
+        self._slots.lengths[row.name] += len(tokens)
+        self._sequences[row.name].generated += tokens
+        self._sequences[row.name].unread += tokens
+
+    def _state(self, rows: Sequence[Decoding], size: int) -> Outputs:
+        """What `_step` takes first. A padding row writes past the length of whichever idle sequence has its slot."""
         if self._recorded_storage is not self._slots.storage:
             self._recorded_storage = self._slots.storage
             self._graphs.forget()
-        spare, ras, vocab = size - len(rows), self._pick.config, len(self._table)
-        generated = [self._sequences[row.name].generated for row in rows]
+        spare, generated = size - len(rows), [self._sequences[row.name].generated for row in rows]
         owed = [row.min_tokens - len(tokens) for row, tokens in zip(rows, generated, strict=True)] + [0] * spare
         recent = [[*row.earlier, *tokens] for row, tokens in zip(rows, generated, strict=True)] + [[]] * spare
-        state: Outputs = (
+        return (
             torch.tensor([self._pick.window(tokens) for tokens in recent], device=self.device),
             *torch.tensor([list(map(self._slots.length_in, range(size))), owed], device=self.device),
+            torch.tensor([float(row.temperature) for row in rows] + [0.0] * spare, device=self.device),
         )
-        temperature = torch.tensor([float(row.temperature) for row in rows] + [0.0] * spare, device=self.device)
+
+    def _run(self, rows: Sequence[Decoding], size: int, length: int, steps: int) -> Tensor:
+        """Tokens [size, steps]."""
+        spare, ras, vocab = size - len(rows), self._pick.config, len(self._table)
+        state = self._state(rows, size)
+        state, temperature = state[:-1], state[-1]
         picked = []
         for _ in range(steps):
             draws = [draw_noise(row.generator, vocab, ras)[None] for row in rows]

@@ -15,6 +15,8 @@ class RasConfig:
     window: int
     # A first draw that fills this share of the window is thrown away.
     repeat_share: float
+    #: A repetition penalty in place of RAS, which leaves plain top-k and top-p sampling. `sample` does not take it.
+    penalty: float | None = None
 
 
 def draw_noise(generator: torch.Generator, vocab: int, config: RasConfig) -> Tensor:

@@ -54,9 +54,10 @@ class PeakMemory(threading.Thread):
 
 def test_it_converts_builds_and_streams_through_triton(reference, tmp_path):
     checkpoint, out, memory = tmp_path / "checkpoint", tmp_path / "built", PeakMemory()
+    checkpoint.mkdir()
     write = "import sys, pathlib, speechrt_convert.cosyvoice.seeded as s\n"
-    write += "s.write_checkpoint(pathlib.Path(sys.argv[1]), s.Sizes())"
-    subprocess.run([sys.executable, "-c", write, checkpoint], check=True)
+    write += "s.write_named(sys.argv[2], pathlib.Path(sys.argv[1]))"
+    subprocess.run([sys.executable, "-c", write, checkpoint, f"random:{reference.name}"], check=True)
     for file, keys in json.loads((reference / "manifest.json").read_bytes()).items():
         tensors = torch.load(checkpoint / file, map_location="meta")
         assert {name: [list(t.shape), str(t.dtype).removeprefix("torch.")] for name, t in tensors.items()} == keys
@@ -80,14 +81,15 @@ def test_it_converts_builds_and_streams_through_triton(reference, tmp_path):
 
 
 @pytest.mark.parametrize("target", ["sm80", "sm86", "sm89", "sm120"])
-def test_both_plans_build_for_each_target(tmp_path, caplog, target):
+@pytest.mark.parametrize(("family", "least_bytes"), [("cosyvoice3", 350e6), ("cosyvoice2", 110e6)])
+def test_both_plans_build_for_each_target(tmp_path, caplog, family, least_bytes, target):
     """The audit and the evaluation do not depend on the target, and the test above runs them."""
     caplog.set_level("INFO", plans.__name__)
-    parts, recipe = Parts(converted("random:cosyvoice3", False, None), CPU), choose_recipes(target=target)[-1]
+    parts, recipe = Parts(converted(f"random:{family}", False, None), CPU), choose_recipes(target=target)[-1]
     plans.build_estimator(
         parts.model, Precision.mixed(parts.config.flow.depth), recipe, tmp_path, tmp_path / "estimator"
     )
     export_hift(parts, tmp_path / "hift.onnx")
     plans.build_vocoder(tmp_path / "hift.onnx", parts.config.vocoder, recipe, tmp_path / "vocoder")
     print(target, *(message for message in caplog.messages if message.startswith("built")), sep="; ")
-    assert (tmp_path / "estimator").stat().st_size > 350e6 and (tmp_path / "vocoder").stat().st_size > 60e6
+    assert (tmp_path / "estimator").stat().st_size > least_bytes and (tmp_path / "vocoder").stat().st_size > 60e6

@@ -10,12 +10,14 @@ from speechrt.cosyvoice.excitation import Excitation
 from speechrt.cosyvoice.hift import Hift
 from speechrt.cosyvoice.parts import Parts
 from speechrt.cosyvoice.tails import Tails
+from speechrt.speculation.draft import Draft
 from speechrt_app.loading import converted
 from speechrt_convert.cosyvoice.converter import _half_split
 from speechrt_convert.cosyvoice.read_config import QWEN_FOLDER, V3, marker_file
+from speechrt_convert.drafting import converted_draft
 from speechrt_convert.sources import SHIPPED
 from tests.support import CPU
-from training import description, loop, pack, pitch, vocoder
+from training import description, draft, loop, pack, pitch, vocoder
 from training.source import set_source
 from training.words import WORDS
 
@@ -91,3 +93,10 @@ def test_a_stopped_run_resumes_to_the_same_weights(tmp_path, monkeypatch):
     assert len(calls) == 40 and calls[-1] < 0.05
     (tmp_path / "other").mkdir()
     assert resumed.equal(fit(replace(run, work=tmp_path / "other"))[0])
+
+
+def test_the_drafts_recipe_gives_one_like_the_shipped_one(mini, tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["draft", "--out", str(tmp_path), "--scale", "0.002"])
+    draft.main()
+    new, shipped = (Draft.load(converted_draft(name, mini), CPU) for name in (tmp_path, "mini"))
+    assert new.config == shipped.config and new.embed_tokens.weight.equal(shipped.embed_tokens.weight)

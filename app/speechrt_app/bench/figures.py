@@ -42,7 +42,11 @@ def stage_figures(before: Gauges, after: Gauges, requests: int) -> dict[str, Any
     def gained(stage: str, name: str) -> float:
         return after[stage][name] - before[stage][name]
 
-    return {
+    drafted = {}
+    if "draft_rounds" in after["llm"]:
+        rounds, tokens, plain = (gained("llm", name) for name in ("draft_rounds", "draft_tokens", "plain_rounds"))
+        drafted = {"acceptance_length": tokens / max(1, rounds), "share_of_rounds_drafted": rounds / (rounds + plain)}
+    return drafted | {
         "generated_frames": gained("flow", "generated_frames"),
         "solves_per_generated_frame": gained("flow", "solved_generated_frames") / gained("flow", "generated_frames"),
         "prompt_frames_solved_per_stream": gained("flow", "solved_prompt_frames") / requests,
@@ -66,6 +70,8 @@ def describe(report: dict[str, Any]) -> str:
             "and {prompt_frames_solved_per_stream:.0f} prompt frames per stream"
         )
         lines["stages"] = ", ".join(f"{stage} {seconds:.2f} s" for stage, seconds in report["stage_seconds"].items())
+    if "acceptance_length" in report:
+        lines["draft"] = "{acceptance_length:.2f} tokens a round, in {share_of_rounds_drafted:.0%} of the rounds"
     if "floor_seconds" in report:
         peaks = {"host": report["peak_memory_bytes"], "GPU": report["peak_gpu_bytes"]}
         lines["peak memory"] = ", ".join(f"{size / 1e9:.2f} GB {where}" for where, size in peaks.items() if size)

@@ -74,7 +74,8 @@ def _speaker(args: argparse.Namespace, cleanup: ExitStack) -> tuple[Speaker, str
     if args.url:
         return client_for(args.url, stream=False), "server"
     deployment = deployment_from(args)
-    return cleanup.enter_context(deployment.engine()), f"{deployment.model.weights_hash} {args.steps} {args.guidance}"
+    name = f"{deployment.model.weights_hash} {args.steps} {args.guidance}{deployment.sampling or ''}"
+    return cleanup.enter_context(deployment.engine()), name
 
 
 def _describe(outcome: Outcome) -> str:

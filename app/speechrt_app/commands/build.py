@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import argparse
 
-from speechrt_app.commands.model_flags import add_backend_flags, add_model_flags, add_out_flag
+from speechrt_app.commands.model_flags import add_backend_flags, add_draft_flag, add_model_flags, add_out_flag
 from speechrt_app.loading import converted
+from speechrt_convert.drafting import converted_draft
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add_model_flags(parser)
     add_out_flag(parser)
     add_backend_flags(parser)
+    add_draft_flag(parser)
     parser.add_argument("--target", metavar="SM", help="build a TensorRT-RTX plan for another GPU, such as sm89")
 
 
@@ -20,4 +22,7 @@ def run(args: argparse.Namespace) -> None:
     from speechrt_build.recipe import choose_recipes
 
     recipe = choose_recipes(args.backend, args.precision, args.target)[0]
-    print(f"engines: {build(converted(args.model, args.rl, args.out), recipe)}")
+    model = converted(args.model, args.rl, args.out)
+    if args.draft is not None:
+        print(f"draft: {converted_draft(args.draft, model)}")
+    print(f"engines: {build(model, recipe)}")

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 _SETTINGS = [field.name for field in fields(Setup)]
 #: Naming any of these after --vs leaves the first configuration's server or folder behind.
-_SOURCE_SETTINGS = {"backend", "precision", "steps", "guidance", "url", "audio", "model"}
+_SOURCE_SETTINGS = {"backend", "precision", "steps", "guidance", "draft", "url", "audio", "model"}
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

@@ -6,7 +6,7 @@ import argparse
 from pathlib import Path
 
 from speechrt.deployment import Deployment
-from speechrt_app.loading import deploy
+from speechrt_app.loading import deploy, sampling_from
 
 DEFAULT_MODEL = "cosyvoice3"
 
@@ -37,13 +37,22 @@ def add_backend_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_draft_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--draft", metavar="PATH_OR_HUB_ID", help="a DSpark draft, for lossless speculative decoding")
+
+
 def add_run_flags(parser: argparse.ArgumentParser) -> None:
     add_model_flags(parser)
     add_backend_flags(parser)
     parser.add_argument("--cache-gib", type=float, metavar="GIB", help="the flow cache's budget (default: by memory)")
     parser.add_argument("--steps", type=int, metavar="N", help="the flow's Euler steps (default: the checkpoint's, 10)")
     parser.add_argument("--guidance", type=float, metavar="G", help="the flow's (default: the checkpoint's, 0.7)")
+    parser.add_argument("--top-k", type=int, metavar="K", help="default: the checkpoint's, 25")
+    parser.add_argument("--top-p", type=float, metavar="P", help="default: the checkpoint's, 0.8")
+    parser.add_argument("--repetition-penalty", type=float, metavar="R", help="in place of RAS; 1 for neither")
+    add_draft_flag(parser)
 
 
 def deployment_from(args: argparse.Namespace) -> Deployment:
-    return deploy(args.model, args.backend, args.precision, args.rl, None, args.cache_gib, args.steps, args.guidance)
+    how = args.steps, args.guidance, sampling_from(args.top_k, args.top_p, args.repetition_penalty), args.draft
+    return deploy(args.model, args.backend, args.precision, args.rl, None, args.cache_gib, *how)

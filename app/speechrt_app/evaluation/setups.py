@@ -11,7 +11,7 @@ from speechrt.errors import InputError
 from speechrt.request import Options, Request
 from speechrt.speech import Speech
 from speechrt_app.lists import Item
-from speechrt_app.loading import check_solver, deploy
+from speechrt_app.loading import check_solver, deploy, sampling_from
 from speechrt_app.speakers import chunks_from, client_for
 
 #: (item, its place in the list) -> the chunks as they arrived
@@ -29,6 +29,10 @@ class Setup:
     backend: str
     precision: str
     cache_gib: float | None
+    top_k: int | None
+    top_p: float | None
+    repetition_penalty: float | None
+    draft: str | None
     steps: int | None
     guidance: float | None
     url: str | None
@@ -45,10 +49,14 @@ class Setup:
             raise InputError(f"the concurrency is {self.concurrency}; use 1 to 1024")
         Request(items[0].text, seed=self.seed, temperature=self.temperature)
         check_solver(self.steps, self.guidance)
+        self._sampling()
         if self.url:
             client_for(self.url, self.stream)
         if self.audio and not any(self._recording(item).is_file() for item in items):
             raise InputError(f"there is no {self._recording(items[0])}; give --audio a folder with an ID.wav per line")
+
+    def _sampling(self) -> dict[str, float]:
+        return sampling_from(self.top_k, self.top_p, self.repetition_penalty)
 
     @contextmanager
     def open(self) -> Iterator[tuple[str, Say]]:
@@ -62,7 +70,16 @@ class Setup:
             else:
                 assert self.model is not None
                 deployment = deploy(
-                    self.model, self.backend, self.precision, self.rl, None, self.cache_gib, self.steps, self.guidance
+                    self.model,
+                    self.backend,
+                    self.precision,
+                    self.rl,
+                    None,
+                    self.cache_gib,
+                    self.steps,
+                    self.guidance,
+                    self._sampling(),
+                    self.draft,
                 )
                 speaker, manifest = cleanup.enter_context(deployment.engine()), deployment.manifest
                 source = f"{self.model} on {manifest.backend} in {manifest.precision}, {manifest.gpu or 'CPU'}"

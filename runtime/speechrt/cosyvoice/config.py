@@ -160,6 +160,7 @@ class Config:
     def to_dict(self) -> dict[str, Any]:
         """Without defaults, so that a field that is added later changes no model's hash."""
         data = asdict(self)
+        del data["llm"]["sampling"]["penalty"]  # only ever a caller's choice
         for name in ("llm", "flow", "vocoder"):
             for field in fields(getattr(self, name)):
                 if data[name][field.name] == field.default:

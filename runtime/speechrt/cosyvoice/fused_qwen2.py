@@ -47,7 +47,7 @@ class _Layer:
 
 
 class FusedQwen2:
-    """An `InPlaceNetwork`. It copies the weights to the device, so `plain` may be mapped from a file."""
+    """An `InPlaceNetwork` and a `TappedNetwork`. It copies the weights, so `plain` may be mapped from a file."""
 
     def __init__(self, plain: Qwen2, config: LlmConfig, device: torch.device, make: ProductMaker) -> None:
         self._config = config
@@ -59,13 +59,20 @@ class FusedQwen2:
         self._frequencies = torch.cat([-plain.frequencies, plain.frequencies]).to(device)
 
     def __call__(self, embeds: Tensor, positions: Tensor, last: Tensor, cache: Tensor) -> Tensor:
+        states, _ = self.states(embeds, positions, cache, [])
+        return self.logits(states.gather(1, last[:, None, None].expand(-1, 1, self._config.hidden))[:, 0])
+
+    def states(self, embeds: Tensor, positions: Tensor, cache: Tensor, taps: list[int]) -> tuple[Tensor, list[Tensor]]:
         config, at = self._config, positions[:, None, :, None]
         angles = at * self._frequencies
         cos, sin, places = angles.cos(), angles.sin(), at.expand(-1, config.kv_heads, -1, config.head_dim)
         is_later = torch.arange(cache.shape[3], device=at.device) > at.repeat(1, 1, config.heads // config.kv_heads, 1)
         mask = torch.zeros_like(is_later, dtype=embeds.dtype).masked_fill_(is_later, -torch.inf)
-        x = embeds.flatten(0, 1)
-        for layer, own in zip(self._layers, cache.split(2), strict=True):
+        x, tapped = embeds.flatten(0, 1), dict[int, Tensor]()
+        for index, (layer, own) in enumerate(zip(self._layers, cache.split(2), strict=True)):
+            tapped |= {index: x} if index in taps else {}
             x = layer(x, cos, sin, mask, places, own)
-        x = x.view_as(embeds).gather(1, last[:, None, None].expand(-1, 1, config.hidden))[:, 0]
-        return self._head(rms_norm(x, x.shape[1:], self._norm, config.norm_eps))
+        return x.view_as(embeds), [tapped.get(index, x).view_as(embeds) for index in taps]
+
+    def logits(self, states: Tensor) -> Tensor:
+        return self._head(rms_norm(states, states.shape[1:], self._norm, self._config.norm_eps))

@@ -12,6 +12,7 @@ from speechrt.batching import together_or_alone
 from speechrt.cosyvoice.config import Config
 from speechrt.decoding import NOT_FINITE, Decoder, Decoding
 from speechrt.messages import Begin, Credit, Message, Segment, Tokens
+from speechrt.speculation.decoder import SpeculativeDecoder
 from speechrt.stage import Stage, non_finite
 
 MAX_BATCH = 32
@@ -86,6 +87,10 @@ class LlmStage(Stage[_Request]):
 
     def release(self, state: _Request) -> None:
         self._decoder.drop(state.begin.request_id)
+
+    def gauges(self) -> dict[str, float]:
+        own = self._decoder.policy.gauges() if isinstance(self._decoder, SpeculativeDecoder) else {}
+        return super().gauges() | own
 
     def warm_up(self) -> None:
         self._decoder.warm_up(self.max_batch)

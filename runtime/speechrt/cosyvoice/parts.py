@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,6 +38,9 @@ from speechrt.kv_slots import KvSlots
 from speechrt.llm_backend import SteppedLlm
 from speechrt.model_folder import ModelFolder
 from speechrt.slotted_llm import SlottedLlm
+from speechrt.speculation.decoder import SpeculativeDecoder
+from speechrt.speculation.draft import Draft
+from speechrt.speculation.round import Drafted
 
 
 def int8_product(site: str, weight: Tensor, bias: Tensor | None) -> Product:
@@ -56,21 +60,25 @@ class Parts:
         eager: bool = False,
         steps: int | None = None,
         guidance: float | None = None,
+        sampling: Mapping[str, Any] | None = None,
+        draft: Path | None = None,
     ) -> None:
         """`runner` gives the compiled form of "llm", "estimator" or "hift"; or None, to run it in PyTorch.
 
         `llm_engine` is a folder that `trtllm-build` wrote. With `eager`, every fast path gives way to its plain twin.
-        `steps` and `guidance` take the place of the checkpoint's.
+        `steps`, `guidance` and the fields in `sampling` take the place of the checkpoint's. With the folder of a
+        `draft`, the LLM runs in PyTorch.
         """
         self.model, self.device, self.precision, self.llm_engine = model, device, precision, llm_engine
         config = Config.from_dict(model.config)
         guidance = config.flow.guidance if guidance is None else guidance
+        config = replace(config, llm=replace(config.llm, sampling=replace(config.llm.sampling, **sampling or {})))
         self.config = replace(config, flow=replace(config.flow, steps=steps or config.flow.steps, guidance=guidance))
         self.recorder: Callable[[], Recorder | None] = lambda: None if eager else recorder_for(device)
         self.product: ProductMaker = lambda site, weight, bias: (
             int8_product(site, weight, bias) if site in precision.int8_sites else float_product(weight, bias)
         )
-        self._runner, self._eager = runner, eager
+        self._runner, self._eager, self._draft = runner, eager, draft
 
     def torch_llm(self) -> Qwen2:
         return self.model.network(lambda: Qwen2(self.config.llm), LLM_FILE, "decoder", self.device)
@@ -96,9 +104,8 @@ class Parts:
     def llm(self) -> SteppedLlm | SlottedLlm:
         config, runner = self.config.llm, self._runner("llm")
         if runner is None and not self._eager:
-            plain = self.model.network(lambda: Qwen2(config), LLM_FILE, "decoder", None)
             slots = KvSlots(config.layers, config.kv_heads, config.head_dim, self.device)
-            return SlottedLlm(FusedQwen2(plain, config, self.device, self.product), self.embeddings(), slots)
+            return SlottedLlm(self._fused_llm(), self.embeddings(), slots)
         network = self.torch_llm() if runner is None else CompiledLlm(runner, config)
         return SteppedLlm(network, self.embeddings(), config.layers, config.kv_width, self.device)
 
@@ -106,12 +113,29 @@ class Parts:
         """Close it. It samples as the model was meant to, unless given another `pick`."""
         config = self.config.llm
         pick = pick or RasPick(config.sampling, config.speech_tokens)
+        if self._draft is not None and isinstance(pick, RasPick) and not self._eager:
+            return self._speculative_decoder(Draft.load(self._draft, self.device), pick)
         if self.llm_engine is not None:
             return TrtLlmDecoder(self.llm_engine, self.embeddings(), pick, config.speech_tokens, self.device)
         backend = self.llm()
-        if isinstance(backend, SlottedLlm) and isinstance(pick, RasPick) and self.recorder():
+        if (
+            isinstance(backend, SlottedLlm)
+            and isinstance(pick, RasPick)
+            and pick.config.penalty is None
+            and self.recorder()
+        ):
             return GraphedDecoder(backend, pick, backend.embed(torch.arange(config.speech_vocab)), self.recorder)
         return SteppedDecoder(backend, pick)
+
+    def _fused_llm(self) -> FusedQwen2:
+        plain = self.model.network(lambda: Qwen2(self.config.llm), LLM_FILE, "decoder", None)
+        return FusedQwen2(plain, self.config.llm, self.device, self.product)
+
+    def _speculative_decoder(self, draft: Draft, pick: RasPick) -> SpeculativeDecoder:
+        config, embed = self.config.llm, self.embeddings()
+        network = Drafted(self._fused_llm(), draft, embed(torch.arange(config.speech_vocab)).to(self.device), pick)
+        slots = KvSlots(config.layers + len(draft.layers), config.kv_heads, config.head_dim, self.device)
+        return SpeculativeDecoder(SlottedLlm(network, embed, slots), network, self.recorder)
 
     def estimator(self) -> EstimatorNetwork:
         if runner := self._runner("estimator"):

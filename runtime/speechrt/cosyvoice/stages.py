@@ -30,6 +30,8 @@ def parts_of(deployment: Deployment) -> Parts:
         eager=deployment.eager,
         steps=deployment.steps,
         guidance=deployment.guidance,
+        sampling=deployment.sampling,
+        draft=deployment.draft,
     )
 
 

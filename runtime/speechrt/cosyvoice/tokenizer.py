@@ -19,6 +19,7 @@ class TextTokenizer:
         except Exception as error:  # the library raises nothing narrower
             raise ModelError(f"cannot read {path} ({first_line(error)}); convert the model again") from None
         added = self._tokenizer.get_added_tokens_decoder().values()
+        self.size: int = self._tokenizer.get_vocab_size()
         self.tags = re.compile(
             "({})".format("|".join(re.escape(token.content) for token in added if not token.special))
         )

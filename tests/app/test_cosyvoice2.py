@@ -1,0 +1,99 @@
+"""What the reference vectors do not cover of CosyVoice2."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+from speechrt import Speech
+from speechrt.cosyvoice.interleaving import Interleaver
+from speechrt.cosyvoice.paged_history import PagedHistory
+from speechrt.cosyvoice.parts import Parts
+from speechrt.cosyvoice.prompt import Prompt
+from speechrt_app import load
+from speechrt_app.loading import converted
+from speechrt_client import GrpcClient, HttpClient
+from tests.audio import tone
+from tests.graph_double import CpuRecorder
+from tests.serving import gauges, http, serve_command
+from tests.support import CPU, SEEDED_V2, assert_close, eventually, flow_stage, made_up_voice, mel_of, run_flow
+
+
+@pytest.fixture(scope="module")
+def parts():
+    return Parts(converted(SEEDED_V2, False, None), CPU, steps=2)
+
+
+@pytest.fixture(scope="module")
+def engine():
+    with load(SEEDED_V2, backend="torch", steps=2) as loaded:
+        yield loaded
+
+
+def test_each_token_is_encoded_once_and_a_full_pool_changes_nothing(parts):
+    voice, stage, encoded = made_up_voice(parts.config.flow, 60), flow_stage(parts), []
+    expected = mel_of(run_flow(flow_stage(parts, 0), "a", voice, range(90)))
+    stage._encoder.token_layers[0].register_forward_hook(lambda _, inputs, __: encoded.append(len(inputs[0])))
+    for name in ("new", "cached"):
+        assert_close(mel_of(run_flow(stage, name, voice, range(90))), expected, 2e-4)
+    assert sum(encoded) == 150 + 100
+    three_blocks = flow_stage(parts, 3 * 2 * 2 * 50 * 64 * 3 * 2 * 4)
+    assert three_blocks._cache.pool.capacity == 3
+    assert_close(mel_of(run_flow(three_blocks, "a", voice, range(90))), expected, 2e-4)
+
+
+def test_the_graphed_flow_and_vocoder_equal_their_eager_twins(parts, monkeypatch, caplog):
+    monkeypatch.setattr("speechrt.cosyvoice.parts.fastest_history", lambda *_: PagedHistory)  # shapes must be static
+    fast, plain = (Parts(parts.model, CPU, steps=2, eager=eager) for eager in (False, True))
+    recorder, voice, waves = CpuRecorder(), made_up_voice(parts.config.flow, 28), []
+    fast.recorder = lambda: recorder
+    mels = [mel_of(run_flow(flow_stage(own), "a", voice, range(80))) for own in (fast, plain)]
+    assert_close(*mels, 2e-4)
+    by_flow = recorder.recorded
+    for vocoder in (fast.vocoder(), plain.vocoder()):
+        states = [vocoder.new_state() for _ in range(5)]
+        pieces = [vocoder.feed(states, [mel + row for row in range(5)], [False] * 5) for mel in mels[1].split(50)]
+        waves.append(torch.cat([wave for piece in pieces for wave in piece]))
+    assert_close(*waves, 1e-5)
+    assert 0 < by_flow < recorder.recorded < recorder.replayed and "CUDA graphs" not in caplog.text
+
+
+@pytest.mark.parametrize("cuts", [[1], [3, 0], [5, 5, 5, 5, 5], [16, 0], [15, 1, 7, 1, 30], [0]])
+def test_the_vocoder_returns_every_sample_however_small_its_pieces(parts, cuts):
+    vocoder = parts.vocoder()
+    state, last = vocoder.new_state(), len(cuts) - 1
+    waves = [vocoder.feed([state], [torch.full((n, 80), -4.0)], [i == last])[0] for i, n in enumerate(cuts)]
+    assert sum(map(len, waves)) == 480 * sum(cuts)
+
+
+def test_live_text_has_no_system_prompt_to_read_first(parts):
+    llm = parts.config.llm
+    (turn,) = Interleaver(Prompt([], [], []), llm).add([1, 2, 3, 4, 5])
+    assert turn.ids == [llm.start_id, *(llm.speech_vocab + token for token in range(1, 6))]
+
+
+def test_live_text_speed_and_conversion(engine):
+    with engine.stream(live=True, granularity="token", seed=0, speed=2, trace=True) as stream:
+        stream.append("A few words come in. ")
+        stream.end()
+        heard = Speech.join(stream)
+    assert len(heard.samples) == 480 * len(heard.speech_tokens) > 0
+    assert engine.convert(Speech(tone(150, 2), 24_000), voice="low").seconds == pytest.approx(2)
+
+
+def test_it_is_served_under_its_own_names_with_a_draft(engine):
+    flags = "--model", SEEDED_V2, "--backend", "torch", "--steps", "2", "--draft", "random:dspark", "--min-pace", "0"
+    options = [{"voice": voice, "temperature": 0} for voice in ("low", "high")]
+    with serve_command([sys.executable, "-m", "speechrt_app"], *flags) as (addresses, _):
+        assert all(http(addresses, "http", f"/v2/models/cosyvoice2{own}/ready")[0] == 200 for own in ("", "_offline"))
+        with ThreadPoolExecutor(2) as threads:
+            client = GrpcClient(addresses.of("grpc"))
+            for own, served in zip(
+                options, threads.map(lambda own: list(client.stream("Hi.", **own)), options), strict=True
+            ):
+                assert_close(Speech.join(served).samples, Speech.join(engine.stream("Hi.", **own)).samples, 1e-3)
+        whole = HttpClient(addresses.of("http")).synthesize("Hi.", **options[0])
+        assert np.abs(whole.samples - engine.synthesize("Hi.", **options[0]).samples).max() < 1e-3
+        eventually(lambda: gauges(addresses)["llm", "acceptance_length"] >= 1)

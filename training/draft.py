@@ -1,0 +1,123 @@
+"""Trains `mini`'s draft on what `mini` itself says: python -m training.draft. It downloads nothing."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from random import Random
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from speechrt.cosyvoice.config import TOKENIZER_FILE
+from speechrt.cosyvoice.fused_qwen2 import FusedQwen2
+from speechrt.cosyvoice.llm_stage import MAX_BATCH
+from speechrt.cosyvoice.parts import Parts
+from speechrt.cosyvoice.prompt import PromptBuilder
+from speechrt.cosyvoice.tokenizer import TextTokenizer
+from speechrt.cosyvoice.voice_encoder import VoiceEncoder
+from speechrt.decoding import Decoding
+from speechrt.speculation.draft import Draft
+from speechrt_app.loading import converted
+from speechrt_convert.cosyvoice.drafts import draft_for, write_published
+from speechrt_convert.drafting import SHIPPED_DRAFTS
+from training.loop import Run
+from training.words import sentence, written
+
+_UTTERANCES, _STEPS, _ROWS, _ANCHORS = 1600, 1200, 8, 16
+#: Each further proposal counts for this share of the one before, which has to stand first.
+_DECAY = 0.75
+
+
+@dataclass(frozen=True)
+class Spoken:
+    #: The prompt, then the speech with its stop id.
+    ids: list[int]
+    prompt_length: int
+
+
+def speak(parts: Parts, random: Random, count: int) -> list[Spoken]:
+    model, config, decoder = parts.model, parts.config, parts.decoder()
+    tokenizer, encoder = TextTokenizer(model.path / TOKENIZER_FILE), VoiceEncoder(model.path, config)
+    voices = [
+        (voice.transcript, encoder.encode(voice).tokens.tolist()) for voice in map(model.voice, model.voice_names())
+    ]
+    running: dict[Decoding, list[int]] = {}
+    spoken: list[Spoken] = []
+    while len(spoken) < count:
+        while len(running) < min(MAX_BATCH, count):
+            transcript, tokens = random.choice(voices)
+            text = written(sentence(random, random.randint(2, 14), random.choice((0.1, 0.5)), 0.1))
+            ids = PromptBuilder(tokenizer, transcript if random.random() < 0.75 else None, None, tokens).build(text)
+            seed = random.getrandbits(62)
+            running[
+                Decoding(str(seed), ids.prefill_ids(config.llm), 8, 400, 1.0, torch.Generator().manual_seed(seed))
+            ] = []
+        for row, token in zip(list(running), decoder.next_tokens(list(running)).values(), strict=True):
+            assert isinstance(token, int)
+            running[row].append(token)
+            if token >= config.llm.speech_tokens or len(running[row]) == row.max_tokens:
+                spoken.append(Spoken(row.prompt_ids + running.pop(row), len(row.prompt_ids)))
+                decoder.drop(row.name)
+    return spoken
+
+
+def train(run: Run, parts: Parts, utterances: int) -> Draft:
+    """Towards the LLM's own distributions, block by block as they will be proposed."""
+    llm, embed, spoken = parts.config.llm, parts.embeddings(), speak(parts, Random(run.seed), utterances)
+    target = FusedQwen2(parts.torch_llm(), llm, parts.device, parts.product)
+    draft = draft_for(llm, layers=1, intermediate=2 * llm.hidden, markov_rank=32)
+    draft.embed_tokens.weight.data = embed(torch.arange(llm.speech_vocab + 1).clamp(max=llm.speech_vocab - 1))
+    draft.lm_head.weight.data, draft.lm_head.bias.data = parts.torch_llm().head.weight, torch.zeros(llm.speech_vocab)
+    for shared in (draft.embed_tokens.weight, draft.lm_head.bias):
+        shared.requires_grad_(False)
+    steps = torch.arange(draft.config.proposals)
+
+    def losses(random: Random) -> dict[str, Tensor]:
+        batch = random.choices(spoken, k=_ROWS)
+        ids = pad_sequence([torch.tensor(own.ids) for own in batch], batch_first=True)
+        anchors = torch.tensor(
+            [random.choices(range(own.prompt_length, len(own.ids) - 1), k=_ANCHORS) for own in batch]
+        )
+        positions = torch.arange(ids.shape[1]).expand_as(ids)
+        # The token at each of these places is read to give a proposal.
+        places, ends = anchors[:, :, None] + steps, torch.tensor([len(own.ids) - 1 for own in batch])[:, None, None]
+        at = torch.arange(_ROWS)[:, None, None], places.clamp(max=ends - 1)
+        with torch.no_grad():
+            cache = torch.zeros(2 * llm.layers, _ROWS, llm.kv_heads, ids.shape[1], llm.head_dim)
+            states, tapped = target.states(embed(ids), positions, cache, draft.config.taps)
+            wanted = target.logits(states[at].flatten(0, 2)).softmax(1)
+        context = draft.context(torch.cat(tapped, 2), positions)
+        logits = draft.proposal_logits(ids.gather(1, anchors), anchors, context, len(steps)) + draft.markov(ids[at])
+        errors = torch.nn.functional.cross_entropy(logits.flatten(0, 2), wanted, reduction="none")
+        weights = ((places < ends) * _DECAY**steps).flatten()
+        return {"tokens": (errors * weights).sum() / weights.sum()}
+
+    run.fit(draft, losses, 4e-3, adam_only=("lm_head", "markov"))
+    return draft
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m training.draft", description=__doc__)
+    parser.add_argument("--model", default="mini", help="a miniature that the recipe wrote (default: %(default)s)")
+    parser.add_argument("--out", type=Path, default=SHIPPED_DRAFTS["mini"], help="default: the package's own copy")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--scale", type=float, default=1.0, help="of the number of utterances and steps")
+    args = parser.parse_args()
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%X")
+    logging.getLogger("training").setLevel(logging.INFO)
+    torch.manual_seed(args.seed)
+    parts = Parts(converted(args.model, False, None), torch.device("cpu"))
+    with tempfile.TemporaryDirectory() as work:
+        run = Run(Path(work), "draft", args.seed, max(1, round(_STEPS * args.scale)))
+        draft = train(run, parts, max(1, round(_UTTERANCES * args.scale)))
+    args.out.mkdir(parents=True, exist_ok=True)
+    write_published(args.out, draft, parts.config.llm)
+
+
+if __name__ == "__main__":
+    main()
