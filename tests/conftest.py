@@ -17,8 +17,10 @@ from speechrt_app import cli, load
 from speechrt_app.evaluation import recognizer
 from speechrt_app.loading import converted, deploy
 from speechrt_convert.cosyvoice.seeded import TINY, write_checkpoint
+from speechrt_convert.vibevoice.speakers import read_speakers
 from tests.listening import Parrot
-from tests.support import CPU, ODD, QUICK, REFERENCE, ROOT, SEEDED
+from tests.makers import write_preset
+from tests.support import CPU, ODD, QUICK, REFERENCE, ROOT, SEEDED, VIBE
 
 if not torch.cuda.is_available():
     assert "triton" not in sys.modules  # it reads this as it is imported
@@ -171,3 +173,10 @@ def speechrt(capsys, monkeypatch, tmp_path):
 @pytest.fixture
 def parrot(monkeypatch):
     monkeypatch.setattr(recognizer, "Recognizer", Parrot)
+
+
+@pytest.fixture
+def preset(store, tmp_path):
+    """The name of a saved voice that was one of VibeVoice's."""
+    (voice,) = read_speakers(write_preset(tmp_path / "en-Ann.pt"), converted(VIBE, False, None)).items()
+    return store.add_encoded(*voice).name

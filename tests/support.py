@@ -20,6 +20,7 @@ from speechrt_convert.cosyvoice.seeded import TINY
 ROOT = Path(__file__).parent.parent
 REFERENCE = ROOT.parent / "shared" / "reference"
 SEEDED, SEEDED_V2 = "random:cosyvoice3-tiny", "random:cosyvoice2-tiny"
+VOX, VIBE = LATENT = "random:voxcpm2-tiny", "random:vibevoice-tiny"
 CPU = torch.device("cpu")
 #: Set by `make trials`.
 FULL = bool(os.environ.get("SPEECHRT_FULL_TRIALS"))

@@ -13,15 +13,14 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from speechrt.cosyvoice.config import TOKENIZER_FILE
 from speechrt.cosyvoice.fused_qwen2 import FusedQwen2
 from speechrt.cosyvoice.llm_stage import MAX_BATCH
 from speechrt.cosyvoice.parts import Parts
 from speechrt.cosyvoice.prompt import PromptBuilder
-from speechrt.cosyvoice.tokenizer import TextTokenizer
 from speechrt.cosyvoice.voice_encoder import VoiceEncoder
 from speechrt.decoding import Decoding
 from speechrt.speculation.draft import Draft
+from speechrt.text.tokenizer import TOKENIZER_FILE, TextTokenizer
 from speechrt_app.loading import converted
 from speechrt_convert.cosyvoice.drafts import draft_for, write_published
 from speechrt_convert.drafting import SHIPPED_DRAFTS

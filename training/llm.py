@@ -12,10 +12,10 @@ from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
 from speechrt.cosyvoice.attention import rotate
-from speechrt.cosyvoice.config import TOKENIZER_FILE, LlmConfig
+from speechrt.cosyvoice.config import LlmConfig
 from speechrt.cosyvoice.prompt import PromptBuilder
 from speechrt.cosyvoice.qwen2 import Embeddings, Qwen2
-from speechrt.cosyvoice.tokenizer import TextTokenizer
+from speechrt.text.tokenizer import TOKENIZER_FILE, TextTokenizer
 from speechrt_convert.cosyvoice.read_config import QWEN_FOLDER
 from speechrt_convert.cosyvoice.tokenizer import build_tokenizer
 from training import description, features

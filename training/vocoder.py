@@ -11,7 +11,7 @@ from torch.nn.functional import leaky_relu, pad, smooth_l1_loss
 
 from speechrt.cosyvoice.excitation import F0_LOOKAHEAD_FRAMES, Excitation
 from speechrt.cosyvoice.hift import Hift
-from speechrt.cosyvoice.tails import CausalConv, Tails
+from speechrt.tails import CausalConv, Tails
 from training import description, features
 from training.loop import Run
 from training.source import set_source

@@ -24,7 +24,7 @@ _STREAMS = 8
 
 def check_every_path(model: ModelFolder) -> tuple[str, list[str]]:
     """The report, and the names of the paths that failed."""
-    rows = [["path", "result", "worst mel error", "LLM error", "first audio", f"real time x, {_STREAMS} streams"]]
+    rows = [["path", "result", "diffusion error", "LLM error", "first audio", f"real time x, {_STREAMS} streams"]]
     faults = {}
     for recipe in _recipes():
         try:
@@ -54,8 +54,8 @@ def _check(model: ModelFolder, recipe: Recipe) -> list[str]:
     gc.collect()
     together = measure(deployment, Workload(_SECONDS, concurrency=_STREAMS))
     return [
-        f"{max(error for name, error in errors.items() if name.endswith('mel')):.1e}",
-        f"{errors['llm logits']:.1e}",
+        f"{max(error for name, error in errors.items() if name.endswith(('mel', 'latents'))):.1e}",
+        f"{max(error for name, error in errors.items() if name.startswith('llm')):.1e}",
         f"{alone['first_audio_ms']:.0f} ms",
         f"{together['times_real_time']:.1f}",
     ]

@@ -7,7 +7,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from speechrt.deployment import Deployment
+from speechrt.deployment import Deployment, family_module
 from speechrt.engine import Engine
 from speechrt.errors import InputError, ModelError
 from speechrt.model_folder import ModelFolder
@@ -69,6 +69,9 @@ def deploy(
     check_solver(steps, guidance)
     *faster, last = choose_recipes(backend, precision)
     folder = converted(model, rl, out)
+    abilities = family_module("speechrt", folder.family, "stages").ABILITIES
+    if (sampling or draft is not None) and not abilities.samples_tokens:
+        raise InputError(f"{abilities.title} draws no tokens; leave out the draft, top-k, top-p and repetition penalty")
     draft_folder = None if draft is None else converted_draft(draft, folder)
     for recipe in faster:
         try:

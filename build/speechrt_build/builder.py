@@ -93,7 +93,7 @@ def _make_ready(model: ModelFolder, recipe: Recipe, manifest: Manifest | None, s
 def _compile(job: Any, model: ModelFolder, recipe: Recipe, folder: Path) -> Manifest:
     log.info("building the %s engines", recipe.name)
     folder.mkdir()
-    shape_limits, fp16_sites, int8_sites = job.compile(folder)
+    own = job.compile(folder)
     return Manifest(
         backend=recipe.backend,
         precision=recipe.precision,
@@ -102,12 +102,10 @@ def _compile(job: Any, model: ModelFolder, recipe: Recipe, folder: Path) -> Mani
         libraries={name: library_version(name) or "" for name in recipe.libraries},
         gpu=recipe.gpu,
         target=recipe.target,
-        shape_limits=shape_limits,
         files=file_sizes(folder),
         verified=False,
         verification="",
-        fp16_sites=fp16_sites,
-        int8_sites=int8_sites,
+        **own,
     )
 
 

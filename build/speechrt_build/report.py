@@ -34,9 +34,11 @@ class Report:
 
     def save(self, folder: Path, title: str) -> None:
         legend = "Peaks are the largest magnitudes in FP32; FP16 ends at 65,504. Errors are relative L2 from FP32."
-        page = f"# {title}\n\n{legend}\n\n{self.text()}\n\n![Error by step and block]({PLOT_FILE})\n"
+        page = f"# {title}\n\n{legend}\n\n{self.text()}\n"
+        if self.errors:
+            page += f"\n![Error by step and block]({PLOT_FILE})\n"
+            self._plot(folder / PLOT_FILE)
         (folder / REPORT_FILE).write_text(page, encoding="utf-8")
-        self._plot(folder / PLOT_FILE)
 
     def _plot(self, path: Path) -> None:
         from matplotlib import colormaps

@@ -46,6 +46,7 @@ def add_option_flags(parser: argparse.ArgumentParser) -> None:
     voice.add_argument("--ref-audio", type=Path, metavar="FILE", help="a clip of the voice to clone, up to 30 s")
     parser.add_argument("--ref-text", metavar="TEXT", help="the clip's transcript; without it cloning is cross-lingual")
     parser.add_argument("--instruct", metavar="TEXT", help='how to speak, such as "Speak slowly."')
+    parser.add_argument("--mode", help="one of the model's, such as continuation (default: by what is given)")
     parser.add_argument("--language", metavar="CODE", help="how numbers are read, such as en or de (default: detect)")
     parser.add_argument("--seed", type=int, help="repeat an earlier result")
     parser.add_argument("--temperature", type=float, default=1.0, help="0 is plain argmax (default: 1)")
@@ -65,6 +66,7 @@ def read_options(args: argparse.Namespace) -> Options:
         voice=Voice.from_file(args.ref_audio, args.ref_text) if args.ref_audio else args.voice,
         language=args.language,
         instruct=args.instruct,
+        mode=args.mode,
         seed=args.seed,
         temperature=args.temperature,
         normalize=not args.no_normalize,

@@ -48,6 +48,7 @@ _OPTIONS = {
     "trace": np.bool_,
     "exact_tokens": np.int64,
     "language": object,
+    "mode": object,
 }
 _CLIPS = ("reference_wav", "source_wav")
 

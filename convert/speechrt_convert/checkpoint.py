@@ -8,9 +8,11 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
 from torch import Tensor
 
-from speechrt.errors import ModelError
+from speechrt.errors import ModelError, first_line
 
 _TRAINING_ENTRIES = ("epoch", "step")
 #: The suffixes of a weight-normalised tensor's magnitude and direction. The first is how PyTorch saves it today.
@@ -31,11 +33,19 @@ def read_checkpoint(path: Path) -> dict[str, Tensor]:
         raise ModelError(f"{path} is truncated or is not a PyTorch checkpoint; download or copy it again") from None
     if not isinstance(entries, Mapping):
         raise ModelError(f"{path} holds a {type(entries).__name__}; save the model's state_dict instead")
+    entries = entries["state_dict"] if isinstance(entries.get("state_dict"), Mapping) else entries
     tensors = {str(name): value for name, value in entries.items() if name not in _TRAINING_ENTRIES}
     for name, value in tensors.items():
         if not isinstance(value, Tensor):
             raise ModelError(f"{path}: {name} is not a tensor; save the model's state_dict alone")
     return tensors
+
+
+def read_safetensors(path: Path) -> dict[str, Tensor]:
+    try:
+        return load_file(path)
+    except SafetensorError as error:
+        raise ModelError(f"cannot read {path} ({first_line(error)}); download or copy it again") from None
 
 
 def fold_weight_norm(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -35,8 +35,8 @@ def convert(source: Source, out: Path) -> ModelFolder:
         stamp = f"{source.location} revision {seeded.REVISION}"
         return _update(out, stamp, lambda to: _convert_seeded(source.location, to, stamp))
     if source.kind == "hub":
-        patterns = [name for family in FAMILY_PACKAGES for name in _converter(family).wanted_files(family, source.rl)]
-        location = hub.download(source.location, patterns)
+        family = _family_of(hub.download(source.location, _markers()))
+        location = hub.download(source.location, _converter(family).wanted_files(family, source.rl))
     family = _family_of(location)
     stamp = stamp_of(location, _converter(family).wanted_files(family, source.rl))
     return _update(out, stamp, lambda to: _convert(family, location, to, source.rl, stamp))
@@ -133,12 +133,16 @@ def _converter(family: str) -> ModuleType:
     return family_module(__package__, family, "converter")
 
 
+def _markers() -> list[str]:
+    return list(dict.fromkeys(_converter(family).marker_file(family) for family in FAMILY_PACKAGES))
+
+
 def _family_of(checkpoint: Path) -> str:
-    markers = {_converter(family).marker_file(family): family for family in FAMILY_PACKAGES}
-    for marker, family in markers.items():
-        if (checkpoint / marker).is_file():
+    for family in FAMILY_PACKAGES:
+        if _converter(family).is_family(family, checkpoint):
             return family
-    raise ModelError(f"{checkpoint} has no {' or '.join(markers)}; give the folder of a supported checkpoint")
+    cause = f"has no {' or '.join(_markers())} of {', '.join(FAMILY_PACKAGES)}"
+    raise ModelError(f"{checkpoint} {cause}; give the folder of a supported checkpoint")
 
 
 def stamp_of(checkpoint: Path, patterns: Sequence[str]) -> str:

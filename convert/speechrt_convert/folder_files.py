@@ -1,4 +1,4 @@
-"""The two kinds of file that every checkpoint folder is made of."""
+"""The files that checkpoint folders are made of. A full disk is an OSError in each."""
 
 from __future__ import annotations
 
@@ -7,9 +7,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
+from tokenizers import Tokenizer
 from torch import Tensor
+
+from speechrt.errors import first_line
+from speechrt.text.tokenizer import TOKENIZER_FILE
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
@@ -25,3 +30,15 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str,
 
 def write_json(path: Path, fields: Mapping[str, Any]) -> None:
     path.write_text(json.dumps(fields, indent=2) + "\n")
+
+
+def write_tokenizer(folder: Path, tokenizer: Tokenizer) -> None:
+    """Its own `save` reports a full disk as a plain Exception."""
+    (folder / TOKENIZER_FILE).write_text(tokenizer.to_str(pretty=True), encoding="utf-8")
+
+
+def write_pickled(path: Path, entries: Mapping[str, Any]) -> None:
+    try:
+        torch.save(entries, path)
+    except RuntimeError as error:  # as it reports a full disk
+        raise OSError(first_line(error)) from None

@@ -12,11 +12,16 @@ from typing import Literal
 from speechrt.errors import ModelError
 from speechrt.model_folder import ModelFolder
 
-ALIASES = {"cosyvoice3": "FunAudioLLM/Fun-CosyVoice3-0.5B-2512", "cosyvoice2": "FunAudioLLM/CosyVoice2-0.5B"}
+ALIASES = {
+    "cosyvoice3": "FunAudioLLM/Fun-CosyVoice3-0.5B-2512",
+    "cosyvoice2": "FunAudioLLM/CosyVoice2-0.5B",
+    "voxcpm2": "openbmb/VoxCPM2",
+    "vibevoice": "microsoft/VibeVoice-Realtime-0.5B",
+}
 #: Checkpoint folders that come with the package.
 SHIPPED = {"mini": Path(__file__).parent / "cosyvoice" / "mini"}
 #: Seeded models, and their families.
-SEEDED = {f"random:{family}{size}": family for family in ("cosyvoice3", "cosyvoice2") for size in ("", "-tiny")}
+SEEDED = {f"random:{family}{size}": family for family in ALIASES for size in ("", "-tiny")}
 
 
 @dataclass(frozen=True)

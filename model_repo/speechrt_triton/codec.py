@@ -42,7 +42,9 @@ def decode(tensor: NDArray[Any]) -> Message:
     arrays = load(content[len(secret) :])
 
     def rebuild(fields: dict[str, Any]) -> Any:
-        return arrays[fields["@array"]].copy() if "@array" in fields else _TYPES[fields.pop("@type")](**fields)
+        if "@array" in fields:
+            return arrays[fields["@array"]].copy()
+        return _TYPES[fields.pop("@type")](**fields) if "@type" in fields else fields
 
     message = json.loads(arrays["fields"].tobytes(), object_hook=rebuild)
     if not isinstance(message, Message):

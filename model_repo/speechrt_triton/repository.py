@@ -1,16 +1,22 @@
-"""Lays out a family's model repository for one run of Triton."""
+"""Lays out a family's model repository for one run of Triton, from the templates in models/."""
 
 from __future__ import annotations
 
-import re
 import shutil
 from pathlib import Path
+from string import Template
 
-from speechrt.deployment import FAMILY_PACKAGES
+from speechrt.deployment import family_module
 from speechrt_client.contract import OFFLINE_SUFFIX, STREAM_SUFFIX
 
-_ENGINE = "_engine"
-_CALLED_MODELS = re.compile(r'(key: "(?:ensemble|steps)" value \{ string_value: ")[^"]*')
+_TEMPLATES = Path(__file__).parent / "models"
+_STEP = """  step {{
+    model_name: "{}"
+    model_version: -1
+    input_map {{ key: "message_in" value: "{}" }}
+    output_map {{ key: "message_out" value: "{}" }}
+  }}
+"""
 
 
 def write_repository(family: str, folder: Path, offline: bool, one_process: bool) -> None:
@@ -19,19 +25,25 @@ def write_repository(family: str, folder: Path, offline: bool, one_process: bool
 
     The configs carry no `name`, so Triton takes each model's name from its folder.
     """
-    packaged = Path(__file__).parent / FAMILY_PACKAGES[family]
-    # Families that share a folder share its models, which are written under the name of one.
-    written = min(model.name for model in packaged.glob("*/") if (model / "config.pbtxt").exists())
-    sources = {model.name.removeprefix(written): model for model in packaged.glob(f"{written}*")}
-    unused = set(sources) - {"", OFFLINE_SUFFIX, _ENGINE} if one_process else {_ENGINE}
-    if offline:
-        sources |= {"": sources[OFFLINE_SUFFIX], STREAM_SUFFIX: sources[""]}
-    for suffix in sources.keys() - unused:
+
+    def write(name: str, template: str, **values: str) -> None:
         # An ensemble needs a version folder too, though it stays empty.
-        (model := folder / (family + suffix) / "1").mkdir(parents=True)
-        for file in sources[suffix].glob("1/model.py"):
-            shutil.copyfile(file, model / file.name)
-        config = (sources[suffix] / "config.pbtxt").read_text().replace(written, family)
-        model.with_name("config.pbtxt").write_text(
-            _CALLED_MODELS.sub(rf"\g<1>{family}{_ENGINE}", config) if one_process else config
-        )
+        (version := folder / name / "1").mkdir(parents=True)
+        for file in (_TEMPLATES / template).glob("1/model.py"):
+            shutil.copyfile(file, version / file.name)
+        config = Template((_TEMPLATES / template / "config.pbtxt").read_text())
+        version.with_name("config.pbtxt").write_text(config.substitute(values))
+
+    stages = list(family_module("speechrt", family, "stages").STAGES)
+    if one_process:
+        steps = {(called := f"{family}_engine"): stages}
+    else:  # the front end shares the next stage's process
+        steps = {f"{family}_{stage}": stages[:2] if stage == stages[1] else [stage] for stage in stages[1:]}
+        tensors = ["message_in", *(f"from_{stage}" for stage in stages[1:-1]), "message_out"]
+        write(called := f"{family}_ensemble", "ensemble", steps="".join(map(_STEP.format, steps, tensors, tensors[1:])))
+    for name, own in steps.items():
+        write(name, "step", stages=" ".join(own))
+    fronts = {"": "offline", STREAM_SUFFIX: "stream"} if offline else {"": "stream"}
+    for suffix, template in (fronts | {OFFLINE_SUFFIX: "offline"}).items():
+        tensors_text = (_TEMPLATES / "tensors.pbtxt").read_text()
+        write(family + suffix, template, ensemble=called, steps=" ".join(steps), tensors=tensors_text)

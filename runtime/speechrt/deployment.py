@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import importlib
+import importlib.util
 import shlex
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from speechrt.backends.runner import Runner
 
 #: Each family's folder, which has the same name in every package.
-FAMILY_PACKAGES = {"cosyvoice3": "cosyvoice", "cosyvoice2": "cosyvoice"}
+FAMILY_PACKAGES = {"cosyvoice3": "cosyvoice", "cosyvoice2": "cosyvoice", "voxcpm2": "voxcpm", "vibevoice": "vibevoice"}
 LLM_FOLDER = "llm"
 
 
@@ -97,7 +97,7 @@ class Deployment:
     def sample_rate(self) -> int:
         return int(self.model.config["sample_rate"])
 
-    def runner(self, network: str) -> Runner | None:
+    def runner(self, network: str, is_graphed: bool = False) -> Runner | None:
         """Loads the compiled network of this name. None means that this backend leaves it to PyTorch."""
         if f"{network}.onnx" in self.manifest.files:
             from speechrt.backends.onnx_runner import OnnxRunner
@@ -107,7 +107,7 @@ class Deployment:
             from speechrt.backends.tensorrt_runner import LIBRARIES, TensorRTRunner
 
             library = next(name for name in LIBRARIES if name in self.manifest.libraries)
-            return TensorRTRunner(self.engines / f"{network}.plan", library, self.device)
+            return TensorRTRunner(self.engines / f"{network}.plan", library, self.device, is_graphed)
         return None
 
     def engine(self, warm: bool = False) -> Engine:
@@ -128,10 +128,12 @@ class Deployment:
                 if name in warm:
                     stages[-1].warm_up()
             on_failure.pop_all()
-        # The first stage encodes new voices, which must not stall streams that are playing. On a CPU the others share a
-        # thread, since each can use every core.
-        groups = [[stage] for stage in stages] if self.device.type == "cuda" else [stages[:1], stages[1:]]
-        return Pipeline([group for group in groups if group], sink, partial(own_stream, self.device))
+        groups: list[list[Stage[Any]]] = []
+        for stage in stages:
+            if not groups or self.device.type == "cuda" or stage.has_own_thread or groups[-1][-1].has_own_thread:
+                groups.append([])
+            groups[-1].append(stage)
+        return Pipeline(groups, sink, partial(own_stream, self.device))
 
     def _family(self) -> ModuleType:
         return family_module("speechrt", self.model.family, "stages")
@@ -144,4 +146,11 @@ def network_revision(family: str, backend: str) -> int:
 def family_module(package: str, family: str, name: str) -> ModuleType:
     if family not in FAMILY_PACKAGES:
         raise ModelError(f"the model family {family!r} is unknown to this release; upgrade speechrt")
+    if not family_has(package, family, name):
+        raise ModelError(f"a {family} model has no {name}; leave them out")
     return importlib.import_module(f"{package}.{FAMILY_PACKAGES[family]}.{name}")
+
+
+def family_has(package: str, family: str, name: str) -> bool:
+    """Some modules are optional, such as drafts and exports."""
+    return importlib.util.find_spec(f"{package}.{FAMILY_PACKAGES[family]}.{name}") is not None

@@ -37,6 +37,8 @@ class Manifest:
     fp16_sites: list[str] = field(default_factory=list)
     #: The products that PyTorch runs in INT8 on a CPU. From version 3 on.
     int8_sites: list[str] = field(default_factory=list)
+    #: Those that it runs in BF16 there instead, if the processor has it.
+    bf16_sites: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         check_inside(self.files)

@@ -2,6 +2,7 @@
 
 Data flows forward: Start -> Begin, Segment... -> Begin, Tokens... -> Begin, Mel... -> Opened, Audio..., and
 every stage ends a request with exactly one Done or Failed. A voice conversion has Tokens in place of its Segments.
+A family that makes latents has Begin, Latents... in place of both Tokens and Mel.
 Control messages go to all stages at once.
 """
 
@@ -76,6 +77,19 @@ class Mel(Message):
 
     def voiced_tokens(self) -> int:
         return len(self.tokens)
+
+
+@dataclass(frozen=True, eq=False)
+class Latents(Message):
+    """One step of a family that has no speech tokens. It counts as one."""
+
+    #: [steps, width]. Any before the last are the voice's, which the decoder reads first and does not play.
+    latents: NDArray[np.float32]
+    ends_segment: bool
+    truncated: bool = False
+
+    def voiced_tokens(self) -> int:
+        return 1
 
 
 @dataclass(frozen=True, eq=False)

@@ -22,6 +22,7 @@ MIN_CLIP_SECONDS = 0.25
 MAX_CLIP_SECONDS = 30.0
 MIN_CLIP_RATE, MAX_CLIP_RATE = 8_000, 384_000
 _SILENCE = 1e-3  # -60 dB
+BENCH_TEXT = "The quick brown fox jumps over the lazy dog."
 NOTHING_TO_SAY = "the text has nothing to say; it needs at least one letter or digit"
 
 
@@ -89,10 +90,16 @@ class Conditioning:
     tokens: NDArray[np.int64]  # [tokens]
     mel: NDArray[np.float32]  # [frames, mel_bins]
     speaker: NDArray[np.float32]  # [speaker_dim]
+    #: What a family takes in place of those three.
+    tensors: dict[str, NDArray[np.float32]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, key: str, tensors: dict[str, NDArray[np.float32]]) -> Conditioning:
+        return cls(key, np.zeros(0, np.int64), np.zeros((0, 0), np.float32), np.zeros(0, np.float32), tensors)
 
     @property
     def nbytes(self) -> int:
-        return self.tokens.nbytes + self.mel.nbytes + self.speaker.nbytes
+        return self.tokens.nbytes + self.mel.nbytes + self.speaker.nbytes + sum(x.nbytes for x in self.tensors.values())
 
 
 class Options(TypedDict, total=False):
@@ -106,6 +113,7 @@ class Options(TypedDict, total=False):
     normalize: bool
     trace: bool
     language: str | None
+    mode: str | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,6 +138,8 @@ class Request:
     granularity: Granularity = "sentence"
     # Speech to say again in the voice, in place of a text.
     source: Speech | None = None
+    # One of the family's; by default the first that fits what is given.
+    mode: str | None = None
 
     def __post_init__(self) -> None:
         text = clean_text("the text", self.text)
@@ -138,6 +148,7 @@ class Request:
         elif not self.live and not is_speakable(text or ""):
             raise InputError(NOTHING_TO_SAY if text else "the text is empty; give something to say")
         object.__setattr__(self, "instruct", clean_text("the instruction", self.instruct))
+        object.__setattr__(self, "mode", clean_text("the mode", self.mode))
         if not 0.25 <= self.speed <= 4:
             raise InputError(f"speed is {self.speed}; use 0.25 to 4")
         object.__setattr__(self, "language", language_code(self.language))

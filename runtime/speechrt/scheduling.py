@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 #: A request that is not streamed ranks as a stream with this much audio in hand, so it yields but does not starve.
 PATIENCE_SECONDS = 2.0
+#: How far generation may run ahead of the listener.
+LEAD_SECONDS = 30
 
 
 @dataclass

@@ -63,6 +63,8 @@ class Stage(ABC, Generic[State]):
     name: str
     #: A library's error may then quote it, so only the error's type is passed on.
     reads_text = False
+    #: Also on a CPU, where other stages share one, since each can use every core.
+    has_own_thread = False
 
     def __init__(self, max_batch: int) -> None:
         self.max_batch = max_batch

@@ -16,7 +16,7 @@ from speechrt_app.evaluation.likeness import Likeness
 from speechrt_app.evaluation.wording import compare
 from speechrt_app.lists import Item
 from speechrt_app.loading import converted
-from speechrt_build.cosyvoice import int8_choice
+from speechrt_build import product_trials
 from speechrt_convert.sources import SHIPPED
 from tests.listening import configurations, load_whisper, write_list
 
@@ -82,7 +82,7 @@ def test_streamed_onnx_and_mixed_are_within_two_points_of_fp32(evaluate):
 
 @pytest.mark.slow
 def test_int8_is_within_two_points_of_fp32(evaluate, monkeypatch):
-    monkeypatch.setattr(int8_choice, "faster_sites", list)  # its products are too small to be faster
+    monkeypatch.setattr(product_trials, "faster_sites", list)  # its products are too small to be faster
     fp32, int8 = evaluate(LINES, "--vs", "--stream", "--precision", "int8")
     assert Manifest.find(converted("mini", False, None).path / "torch-int8").int8_sites
     assert abs(int8["wer"] - fp32["wer"]) <= 2 and found(int8) == {}

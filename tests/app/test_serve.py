@@ -41,7 +41,7 @@ def test_offline_onnx_on_loopback_and_a_clean_stop(odd_model):
             if "shm/speechrt" in line
         }
     assert process.returncode == 0
-    assert len(started) == 5 and not any(map(is_running, started))
+    assert len(started) == 6 and not any(map(is_running, started))
     assert regions and not any(map(os.path.exists, regions))
 
 

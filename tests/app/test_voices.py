@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from speechrt import InputError, Voice
-from speechrt.cosyvoice.frontend_stage import FrontendStage
-from speechrt.cosyvoice.voice_lookup import VoiceLookup
+from speechrt.cosyvoice.frontend_stage import FrontendStage, encoder_name
 from speechrt.messages import Start
 from speechrt.request import Request
+from speechrt.voices.lookup import VoiceLookup
 from tests.support import SEEDED, drive
 
 
@@ -55,7 +55,7 @@ def test_upstreams_speakers_are_imported_and_build_the_clips_prompt(
     assert saved[1].prompt_ids.tolist() == inline[1].prompt_ids.tolist() and (saved[0].voice.mel == encoded.mel).all()
     assert len(tuned[0].voice.tokens) == 0 and (tuned[0].voice.speaker == encoded.speaker).all()
     with pytest.raises(InputError, match="imported for another model"):
-        VoiceLookup(odd_model, None, parts.config.flow).find(Request("Hi.", "anna"))
+        VoiceLookup(odd_model, None, encoder_name(odd_model)).find(Request("Hi.", "anna"))
 
 
 class Program:

@@ -11,10 +11,12 @@ from speechrt.backends.products import has_x86_kernels
 from speechrt.cosyvoice.precision import FP32
 from speechrt.deployment import Deployment
 from speechrt_app.loading import converted
+from speechrt_build import product_trials
 from speechrt_build.builder import build
-from speechrt_build.cosyvoice import engines, int8_choice
-from speechrt_build.cosyvoice.int8_choice import choose_int8, faster_sites
+from speechrt_build.cosyvoice import engines
+from speechrt_build.cosyvoice.int8_choice import choose_int8
 from speechrt_build.cosyvoice.probes import Probes
+from speechrt_build.product_trials import faster_sites
 from speechrt_build.recipe import choose_recipes
 from tests.support import CPU, scaled
 
@@ -26,7 +28,7 @@ LLM = {f"llm.{layer}.{name}" for layer in range(2) for name in ("qkv", "out", "u
 
 @pytest.fixture(autouse=True)
 def all_are_faster(monkeypatch):
-    monkeypatch.setattr(int8_choice, "faster_sites", list)
+    monkeypatch.setattr(product_trials, "faster_sites", list)
     monkeypatch.setattr(engines, "Probes", lambda model, device, with_long: Probes(model, device, False))
 
 
@@ -54,7 +56,7 @@ def test_sharp_attention_and_a_product_that_outliers_ruin_stay_in_fp32(quick_che
 
 
 def test_with_nothing_faster_it_says_that_all_is_fp32(quick_model, monkeypatch, caplog):
-    monkeypatch.setattr(int8_choice, "faster_sites", lambda trials: [])
+    monkeypatch.setattr(product_trials, "faster_sites", lambda trials: [])
     assert choose_int8(Probes(quick_model, CPU, False)) == FP32 and "all FP32" in caplog.text
 
 

@@ -86,7 +86,7 @@ def test_the_trtllm_checkpoint_gives_the_reference_log_probabilities(
     logits = trtllm_logits(reference_model, tmp_path, ids, "fp32")
     bias = load_file(tmp_path / HEAD_BIAS_FILE)["bias"] if reference_model.family == "cosyvoice2" else 0
     assert_close((logits[positions] + bias).log_softmax(-1), vectors[f"llm.{mode}.logp"], 5e-4)
-    assert load_file(tmp_path / "rank0.safetensors")["lm_head.weight"].shape[0] == 6761
+    assert load_file(tmp_path / "rank0.safetensors")["lm_head.weight"].shape[0] == vectors[f"llm.{mode}.logp"].shape[1]
 
 
 def test_both_exports_follow_other_sizes(trtllm_double, odd_model, tmp_path):

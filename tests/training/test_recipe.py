@@ -9,8 +9,8 @@ from speechrt.cosyvoice.config import Config
 from speechrt.cosyvoice.excitation import Excitation
 from speechrt.cosyvoice.hift import Hift
 from speechrt.cosyvoice.parts import Parts
-from speechrt.cosyvoice.tails import Tails
 from speechrt.speculation.draft import Draft
+from speechrt.tails import Tails
 from speechrt_app.loading import converted
 from speechrt_convert.cosyvoice.converter import _half_split
 from speechrt_convert.cosyvoice.read_config import QWEN_FOLDER, V3, marker_file

@@ -72,7 +72,7 @@ def trial(name, first, second, state, rooms, stride):
         assert state() == new and not list(work.rglob("*.part*")), (room, kill_at)
         return bool(code)
 
-    assert all(map(interrupted, rooms if FULL else rooms[1:2]))
+    assert all(map(interrupted, rooms if FULL else rooms[:1]))
     kills = next(done for done, at in enumerate(count(1 - FULL, 1 if FULL else stride)) if not interrupted(None, at))
     assert kills
     print(f"{name}: whole after {len(rooms) if FULL else 1} full disks and {kills} kills", flush=True)

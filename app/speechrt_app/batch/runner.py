@@ -117,6 +117,6 @@ class Runner:
         elif isinstance(voice, str) and voice in self._store:
             voice = (record := self._store.record(voice)).sha256, record.transcript
         text = unicodedata.normalize("NFC", request.text)
-        sampling = request.seed, request.temperature, request.speed
+        sampling = request.seed, request.temperature, request.speed, *filter(None, [request.mode])
         facts = text, voice, request.instruct, request.language, request.normalize, *sampling
         return hashlib.sha256(json.dumps([*facts, self._plan.model, self._plan.sample_rate]).encode()).hexdigest()

@@ -42,14 +42,15 @@ def stage_figures(before: Gauges, after: Gauges, requests: int) -> dict[str, Any
     def gained(stage: str, name: str) -> float:
         return after[stage][name] - before[stage][name]
 
-    drafted = {}
-    if "draft_rounds" in after["llm"]:
-        rounds, tokens, plain = (gained("llm", name) for name in ("draft_rounds", "draft_tokens", "plain_rounds"))
-        drafted = {"acceptance_length": tokens / max(1, rounds), "share_of_rounds_drafted": rounds / (rounds + plain)}
-    return drafted | {
-        "generated_frames": gained("flow", "generated_frames"),
-        "solves_per_generated_frame": gained("flow", "solved_generated_frames") / gained("flow", "generated_frames"),
-        "prompt_frames_solved_per_stream": gained("flow", "solved_prompt_frames") / requests,
+    own, figures = {name: gained(stage, name) for stage in after for name in after[stage]}, dict[str, Any]()
+    if "draft_rounds" in own:
+        figures["acceptance_length"] = own["draft_tokens"] / max(1, own["draft_rounds"])
+        figures["share_of_rounds_drafted"] = own["draft_rounds"] / (own["draft_rounds"] + own["plain_rounds"])
+    if "generated_frames" in own:
+        figures["generated_frames"] = own["generated_frames"]
+        figures["solves_per_generated_frame"] = own["solved_generated_frames"] / own["generated_frames"]
+        figures["prompt_frames_solved_per_stream"] = own["solved_prompt_frames"] / requests
+    return figures | {
         "stage_seconds": {stage: gained(stage, "seconds") for stage in after},
         "largest_batch": {stage: gauges["largest_batch"] for stage, gauges in after.items()},
     }
@@ -64,11 +65,12 @@ def describe(report: dict[str, Any]) -> str:
         "chunks": " ".join(f"{ms:.0f}" for ms in report["chunk_ms"]) + " ms",
         "20th / 2nd chunk": "needs --seconds 22 or more" if ratio is None else f"{ratio:.2f}",
     }
-    if "stage_seconds" in report:
+    if "generated_frames" in report:
         lines["flow"] = (
             "{solves_per_generated_frame:.2f} solves per generated frame, "
             "and {prompt_frames_solved_per_stream:.0f} prompt frames per stream"
         )
+    if "stage_seconds" in report:
         lines["stages"] = ", ".join(f"{stage} {seconds:.2f} s" for stage, seconds in report["stage_seconds"].items())
     if "acceptance_length" in report:
         lines["draft"] = "{acceptance_length:.2f} tokens a round, in {share_of_rounds_drafted:.0%} of the rounds"

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from speechrt.request import Request, Voice
+from speechrt.errors import InputError
+from speechrt.request import BENCH_TEXT, Request, Voice
 from speechrt.speech import Speech
 from speechrt_app.bench.figures import Gauges, playback_figures, stage_figures
 from speechrt_app.bench.workload import Workload
 from speechrt_client import GrpcClient, contract
 
-_TEXT = "The quick brown fox jumps over the lazy dog."
 _CLIP_RATE = 16_000
 _WARM_UP_TOKENS = 38
 #: Twice the period at which a server publishes its gauges.
@@ -27,12 +27,15 @@ _SETTLE_SECONDS = 0.4
 def measure_server(url: str, metrics: str | None, workload: Workload) -> dict[str, Any]:
     """One short stream caches a made-up clip, and shows how long the server's speech tokens are."""
     noise = np.random.default_rng(0).normal(0, 0.05, round(workload.prompt_seconds * _CLIP_RATE))
-    voice = Voice(noise.astype(np.float32), _CLIP_RATE, _TEXT) if len(noise) else None
-    short = Request(_TEXT, voice, seed=0, normalize=False, stream=True, trace=True, exact_tokens=_WARM_UP_TOKENS)
+    voice = Voice(noise.astype(np.float32), _CLIP_RATE, BENCH_TEXT) if len(noise) else None
+    short = Request(BENCH_TEXT, voice, seed=0, normalize=False, stream=True, trace=True, exact_tokens=_WARM_UP_TOKENS)
     client = GrpcClient(url)
-    heard = Speech.join(client._submit(workload.in_segments(short, warm_up=True)))
+    try:
+        heard = Speech.join(client._submit(workload.in_segments(short, warm_up=True)))
+    except InputError:  # not every model clones
+        heard = Speech.join(client._submit(workload.in_segments(short := replace(short, voice=None), warm_up=True)))
     assert heard.speech_tokens is not None
-    tokens = round(workload.seconds * len(heard.speech_tokens) / heard.seconds)
+    tokens = max(1, round(workload.seconds * (len(heard.speech_tokens) or _WARM_UP_TOKENS) / heard.seconds))
     request = workload.in_segments(replace(short, trace=False, exact_tokens=tokens))
 
     before = _gauges(metrics) if metrics else {}

@@ -15,8 +15,8 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--model",
         default=DEFAULT_MODEL,
-        help="a checkpoint or built folder, a Hugging Face id, cosyvoice3 (the default), cosyvoice2, mini, or "
-        "seeded weights such as random:cosyvoice3 and random:cosyvoice2-tiny",
+        help="a checkpoint or built folder, a Hugging Face id, cosyvoice3 (the default), cosyvoice2, voxcpm2, "
+        "vibevoice, mini, or seeded weights such as random:cosyvoice3 and random:cosyvoice2-tiny",
     )
     parser.add_argument("--rl", action="store_true", help="take the checkpoint's llm.rl.pt in place of llm.pt")
 
@@ -45,8 +45,8 @@ def add_run_flags(parser: argparse.ArgumentParser) -> None:
     add_model_flags(parser)
     add_backend_flags(parser)
     parser.add_argument("--cache-gib", type=float, metavar="GIB", help="the flow cache's budget (default: by memory)")
-    parser.add_argument("--steps", type=int, metavar="N", help="the flow's Euler steps (default: the checkpoint's, 10)")
-    parser.add_argument("--guidance", type=float, metavar="G", help="the flow's (default: the checkpoint's, 0.7)")
+    parser.add_argument("--steps", type=int, metavar="N", help="diffusion steps (default: the makers')")
+    parser.add_argument("--guidance", type=float, metavar="G", help="classifier-free (default: the makers')")
     parser.add_argument("--top-k", type=int, metavar="K", help="default: the checkpoint's, 25")
     parser.add_argument("--top-p", type=float, metavar="P", help="default: the checkpoint's, 0.8")
     parser.add_argument("--repetition-penalty", type=float, metavar="R", help="in place of RAS; 1 for neither")

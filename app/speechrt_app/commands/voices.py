@@ -29,7 +29,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add.add_argument("--ref-text", metavar="TEXT", help="the clip's transcript; without it cloning is cross-lingual")
     add.add_argument("--description")
     export.add_argument("-o", "--output", type=Path, required=True)
-    upstream = actions.add_parser("import", help="take the voices of a spk2info.pt")
+    upstream = actions.add_parser("import", help="take the voices of CosyVoice's spk2info.pt, or a VibeVoice preset")
     upstream.add_argument("file", type=Path)
     add_model_flags(upstream)
     for action in (add, upstream):

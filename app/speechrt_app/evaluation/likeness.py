@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
-from speechrt.deployment import family_module
+from speechrt.deployment import family_has, family_module
 from speechrt.model_folder import ModelFolder
 from speechrt.request import MAX_CLIP_SECONDS, MIN_CLIP_SECONDS
 from speechrt.speech import Speech
@@ -17,13 +19,14 @@ class Likeness:
         """`voice` is for items that name none."""
         self._model = model
         self._voice = voice or next(iter(model.voice_names()), None)
-        self._encoder = family_module("speechrt", model.family, "voice_encoder").SpeakerEncoder(model.path)
+        module = "speechrt", model.family, "voice_encoder"
+        self._encoder: Any = family_has(*module) and family_module(*module).SpeakerEncoder(model.path)
 
     def of(self, speech: Speech, item: Item) -> float | None:
-        """A cosine. None if there is too little speech, or no clip here to compare it with."""
+        """A cosine. None if there is too little speech, no clip here to compare it with, or no encoder."""
         name = item.voice or self._voice
         wanted = item.clip() or (self._model.voice(name) if name and name in self._model.voice_names() else None)
-        if wanted is None or speech.seconds < MIN_CLIP_SECONDS:
+        if not self._encoder or wanted is None or speech.seconds < MIN_CLIP_SECONDS:
             return None
         ours, theirs = (self._direction(sound.samples, sound.sample_rate) for sound in (speech, wanted))
         return float(ours @ theirs)

@@ -29,6 +29,7 @@ class Settings(BaseModel):
     temperature: float = Field(1.0, ge=0, le=10, allow_inf_nan=False)
     language: str | None = None
     normalize: bool = True
+    mode: str | None = Field(None, max_length=100)
     ref_audio: str | None = None
     ref_text: str | None = Field(None, max_length=_MAX_CHARACTERS)
 

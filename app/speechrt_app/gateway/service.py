@@ -15,7 +15,6 @@ from fastapi import Depends
 from starlette.requests import HTTPConnection
 
 from speechrt.audio.encode import Encoder, output_rate
-from speechrt.deployment import family_module
 from speechrt.errors import InputError
 from speechrt.model_folder import ModelFolder
 from speechrt.request import Options, Request, Voice, voice_from_bytes
@@ -23,6 +22,7 @@ from speechrt.text.language import language_code
 from speechrt.voices.store import VoiceStore, unknown_voice
 from speechrt_app.gateway.errors import ApiError
 from speechrt_app.gateway.schema import Settings, VoiceId
+from speechrt_app.gateway.usage import Usage
 from speechrt_app.serving.status import Status
 from speechrt_client.async_client import AsyncClient
 from speechrt_triton.limits import Limits
@@ -54,7 +54,7 @@ class Service:
         self.decoders = ThreadPoolExecutor(2, "speechrt-decode")
         self.model_ids = list(dict.fromkeys((model.family, name, *_OPENAI_MODELS)))
         self.presets, self.store = model.voice_names(), VoiceStore()
-        self.usage = family_module("speechrt", model.family, "usage").Usage(model)
+        self.usage = Usage(model)
         self._sample_rate = int(model.config["sample_rate"])
 
     def check_model(self, name: str | None) -> None:
@@ -89,6 +89,7 @@ class Service:
             temperature=settings.temperature,
             normalize=settings.normalize,
             language=language,
+            mode=settings.mode,
         )
 
     def _voice(self, name: str | None) -> str | None:

@@ -11,15 +11,12 @@ from speechrt.cosyvoice.precision import FP32, MIXED_BLOCK_PARTS, Precision, sit
 from speechrt_build.cosyvoice.flow_trace import first_fault
 from speechrt_build.cosyvoice.probes import Probe, Probes
 from speechrt_build.cosyvoice.verification import MIXED_LIMITS, compare_flow, stage_name
+from speechrt_build.product_trials import BUDGET, MAX_FP16_PEAK
 
 log = logging.getLogger(__name__)
 
-# Other texts and voices reach further than the probes do.
-_MAX_FP16_PEAK = torch.finfo(torch.float16).max / 4
 # FP16 has 11 bits. Past this score, rounding Q and K can move it by 0.5, and its attention weight by half.
 _MAX_SCORE_OF_FP16_OPERANDS = 1024
-# The share of verification's limits that rounding may use. The rest is for a GPU's other order of sums.
-_BUDGET = 0.5
 # Ten steps average a call's error away, so the mel alone would let a far worse call pass.
 _MAX_CALL_ERROR = 1e-2
 
@@ -28,7 +25,7 @@ def audit(probes: Probes) -> Precision:
     """Promotes what lacks headroom in FP16. Then runs the rest in FP16, and promotes until that is close to FP32."""
     flow, peaks, depth = probes.flow, probes.ranges.peaks, probes.fp32.config.flow.depth
     precision = Precision.mixed(depth)
-    precision = precision.promoted(name for name in precision.fp16_sites if peaks[name] > _MAX_FP16_PEAK)
+    precision = precision.promoted(name for name in precision.fp16_sites if peaks[name] > MAX_FP16_PEAK)
     sharp = [layer for layer in range(depth) if peaks[site("scores", layer)] > _MAX_SCORE_OF_FP16_OPERANDS]
     precision = precision.promoted(site("qk", layer) for layer in sharp)
     # Attention that sharp turns any earlier rounding into a few wrong picks, which only many frames show.
@@ -50,8 +47,8 @@ def with_fused_attention(precision: Precision, depth: int) -> Precision:
 def _column_at_fault(probes: Probes, trial: list[Probe], precision: Precision) -> int | None:
     parts, worst_call = Parts(probes.fp32.model, probes.fp32.device, precision), 0.0
     for result in compare_flow(parts, trial):
-        if not result.is_within(MIXED_LIMITS, _BUDGET):
-            return first_fault(result.errors, _BUDGET * MIXED_LIMITS.mel)[1]
+        if not result.is_within(MIXED_LIMITS, BUDGET):
+            return first_fault(result.errors, BUDGET * MIXED_LIMITS.mel)[1]
         worst_call = max(worst_call, result.call_error)
     # That figure includes how far earlier steps have drifted. A call's own error needs FP32's inputs.
     for result in compare_flow(parts, trial, in_step=True) if worst_call > _MAX_CALL_ERROR else ():

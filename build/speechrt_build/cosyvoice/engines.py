@@ -50,8 +50,8 @@ class EngineBuild:
         self._config = self._probes.fp32.config
         self._precision = FP32
 
-    def compile(self, folder: Path) -> tuple[dict[str, Any], list[str], list[str]]:
-        """Returns the shape limits, the FP16 sites and the INT8 sites."""
+    def compile(self, folder: Path) -> dict[str, Any]:
+        """Returns the manifest's own fields."""
         model, recipe = self._model, self._recipe
         limits: dict[str, Any] = {"segment_frames": MAX_SEGMENT_FRAMES}
         no_llm_engine = why_no_llm_engine(self._config.llm, recipe)
@@ -73,7 +73,7 @@ class EngineBuild:
             plans.build_vocoder(self._work / "hift.onnx", self._config.vocoder, recipe, folder / "hift.plan")
             limits["estimator_profiles"] = plans.estimator_profiles(self._config.flow)
             limits["vocoder_profiles"] = [plans.VOCODER_PROFILE]
-        return limits, sorted(self._precision.fp16_sites), sorted(self._precision.int8_sites)
+        return {"shape_limits": limits} | {name: sorted(sites) for name, sites in vars(self._precision).items()}
 
     def verify(self, deployment: Deployment) -> Report:
         parts = parts_of(deployment)

@@ -9,15 +9,14 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from speechrt.cosyvoice.config import TOKENIZER_FILE
 from speechrt.cosyvoice.flow_cache import BlockTable
 from speechrt.cosyvoice.flow_solver import Span
 from speechrt.cosyvoice.parts import Parts
 from speechrt.cosyvoice.prompt import PromptBuilder
-from speechrt.cosyvoice.tokenizer import TextTokenizer
 from speechrt.decoding import NOT_FINITE, Decoding
 from speechrt.errors import ModelError
 from speechrt.model_folder import ModelFolder
+from speechrt.text.tokenizer import TOKENIZER_FILE, TextTokenizer
 from speechrt_build.cosyvoice.flow_trace import FlowTracer, Trace
 from speechrt_build.cosyvoice.ranges import Ranges
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from speechrt.backends.onnx_runner import open_session
-from speechrt.cosyvoice.config import SPEAKER_ENCODER_FILE, SPEECH_TOKENIZER_FILE, TOKENIZER_FILE, Config
+from speechrt.cosyvoice.config import SPEAKER_ENCODER_FILE, SPEECH_TOKENIZER_FILE, Config
 from speechrt.cosyvoice.prompt import END_OF_PROMPT
 from speechrt.errors import ModelError
 from speechrt.files import read_text
@@ -20,7 +20,7 @@ from speechrt_convert.checkpoint import check_tensors, fold_weight_norm, read_ch
 from speechrt_convert.cosyvoice.layout import PROMPT_EMBEDDINGS, Layout, layouts
 from speechrt_convert.cosyvoice.read_config import QWEN_FOLDER, marker_file, read_config
 from speechrt_convert.cosyvoice.tokenizer import build_tokenizer
-from speechrt_convert.folder_files import write_tensors
+from speechrt_convert.folder_files import write_tensors, write_tokenizer
 
 _QWEN_FILES = ("config.json", "vocab.json", "merges.txt", "tokenizer_config.json")
 _OPTIONAL_FILES = ("voices/*", VOCABULARY_FILE)
@@ -29,6 +29,10 @@ _OPTIONAL_FILES = ("voices/*", VOCABULARY_FILE)
 def encoder_files(family: str) -> dict[str, str]:
     """Published name -> ours."""
     return {f"speech_tokenizer_v{family[-1]}.onnx": SPEECH_TOKENIZER_FILE, "campplus.onnx": SPEAKER_ENCODER_FILE}
+
+
+def is_family(family: str, checkpoint: Path) -> bool:
+    return (checkpoint / marker_file(family)).is_file()
 
 
 def wanted_files(family: str, rl: bool) -> list[str]:
@@ -49,7 +53,7 @@ def convert(family: str, checkpoint: Path, out: Path, rl: bool) -> dict[str, Any
             f"the tokenizer in {checkpoint} has {tokenizer.get_vocab_size()} ids, but vocab_size is "
             f"{config.llm.text_vocab}; use the tokenizer that the LLM was trained with"
         )
-    tokenizer.save(str(out / TOKENIZER_FILE))
+    write_tokenizer(out, tokenizer)
     for name, layout in layouts(config).items():
         _convert_weights(checkpoint / (_llm_file(rl) if name == "llm.pt" else name), layout, config, out)
     for name, ours in encoder_files(family).items():

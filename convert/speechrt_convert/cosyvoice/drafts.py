@@ -6,18 +6,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor
 
-from speechrt.cosyvoice.config import LLM_FILE, TOKENIZER_FILE, Config, LlmConfig
-from speechrt.cosyvoice.tokenizer import TextTokenizer
+from speechrt.cosyvoice.config import LLM_FILE, Config, LlmConfig
 from speechrt.distribution import BANNED
-from speechrt.errors import ModelError, first_line
+from speechrt.errors import ModelError
 from speechrt.model_folder import ModelFolder
 from speechrt.speculation.draft import TENSORS_FILE, Draft, DraftConfig
-from speechrt_convert.checkpoint import check_tensors
-from speechrt_convert.cosyvoice.read_config import read_json
+from speechrt.text.tokenizer import TOKENIZER_FILE, TextTokenizer
+from speechrt_convert.checkpoint import check_tensors, read_safetensors
+from speechrt_convert.fields import read_json
 from speechrt_convert.folder_files import write_json, write_tensors
 
 FILES = CONFIG, WEIGHTS = "config.json", "model.safetensors"
@@ -31,11 +29,9 @@ def convert_draft(source: Path, model: ModelFolder, out: Path) -> None:
         config = _config(fields, llm, source)
         size, own_size = int(fields["transformer_layer_config"]["vocab_size"]), int(fields["draft_vocab_size"])
         offset, mask = _speech_offset(size, model, llm), int(fields["mask_token_id"])
-        tensors = load_file(source / WEIGHTS)
     except (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
         raise ModelError(f"{source / CONFIG} is not a DSpark config ({error!r}); give a speculators folder") from None
-    except SafetensorError as error:
-        raise ModelError(f"cannot read {source / WEIGHTS} ({first_line(error)}); download or copy it again") from None
+    tensors = read_safetensors(source / WEIGHTS)
     if not 0 <= offset <= size - llm.speech_vocab or not 0 <= mask < size:
         raise ModelError(
             f"the draft in {source} has another vocabulary than this model; use one that was trained for it"

@@ -12,12 +12,13 @@ import torch
 from tokenizers import AddedToken, Tokenizer
 from torch.nn.functional import pad
 
-from speechrt.cosyvoice.config import TOKENIZER_FILE, Config, LlmConfig
+from speechrt.cosyvoice.config import Config, LlmConfig
 from speechrt.model_folder import ModelFolder
+from speechrt.text.tokenizer import TOKENIZER_FILE
 from speechrt_convert.cosyvoice.layout import QWEN2_LAYER_NAMES
 from speechrt_convert.cosyvoice.llm_tensors import LlmTensors
 from speechrt_convert.cosyvoice.trtllm_export import MAX_LENGTH
-from speechrt_convert.folder_files import write_json, write_tensors
+from speechrt_convert.folder_files import write_json, write_tensors, write_tokenizer
 
 
 def write_hf_folder(model: ModelFolder, folder: Path) -> None:
@@ -76,7 +77,7 @@ def _write_tokenizer(text_tokenizer: Path, config: LlmConfig, folder: Path) -> N
     named = {config.start_id: "<|sos|>", config.task_id: "<|task_id|>"}
     speech = [named.get(index, f"<|s_{index}|>") for index in range(config.speech_vocab)]
     tokenizer.add_tokens([AddedToken(content, normalized=False) for content in unused + speech])
-    tokenizer.save(str(folder / TOKENIZER_FILE))
+    write_tokenizer(folder, tokenizer)
     write_json(
         folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": speech[-1]}
     )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import reprlib
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +11,8 @@ from speechrt.audio.features import MelConfig
 from speechrt.cosyvoice.config import Config, ConformerConfig, FlowConfig, LlmConfig, VocoderConfig
 from speechrt.errors import ModelError
 from speechrt.sampling import RasConfig
-from speechrt_convert.hyperyaml import MAX_SIZE, HyperYaml
+from speechrt_convert.fields import MAX_SIZE, read_json
+from speechrt_convert.hyperyaml import HyperYaml
 
 V2, V3 = "cosyvoice2", "cosyvoice3"
 QWEN_FOLDER = "CosyVoice-BlankEN"
@@ -29,13 +29,6 @@ _ESTIMATOR = "flow.decoder.estimator."
 
 def marker_file(family: str) -> str:
     return f"{family}.yaml"
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (TypeError, ValueError, RecursionError) as error:
-        raise ModelError(f"{path} is not a JSON object ({error}); download or copy it again") from None
 
 
 def read_config(folder: Path, end_of_prompt_id: int, family: str = V3) -> Config:

@@ -20,6 +20,7 @@ from speechrt_convert.cosyvoice.converter import encoder_files
 from speechrt_convert.cosyvoice.layout import has_weight_norm, layouts
 from speechrt_convert.cosyvoice.read_config import QWEN_FOLDER, V2, V3, marker_file, read_config
 from speechrt_convert.cosyvoice.seeded_encoders import write_speaker_encoder, write_speech_tokenizer
+from speechrt_convert.folder_files import write_pickled
 
 #: Raise it when the files change, so that converted copies are made again.
 REVISION = 1
@@ -80,7 +81,7 @@ def write_checkpoint(folder: Path, sizes: Sizes, seed: int = 0) -> None:
     config = write_configs(folder, sizes)
     generator = torch.Generator().manual_seed(seed)
     for file, shapes in published_shapes(config).items():
-        torch.save(_weights(shapes, generator), folder / file)
+        write_pickled(folder / file, _weights(shapes, generator))
     speech_tokenizer, speaker_encoder = encoder_files(sizes.family)
     write_speech_tokenizer(folder / speech_tokenizer, sizes.speech_tokens, generator)
     write_speaker_encoder(folder / speaker_encoder, _SPEAKER_DIM, generator)

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from speechrt.cosyvoice.config import MAX_SEGMENT_FRAMES, TOKENIZER_FILE, Config
+from speechrt.cosyvoice.config import MAX_SEGMENT_FRAMES, Config
+from speechrt.cosyvoice.frontend_stage import encoder_name
 from speechrt.cosyvoice.prompt import END_OF_PROMPT
-from speechrt.cosyvoice.tokenizer import TextTokenizer
-from speechrt.cosyvoice.voice_lookup import encoder_name
 from speechrt.errors import InputError
 from speechrt.model_folder import ModelFolder
 from speechrt.request import Conditioning
+from speechrt.text.tokenizer import TOKENIZER_FILE, TextTokenizer
 from speechrt.voices.store import EncodedVoice
 
 
@@ -59,8 +59,8 @@ def _conditioning(fields: dict[str, Any], config: Config) -> Conditioning:
         raise InputError("has speech tokens that are not this model's")
     if count * ratio > MAX_SEGMENT_FRAMES // 3 or not (mel.isfinite().all() and speaker.isfinite().all()):
         raise InputError("is over 30 s long, or holds NaN")
-    arrays = tokens[:count].long(), mel[: count * ratio], speaker
-    return Conditioning("", *(array.detach().contiguous().numpy() for array in arrays))
+    arrays = [own.detach().contiguous().numpy() for own in (tokens[:count].long(), mel[: count * ratio], speaker)]
+    return Conditioning("", arrays[0], arrays[1], arrays[2])
 
 
 def _transcript(text: object, tokenizer: TextTokenizer) -> str | None:

@@ -7,7 +7,8 @@ from pathlib import Path
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from speechrt.errors import ModelError, first_line
-from speechrt_convert.cosyvoice.read_config import V2, V3, read_json
+from speechrt_convert.cosyvoice.read_config import V2, V3
+from speechrt_convert.fields import read_json
 
 _QWEN2_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"

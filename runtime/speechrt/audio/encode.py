@@ -45,7 +45,8 @@ def output_rate(name: str, asked: int | None, native: int) -> int:
     rates = FORMATS[name].rates
     if asked is not None and asked not in rates:
         raise InputError(f"{name} cannot have a sample rate of {asked}; use {', '.join(map(str, rates))}")
-    return asked or (native if native in rates else rates[-1])
+    # Raw PCM has no header, and OpenAI's callers take its rate for granted.
+    return asked or (24_000 if name == "pcm" else native if native in rates else rates[-1])
 
 
 class _Outbox:

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from speechrt.errors import first_line
+from speechrt.errors import SynthesisError, first_line
 
 log = logging.getLogger(__name__)
 
@@ -103,7 +103,7 @@ class Graphed:
         if self._recorder is not None:
             try:
                 self._graphs[key] = _record(self._recorder, step, inputs, expected)
-            except RuntimeError as error:
+            except (RuntimeError, SynthesisError) as error:
                 log.warning("the %s runs without CUDA graphs, which is slower: %s", self._name, first_line(error))
                 self._recorder = None
                 self.forget()

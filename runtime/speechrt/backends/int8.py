@@ -56,6 +56,10 @@ class Int8Weights(Product):
         return sums if self._bias is None else sums.add_(self._bias)
 
 
+def int8_product(site: str, weight: Tensor, bias: Tensor | None) -> Product:
+    return (Int8Weights if site.startswith("llm") else Int8Product)(weight, bias)
+
+
 def _row_scales(x: Tensor, limit: int) -> Tensor:
     """NaN and infinity stay in the scale, and so reach the result."""
     return x.abs().amax(1, keepdim=True).clamp_(min=1e-30).div_(limit)

@@ -41,7 +41,7 @@ class _Packed(Product):
         super().__init__(torch.ops.mkldnn._reorder_linear_weight(weight, USUAL_ROWS), bias)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(x, self._weight, self._bias, "none", [], "")
+        return torch.ops.mkldnn._linear_pointwise(x.to(self._weight.dtype), self._weight, self._bias, "none", [], "")
 
 
 class _ImitatedFp16(Product):
@@ -54,6 +54,20 @@ class _ImitatedFp16(Product):
         return self._wide(x.half().float()).half()
 
 
+class Narrowed(Product):
+    """FP32 in and out, with operands and result of a 16-bit type in between. The bias is added in FP32."""
+
+    def __init__(self, dtype: torch.dtype, weight: Tensor, bias: Tensor | None, is_traced: bool = False) -> None:
+        self._inner, self._bias = (Product if is_traced else float_product)(weight.to(dtype), None), bias
+
+    def __call__(self, x: Tensor) -> Tensor:
+        result = self._inner(x).float()
+        return result if self._bias is None else result + self._bias
+
+    def added_to(self, base: Tensor, x: Tensor) -> Tensor:
+        return self(x).add_(base)
+
+
 def float_product(weight: Tensor, bias: Tensor | None) -> Product:
     if weight.is_cpu and weight.dtype == torch.float16:
         return _ImitatedFp16(weight, bias)
@@ -62,6 +76,10 @@ def float_product(weight: Tensor, bias: Tensor | None) -> Product:
 
 def has_x86_kernels() -> bool:
     return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+
+
+def has_bf16_kernels() -> bool:
+    return has_x86_kernels() and torch.cpu._is_avx512_bf16_supported()
 
 
 def pack_convolutions(network: nn.Module) -> None:

@@ -20,7 +20,9 @@ LIBRARIES = ("tensorrt", "tensorrt_rtx")
 class TensorRTRunner:
     """Inputs whose first axis is dynamic are per row, as are all outputs; the other inputs are shared by the rows."""
 
-    def __init__(self, plan: Path, library: str, device: torch.device) -> None:
+    def __init__(self, plan: Path, library: str, device: torch.device, is_graphed: bool = False) -> None:
+        """A CUDA graph holds its context's shapes, so with `is_graphed` each set of shapes has a context."""
+        self._is_graphed = is_graphed
         trt = importlib.import_module(library)
         self._device = device
         self._logger = trt.Logger(trt.Logger.WARNING)
@@ -30,7 +32,7 @@ class TensorRTRunner:
             raise ModelError(f"{library} cannot load {plan} on this GPU; delete its folder and run `speechrt build`")
         # Scratch memory then follows the real shapes, and not the profiles' largest.
         self._strategy = trt.ExecutionContextAllocationStrategy.USER_MANAGED
-        self._contexts: dict[int, Any] = {}
+        self._contexts: dict[tuple[Any, ...], Any] = {}
         # On the default stream TensorRT adds synchronisations of its own.
         self._stream = torch.cuda.Stream(device)
 
@@ -75,12 +77,13 @@ class TensorRTRunner:
         raise SynthesisError(f"{name} of shape {list(inputs[name].shape)} is outside the plan's limits; split the text")
 
     def _execute(self, profile: int, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> None:
-        if profile not in self._contexts:
+        key = profile, *(tensor.shape for tensor in inputs.values() if self._is_graphed)
+        if key not in self._contexts:
             context = self._engine.create_execution_context(self._strategy)
             _check(context is not None, "create a context")
             _check(context.set_optimization_profile_async(profile, self._stream.cuda_stream), "select a profile")
-            self._contexts[profile] = context
-        context = self._contexts[profile]
+            self._contexts[key] = context
+        context = self._contexts[key]
         for name, tensor in inputs.items():
             _check(context.set_input_shape(name, tuple(tensor.shape)), f"accept {name} {list(tensor.shape)}")
         for name, tensor in outputs.items():

@@ -6,9 +6,7 @@ import numpy as np
 
 from speechrt.cosyvoice.config import Config
 from speechrt.model_folder import ModelFolder
-from speechrt.request import Conditioning, Request
-
-_TEXT = "The quick brown fox jumps over the lazy dog."
+from speechrt.request import BENCH_TEXT, Conditioning, Request
 
 
 def bench_request(model: ModelFolder, seconds: float, prompt_seconds: float, seed: int) -> Request:
@@ -21,4 +19,4 @@ def bench_request(model: ModelFolder, seconds: float, prompt_seconds: float, see
         random.normal(size=flow.speaker_dim).astype(np.float32),
     )
     tokens = round(seconds * config.tokens_per_second)
-    return Request(_TEXT, voice, seed=seed, normalize=False, stream=True, exact_tokens=tokens)
+    return Request(BENCH_TEXT, voice, seed=seed, normalize=False, stream=True, exact_tokens=tokens)

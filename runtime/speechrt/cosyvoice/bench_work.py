@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 import torch
 from torch import nn
@@ -15,13 +14,7 @@ from speechrt.cosyvoice.flow_cache import GUIDANCE_ROWS
 from speechrt.cosyvoice.qwen2 import Qwen2
 from speechrt.cosyvoice.stages import parts_of
 from speechrt.deployment import Deployment
-
-
-@dataclass(frozen=True)
-class Work:
-    flops: float
-    bytes_read: float
-    dtype: torch.dtype
+from speechrt.work import Work
 
 
 def work_of(deployment: Deployment, seconds: float, prompt_seconds: float, segments: int, streams: int) -> list[Work]:

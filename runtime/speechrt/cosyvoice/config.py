@@ -12,7 +12,6 @@ from speechrt.sampling import RasConfig
 LLM_FILE = "llm.safetensors"
 FLOW_FILE = "flow.safetensors"
 VOCODER_FILE = "vocoder.safetensors"
-TOKENIZER_FILE = "tokenizer.json"
 SPEECH_TOKENIZER_FILE = "speech_tokenizer.onnx"
 SPEAKER_ENCODER_FILE = "speaker_encoder.onnx"
 

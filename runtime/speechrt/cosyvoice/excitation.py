@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from speechrt.cosyvoice.config import VocoderConfig
-from speechrt.cosyvoice.tails import CausalConv, Tails
+from speechrt.tails import CausalConv, Tails
 
 F0_LOOKAHEAD_FRAMES = 3
 _F0_LAYERS = 4

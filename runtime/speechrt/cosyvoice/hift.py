@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import conv1d, leaky_relu, pad
 
 from speechrt.cosyvoice.config import VocoderConfig
-from speechrt.cosyvoice.tails import CausalConv, Centred, Tails
+from speechrt.tails import CausalConv, Centred, Tails
 
 #: For rows of up to T frames, with `margin` = fft_size / 2:
 #: (mel [B, bins, T + lookahead], source [B, T * frame_samples + 2 * margin], frames [B], is_first [B], tails [B, size])

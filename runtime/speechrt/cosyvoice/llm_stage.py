@@ -12,12 +12,11 @@ from speechrt.batching import together_or_alone
 from speechrt.cosyvoice.config import Config
 from speechrt.decoding import NOT_FINITE, Decoder, Decoding
 from speechrt.messages import Begin, Credit, Message, Segment, Tokens
+from speechrt.scheduling import LEAD_SECONDS
 from speechrt.speculation.decoder import SpeculativeDecoder
 from speechrt.stage import Stage, non_finite
 
 MAX_BATCH = 32
-#: How far generation may run ahead of the listener.
-LEAD_SECONDS = 30
 _MAX_SILENT_RUN = 5
 
 

@@ -13,8 +13,8 @@ from torch.nn.functional import pad
 from speechrt.backends.graphs import ROW_BUCKETS, Graphed, Recorder, bucket
 from speechrt.cosyvoice.excitation import Excitation
 from speechrt.cosyvoice.hift import CentredHiftNetwork, reach_frames
-from speechrt.cosyvoice.tails import Centred
 from speechrt.cosyvoice.vocoder import MAX_DECODE_FRAMES
+from speechrt.tails import Centred
 
 OVERLAP_FRAMES = 8
 

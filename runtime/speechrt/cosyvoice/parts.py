@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from speechrt.backends.graphs import Recorder, recorder_for
-from speechrt.backends.int8 import Int8Product, Int8Weights
-from speechrt.backends.products import Product, ProductMaker, float_product, pack_convolutions
+from speechrt.backends.int8 import int8_product
+from speechrt.backends.products import ProductMaker, float_product, pack_convolutions
 from speechrt.backends.runner import Runner
 from speechrt.backends.trtllm_decoder import TrtLlmDecoder
 from speechrt.cosyvoice import networks
@@ -41,10 +40,6 @@ from speechrt.slotted_llm import SlottedLlm
 from speechrt.speculation.decoder import SpeculativeDecoder
 from speechrt.speculation.draft import Draft
 from speechrt.speculation.round import Drafted
-
-
-def int8_product(site: str, weight: Tensor, bias: Tensor | None) -> Product:
-    return (Int8Weights if site.startswith("llm.") else Int8Product)(weight, bias)
 
 
 class Parts:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from speechrt.cosyvoice.config import LlmConfig
-from speechrt.cosyvoice.tokenizer import TextTokenizer
+from speechrt.text.tokenizer import TextTokenizer
 
 SYSTEM_PROMPT = "You are a helpful assistant."
 END_OF_PROMPT = "<|endofprompt|>"

@@ -8,16 +8,23 @@ from typing import Any
 from speechrt.backends.devices import default_cache_bytes
 from speechrt.cosyvoice.config import Config
 from speechrt.cosyvoice.flow_stage import FlowStage
-from speechrt.cosyvoice.frontend_stage import FrontendStage
+from speechrt.cosyvoice.frontend_stage import ABILITIES, FrontendStage
 from speechrt.cosyvoice.llm_stage import LlmStage
 from speechrt.cosyvoice.parts import Parts
 from speechrt.cosyvoice.precision import Precision
 from speechrt.cosyvoice.vocoder_stage import VocoderStage
 from speechrt.deployment import Deployment
+from speechrt.model_folder import ModelFolder
 from speechrt.stage import Stage
+
+__all__ = ["ABILITIES", "NETWORK_REVISIONS", "STAGES", "parts_of", "tokens_per_second"]
 
 #: Raise a backend's when its compiled networks' tensors or arithmetic change, so that older engines are built again.
 NETWORK_REVISIONS = {"torch": 1, "onnx": 1, "tensorrt": 2}
+
+
+def tokens_per_second(model: ModelFolder) -> float:
+    return Config.from_dict(model.config).tokens_per_second
 
 
 def parts_of(deployment: Deployment) -> Parts:

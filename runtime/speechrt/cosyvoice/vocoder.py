@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from speechrt.cosyvoice.config import VocoderConfig
 from speechrt.cosyvoice.excitation import F0_LOOKAHEAD_FRAMES, Excitation
 from speechrt.cosyvoice.hift import HiftNetwork, tail_size
-from speechrt.cosyvoice.tails import Tails
+from speechrt.tails import Tails
 
 #: Of one call of the network. It bounds a TensorRT plan's shapes, and memory on every backend.
 MAX_DECODE_FRAMES = 500

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,8 +15,7 @@ from speechrt.audio.resample import resample
 from speechrt.cosyvoice.config import SPEAKER_ENCODER_FILE, SPEECH_TOKENIZER_FILE, Config
 from speechrt.errors import ModelError
 from speechrt.request import Conditioning, Voice
-
-CACHE_BYTES = 256 << 20
+from speechrt.voices.cache import CACHE_BYTES, CachingEncoder
 
 
 class SpeakerEncoder:
@@ -29,26 +27,10 @@ class SpeakerEncoder:
         return _run(self._session, (fbank - fbank.mean(0))[None].numpy()).astype(np.float32)
 
 
-class VoiceEncoder:
-    """Keeps the most recently used results within a byte budget."""
-
+class VoiceEncoder(CachingEncoder):
     def __init__(self, folder: Path, config: Config, budget_bytes: int = CACHE_BYTES) -> None:
-        self._folder = folder
-        self._config = config
-        self._budget_bytes = budget_bytes
-        self._cache: OrderedDict[str, Conditioning] = OrderedDict()
-        self.cached_bytes = 0
-
-    def encode(self, voice: Voice) -> Conditioning:
-        key = voice.digest
-        if key not in self._cache:
-            self._cache[key] = self._encode(voice, key)
-            self.cached_bytes += self._cache[key].nbytes
-        self._cache.move_to_end(key)
-        conditioning = self._cache[key]
-        while self.cached_bytes > self._budget_bytes:
-            self.cached_bytes -= self._cache.popitem(last=False)[1].nbytes
-        return conditioning
+        super().__init__(budget_bytes)
+        self._folder, self._config = folder, config
 
     def speech_tokens(self, samples_16k: torch.Tensor) -> NDArray[np.int64]:
         features = whisper_log_mel(samples_16k).T[None].contiguous().numpy()

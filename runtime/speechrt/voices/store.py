@@ -31,6 +31,7 @@ FORMAT = "speechrt-voice"
 FORMAT_VERSION = 1
 MAX_CLIP_BYTES = 32 << 20
 _SUFFIX, _RECORD, _CLIP, _TENSORS = ".voice", "voice.json", "clip", "conditioning.safetensors"
+_ARRAYS = "tokens", "mel", "speaker"
 _MAX_NAME_BYTES = 80
 _MOST_NAMED = 20
 
@@ -91,7 +92,7 @@ class VoiceStore:
         return self._write(record, _CLIP, clip), warnings
 
     def add_encoded(self, name: str, voice: EncodedVoice) -> VoiceRecord:
-        tensors = {key: getattr(voice.conditioning, key) for key in ("tokens", "mel", "speaker")}
+        tensors = {key: getattr(voice.conditioning, key) for key in _ARRAYS} | voice.conditioning.tensors
         return self._write(VoiceRecord(name, voice.transcript, encoder=voice.encoder), _TENSORS, save(tensors))
 
     def names(self) -> list[str]:
@@ -184,4 +185,7 @@ def _load(path: Path, version: VoiceRecord) -> Voice | EncodedVoice:
         if record.encoder is None:
             return voice_from_bytes(archive.read(_CLIP), f"the clip of {record.name!r}", record.transcript)
         tensors = {key: value.copy() for key, value in load(archive.read(_TENSORS)).items()}
-        return EncodedVoice(Conditioning(record.sha256, **tensors), record.transcript, record.encoder)
+        tokens, mel, speaker = map(tensors.pop, _ARRAYS)
+        return EncodedVoice(
+            Conditioning(record.sha256, tokens, mel, speaker, tensors), record.transcript, record.encoder
+        )

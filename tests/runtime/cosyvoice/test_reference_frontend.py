@@ -6,13 +6,14 @@ import torch
 from speechrt import Voice
 from speechrt.audio.features import kaldi_fbank, log_mel, whisper_log_mel
 from speechrt.audio.resample import resample
-from speechrt.cosyvoice import segmenter
-from speechrt.cosyvoice.config import TOKENIZER_FILE, Config
+from speechrt import segmenter
+from speechrt.cosyvoice.config import Config
 from speechrt.cosyvoice.prompt import PromptBuilder
-from speechrt.cosyvoice.tokenizer import TextTokenizer
+from speechrt.cosyvoice.script import PromptedScript
 from speechrt.cosyvoice.voice_encoder import VoiceEncoder
 from speechrt.request import Request
 from speechrt.text.normalize import normalize
+from speechrt.text.tokenizer import TOKENIZER_FILE, TextTokenizer
 from tests.support import assert_close
 
 
@@ -61,7 +62,9 @@ def test_tokenizer(reference_model, text_cases, config):
 def test_normalising_and_splitting(reference_model, config, text_cases, monkeypatch):
     # The cases were recorded without wetext.
     monkeypatch.setattr(segmenter, "normalize", lambda *call: normalize(*call, lambda text, _: text))
-    prompts = PromptBuilder(TextTokenizer(reference_model.path / TOKENIZER_FILE), None, None, [])
-    splitter = segmenter.Segmenter("a", Request("any", markup=True), prompts, config, 1000, print)
+    prompts = PromptBuilder(TextTokenizer(reference_model.path / TOKENIZER_FILE), None, None, [], markup=True)
+    splitter = segmenter.Segmenter(
+        Request("any", markup=True), PromptedScript(prompts, config, None), prompts.tokenizer, print
+    )
     for case in text_cases["normalize"]:
         assert splitter.split(case["text"]) == case["segments"]

@@ -5,13 +5,12 @@ from functools import partial
 import pytest
 import torch
 
-from speechrt.cosyvoice.config import TOKENIZER_FILE
 from speechrt.cosyvoice.llm_stage import SilenceFilter
 from speechrt.cosyvoice.parts import Parts
 from speechrt.cosyvoice.prompt import PromptBuilder
 from speechrt.cosyvoice.stages import parts_of
-from speechrt.cosyvoice.tokenizer import TextTokenizer
 from speechrt.sampling import sample
+from speechrt.text.tokenizer import TOKENIZER_FILE, TextTokenizer
 from tests.support import CPU, MODES, assert_close, only, recorded_prompt
 
 TRANSCRIPT = "The morning train left the station before the rain began."

@@ -9,9 +9,9 @@ from torch.nn.functional import pad
 
 from speechrt.cosyvoice import overlap_vocoder
 from speechrt.cosyvoice.stages import parts_of
-from speechrt.cosyvoice.tails import Centred, Tails
 from speechrt.cosyvoice.vocoder_stage import VocoderStage
 from speechrt.messages import Audio
+from speechrt.tails import Centred, Tails
 from tests.reference_flow import reference_voice
 from tests.support import assert_close, drive, flow_messages, flow_stage, mel_of, only, run_flow
 

@@ -1,0 +1,109 @@
+"""A VoxCPM2 checkpoint folder to our files."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from speechrt.errors import ModelError
+from speechrt.latent.stacks import StackSizes
+from speechrt.latent.weights import WEIGHTS_FILE
+from speechrt.text.tokenizer import TOKENIZER_FILE
+from speechrt.voxcpm.config import Config
+from speechrt_convert.checkpoint import fold_weight_norm, read_checkpoint, read_safetensors
+from speechrt_convert.folder_files import write_tensors
+from speechrt_convert.latent import files
+from speechrt_convert.latent.layout import Layout, rotary_frequencies
+from speechrt_convert.voxcpm.layout import model_layout, vae_layout
+
+VAE, _SAFE_VAE = "audiovae.pth", "audiovae.safetensors"
+_SUPPORTED: dict[str, object] = {
+    "lm_config.use_mup": False,
+    "residual_lm_no_rope": True,
+    "dit_config.dit_mean_mode": False,
+    "audio_vae_config.depthwise": True,
+    "audio_vae_config.use_noise_block": False,
+}
+
+
+def marker_file(family: str) -> str:
+    return files.CONFIG
+
+
+def is_family(family: str, checkpoint: Path) -> bool:
+    return files.declares(checkpoint, "architecture", family)
+
+
+def wanted_files(family: str, rl: bool) -> list[str]:
+    return [files.CONFIG, files.WEIGHTS, VAE, _SAFE_VAE, TOKENIZER_FILE, "voices/*"]
+
+
+def convert(family: str, checkpoint: Path, out: Path, rl: bool) -> dict[str, Any]:
+    vae = checkpoint / (_SAFE_VAE if (checkpoint / _SAFE_VAE).is_file() else VAE)
+    files.require(checkpoint, rl, files.WEIGHTS, vae.name, TOKENIZER_FILE)
+    config, of_model, of_vae = read_config(checkpoint)
+    files.copy_tokenizer(checkpoint / TOKENIZER_FILE, out, config.vocab)
+    ours = of_model.convert(checkpoint / files.WEIGHTS, read_safetensors(checkpoint / files.WEIGHTS))
+    ours |= of_vae.convert(vae, fold_weight_norm(vae, (read_checkpoint if vae.name == VAE else read_safetensors)(vae)))
+    write_tensors(out / WEIGHTS_FILE, ours)
+    return asdict(config)
+
+
+def read_config(checkpoint: Path) -> tuple[Config, Layout, Layout]:
+    """With the layouts of the model's file and the VAE's."""
+    fields = files.config_fields(checkpoint)
+    names = "hidden_size num_hidden_layers num_attention_heads num_key_value_heads kv_channels intermediate_size"
+    hidden, layers, heads, kv_heads, head_dim, wide = (fields.size(f"lm_config.{name}") for name in names.split())
+    base = StackSizes(hidden, layers, heads, kv_heads, head_dim, wide, fields.number("lm_config.rms_norm_eps"))
+
+    def local(name: str) -> StackSizes:
+        own = {key: fields.size(f"{name}.{key}") for key in ("hidden_dim", "num_layers", "num_heads", "ffn_dim")}
+        return replace(
+            base,
+            hidden=own["hidden_dim"],
+            layers=own["num_layers"],
+            heads=own["num_heads"],
+            intermediate=own["ffn_dim"],
+        )
+
+    config = Config(
+        sample_rate=fields.size("audio_vae_config.out_sample_rate"),
+        base=base,
+        residual=replace(base, layers=fields.size("residual_lm_num_layers")),
+        encoder=local("encoder_config"),
+        dit=local("dit_config"),
+        vocab=fields.size("lm_config.vocab_size"),
+        context=fields.size("max_length"),
+        patch_frames=fields.size("patch_size"),
+        latent_dim=fields.size("feat_dim"),
+        quantised_dim=fields.size("scalar_quantization_latent_dim"),
+        quantised_levels=fields.size("scalar_quantization_scale"),
+        guidance=fields.number("dit_config.cfm_config.inference_cfg_rate"),
+        clip_rate=fields.size("audio_vae_config.sample_rate"),
+        vae_encoder_dim=fields.size("audio_vae_config.encoder_dim"),
+        vae_encoder_rates=fields.sizes("audio_vae_config.encoder_rates"),
+        vae_decoder_dim=fields.size("audio_vae_config.decoder_dim"),
+        vae_decoder_rates=fields.sizes("audio_vae_config.decoder_rates"),
+    )
+    same: dict[str, object] = {f"{name}_config.kv_channels": head_dim for name in ("encoder", "dit")}
+    # Another length would scale the rotation.
+    same["lm_config.rope_scaling.original_max_position_embeddings"] = fields.size("lm_config.max_position_embeddings")
+    stacks, levels = (
+        [base, config.residual, config.encoder, config.dit],
+        config.vae_encoder_rates + config.vae_decoder_rates,
+    )
+    files.check_supported(fields, _SUPPORTED | same, stacks, len(levels))
+    factors = torch.tensor(fields.numbers("lm_config.rope_scaling.short_factor"))
+    if len(factors) != head_dim // 2:
+        raise ModelError(
+            f"{fields.path} has {len(factors)} rotary factors, not {head_dim // 2}; use the checkpoint's own"
+        )
+    frequencies = rotary_frequencies(fields.number("lm_config.rope_theta"), head_dim) / factors
+    return (
+        config,
+        model_layout(config, frequencies),
+        vae_layout(config, fields.sizes("audio_vae_config.sr_bin_boundaries")),
+    )

@@ -1,3 +1,0 @@
-from speechrt_triton.step import StepModel
-
-TritonPythonModel = StepModel

@@ -1,0 +1,48 @@
+"""What a family can be asked for, and the mode that a request gets."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from speechrt.errors import InputError
+from speechrt.request import Request
+
+Given = Literal["voice", "transcript", "instruction"]
+
+
+@dataclass(frozen=True)
+class Mode:
+    needs: tuple[Given, ...] = ()
+    takes_instruction: bool = False
+
+
+@dataclass(frozen=True)
+class Abilities:
+    title: str
+    #: A request that names none gets the first that fits it.
+    modes: Mapping[str, Mode]
+    converts: bool = False
+    #: It reads live text by the token.
+    interleaves: bool = False
+    #: It draws speech tokens, so that top-k and the like, and drafts, apply.
+    samples_tokens: bool = False
+
+    def mode_of(self, request: Request, has_voice: bool, has_transcript: bool) -> str:
+        if request.source is not None and not self.converts:
+            raise InputError(f"{self.title} cannot convert a recording to another voice; give it a text")
+        if request.granularity == "token" and not self.interleaves:
+            raise InputError(f"{self.title} cannot read live text by the token; use sentence or clause")
+        if request.mode not in (None, *self.modes):
+            raise InputError(f"{self.title} has no such mode; use {', '.join(self.modes)}")
+        given = {"voice": has_voice, "transcript": has_transcript, "instruction": bool(request.instruct)}
+        for name in [request.mode] if request.mode else self.modes:
+            mode, what = self.modes[name], f"{self.title}'s {name} mode" if request.mode else self.title
+            if missing := [need for need in mode.needs if not given[need]]:
+                fault = f"{what} needs the {missing[0]}; give one, or leave the mode out"
+            elif request.instruct and not mode.takes_instruction:
+                fault = f"{what} takes no instruction; leave it out"
+            else:
+                return name
+        raise InputError(fault)

@@ -1,0 +1,119 @@
+"""One request's text to the LLM's segments."""
+
+from __future__ import annotations
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import NamedTuple
+
+from speechrt.errors import InputError
+from speechrt.request import Request
+from speechrt.text.language import detect
+from speechrt.text.normalize import normalize
+from speechrt.text.split import MAX_SENTENCE_LENGTH, MIN_LENGTH, is_speakable, split_segments
+from speechrt.text.tokenizer import TextTokenizer
+
+_ENDS_SENTENCE = re.compile(r"[.?!。？！]\W*$")
+
+
+class Turn(NamedTuple):
+    """The fields of a `Segment` message."""
+
+    ids: list[int]
+    least: int
+    most: int
+    pauses: bool = False
+
+
+class Script(ABC):
+    """How a family lays out one request's segments."""
+
+    def spoken_part(self, text: str) -> str:
+        return text
+
+    @abstractmethod
+    def whole(self, text: str) -> list[Turn]:
+        """Of one segment."""
+
+    def add(self, text_ids: list[int]) -> list[Turn]:
+        """For a family that interleaves: more of the open segment, or the start of one."""
+        raise NotImplementedError
+
+    def close(self) -> list[Turn]:
+        raise NotImplementedError
+
+
+def too_long(seconds: float) -> InputError:
+    return InputError(
+        f"the text needs more than the {seconds:.0f} s that fit in one segment with this voice; shorten it, or leave "
+        "normalisation on so that it is split"
+    )
+
+
+def is_verbatim(request: Request, text: str) -> bool:
+    return not request.normalize or (request.markup and "<|" in text and "|>" in text)
+
+
+class Segmenter:
+    """Each piece of text gives whole segments."""
+
+    def __init__(
+        self, request: Request, script: Script, tokenizer: TextTokenizer, on_text: Callable[[str], None]
+    ) -> None:
+        """`on_text` sees the text as the model gets it."""
+        self._request, self._script, self._tokenizer, self._on_text = request, script, tokenizer, on_text
+        self._language = "en"
+
+    def add(self, piece: str) -> list[Turn]:
+        texts = self.split(piece)
+        self._on_text(self._script.spoken_part(" ".join(texts)))
+        return [turn for text in texts for turn in self._script.whole(text)]
+
+    def end(self) -> list[Turn]:
+        return []
+
+    def split(self, text: str) -> list[str]:
+        if not is_speakable(self._script.spoken_part(text)):
+            return []
+        if is_verbatim(self._request, text):
+            return [text.strip()]
+        self._language = self._request.language or detect(text, self._language)
+        text = normalize(text, self._tokenizer.tags, self._language)
+        return split_segments(text, lambda part: len(self._tokenizer.encode(part)))
+
+
+class TokenSegmenter(Segmenter):
+    """Each piece is a word or a few, and adds turns to a segment. That ends at a sentence's end, once it is long."""
+
+    _open_tokens = 0
+    _sentence = ""
+
+    def add(self, piece: str) -> list[Turn]:
+        if not self._open_tokens and not is_speakable(piece):
+            return []
+        self._sentence = ("" if _ENDS_SENTENCE.search(self._sentence) else self._sentence[-200:]) + piece
+        self._language = self._request.language or detect(self._sentence, self._language)
+        text = piece.strip()
+        if self._request.normalize:
+            text = normalize(text, self._tokenizer.tags, self._language, is_whole=False)
+        self._on_text(self._script.spoken_part(text))
+        is_spaced = self._open_tokens and piece[0].isspace() and (self._language != "zh" or text[:1].isascii())
+        ids, out = self._tokenizer.encode(" " + text if is_spaced else text), []
+        for start in range(0, len(ids), MAX_SENTENCE_LENGTH):
+            out += self._script.add(part := ids[start : start + MAX_SENTENCE_LENGTH])
+            self._open_tokens += len(part)
+            if self._open_tokens >= (MIN_LENGTH if _ENDS_SENTENCE.search(text) else MAX_SENTENCE_LENGTH):
+                out += self._close()
+        return out
+
+    def end(self) -> list[Turn]:
+        if not self._open_tokens:
+            return []
+        needs_stop = self._request.normalize and self._sentence.rstrip()[-1].isalnum()
+        stop = self._tokenizer.encode("。" if self._language in ("zh", "ja") else ".") if needs_stop else []
+        return self._script.add(stop) + self._close()
+
+    def _close(self) -> list[Turn]:
+        self._open_tokens = 0
+        return self._script.close()

@@ -1,0 +1,41 @@
+"""From a request's voice, be it a clip, a preset or a saved one, to what the networks take."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+
+from speechrt.errors import InputError
+from speechrt.model_folder import ModelFolder
+from speechrt.request import Conditioning, Request, Voice
+from speechrt.voices.store import EncodedVoice, VoiceStore, unknown_voice
+
+
+class VoiceLookup:
+    def __init__(self, model: ModelFolder, encode: Callable[[Voice], Conditioning], encoder_name: str) -> None:
+        """An imported voice has to bear `encoder_name`."""
+        self._model, self._encode, self._encoder_name = model, encode, encoder_name
+        self._preset = cache(model.voice)
+        self._default = next(iter(model.voice_names()), None)
+        self._store = VoiceStore()
+
+    def find(self, request: Request) -> tuple[Conditioning | None, str | None]:
+        """With its transcript."""
+        voice = self._default if request.voice is None else request.voice
+        found = self._named(voice) if isinstance(voice, str) else voice
+        if isinstance(found, Voice):
+            return self._encode(found), found.transcript
+        if isinstance(found, EncodedVoice):
+            return found.conditioning, found.transcript
+        # A voice that comes ready-made is the benchmark's, which measures zero-shot mode with one paragraph.
+        return found, request.text.partition("\n")[0] if found else None
+
+    def _named(self, name: str) -> Voice | EncodedVoice:
+        if name in self._model.voice_names():
+            return self._preset(name)
+        voice = self._store.load(name)
+        if voice is None:
+            raise unknown_voice(name, self._model.voice_names() + self._store.names())
+        if isinstance(voice, EncodedVoice) and voice.encoder != self._encoder_name:
+            raise InputError(f"the voice {name!r} was imported for another model, and has no clip; save it from a clip")
+        return voice
