@@ -133,7 +133,7 @@ class Deployment:
             if not groups or self.device.type == "cuda" or stage.has_own_thread or groups[-1][-1].has_own_thread:
                 groups.append([])
             groups[-1].append(stage)
-        return Pipeline(groups, sink, partial(own_stream, self.device))
+        return Pipeline(groups, sink, partial(own_stream, self.device), share_cores=self.device.type == "cpu")
 
     def _family(self) -> ModuleType:
         return family_module("speechrt", self.model.family, "stages")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import queue
 import threading
 import time
@@ -17,14 +18,20 @@ Sink = Callable[[list[Message]], None]
 ThreadContext = Callable[[], AbstractContextManager[Any]]
 
 _SWEEP_SECONDS = 1.0
+#: Before each step, so that a flood of new streams slows the others and does not stop them.
+_YIELD_SECONDS = 0.5
 
 
 class Worker:
     """Of stages that share a thread, the one with the most urgent request runs; in a tie, the last."""
 
-    def __init__(self, stages: Sequence[Stage[Any]], sink: Sink, context: ThreadContext) -> None:
+    def __init__(
+        self, stages: Sequence[Stage[Any]], sink: Sink, context: ThreadContext, yields_to: Worker | None = None
+    ) -> None:
+        """While `yields_to` works on a first chunk, this one leaves it the cores, unless it has one too."""
         self._stages = stages
         self._sink = sink
+        self._yields_to, self._is_unhurried = yields_to, threading.Event()
         self._inbox: queue.SimpleQueue[list[Message] | None] = queue.SimpleQueue()
         #: Grows each second, unless a step never ends or the steps give nothing.
         self.progress = 0
@@ -68,12 +75,20 @@ class Worker:
                     self._pass_on(index, stage.expire())
             index = min(reversed(range(len(self._stages))), key=lambda index: self._stages[index].deadline())
             stage, before = self._stages[index], self._stages[index].stats.steps
+            if stage.deadline() == -math.inf:
+                self._is_unhurried.clear()
+            else:
+                self._is_unhurried.set()
+                if self._yields_to and stage.has_work():
+                    self._yields_to._is_unhurried.wait(_YIELD_SECONDS)
             self._pass_on(index, out := stage.step())
             self.progress += bool(out) or stage.stats.steps > before or not stage.has_work()
 
     def _read_inbox(self) -> bool:
         """Deliver everything that is waiting; False when closed."""
         block = not any(stage.has_work() for stage in self._stages)
+        if block:
+            self._is_unhurried.set()
         while True:
             try:
                 messages = self._inbox.get(block, _SWEEP_SECONDS)
@@ -97,11 +112,15 @@ class Worker:
 class Pipeline:
     """Workers in a row, with a control channel that reaches all of them past any backlog."""
 
-    def __init__(self, groups: Sequence[Sequence[Stage[Any]]], sink: Sink, context: ThreadContext) -> None:
+    def __init__(
+        self, groups: Sequence[Sequence[Stage[Any]]], sink: Sink, context: ThreadContext, share_cores: bool = False
+    ) -> None:
         self.stages = [stage for group in groups for stage in group]
         self.workers: list[Worker] = []
         for group in reversed(groups):
-            self.workers.insert(0, Worker(group, sink, context))
+            # The first group is quick, and a first chunk may be waiting for its text.
+            yields = share_cores and self.workers and group is not groups[0]
+            self.workers.insert(0, Worker(group, sink, context, self.workers[0] if yields else None))
             sink = self.workers[0].submit
 
     def submit(self, *messages: Message) -> None:

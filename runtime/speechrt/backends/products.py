@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 #: Below this many weights, of a matrix and of a convolution, oneDNN's cost per call outweighs what packing saves.
-_MIN_PACKED = {2: 1 << 18, 3: 1 << 13}
+_MIN_PACKED = {2: 1 << 17, 3: 1 << 13}
 #: The rows that weights are packed for. Any number works.
 USUAL_ROWS = 100
 

@@ -65,6 +65,8 @@ class LlmStage(Stage[_Request]):
         super().__init__(MAX_BATCH)
         self._decoder = decoder
         self._llm, self._flow = config.llm, config.flow
+        # Weights that fit no cache leave the arithmetic units idle, which the flow can use. A small LLM only contends.
+        self.has_own_thread = config.llm.layers * config.llm.hidden * config.llm.intermediate > 1 << 24
         self._lead_tokens = LEAD_SECONDS * config.tokens_per_second
 
     def open(self, message: Message) -> tuple[_Request, list[Message]]:
