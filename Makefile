@@ -55,3 +55,6 @@ test-gpu:
 		$(PYTHON) -m speechrt_app bench --model random:cosyvoice3 --prompt-seconds 5 --seconds 5 \
 			--concurrency $$streams --requests $$((4 * streams)) || exit; \
 	done
+	for model in cosyvoice2 vibevoice voxcpm2; do \
+		$(PYTHON) -m speechrt_app bench --model random:$$model --concurrency 16 --requests 32 || exit; \
+	done

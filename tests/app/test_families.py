@@ -36,6 +36,9 @@ def test_served_through_triton_and_the_gateway(name, preset, speechrt):
             HttpClient(addresses.of("http")).synthesize("Hello you.", **asked[1]).samples, expected[1].samples, 1e-4
         )
 
+        fast = Speech.join(grpc.stream("Hello you.", speed=4, **asked[0]))
+        assert len(fast.samples) == len(expected[0].samples) / 4
+
         with openai.OpenAI(base_url=f"http://{gateway}/v1", api_key="none") as client:
             say = {"model": family, "voice": preset, "input": "Hello you.", "response_format": "pcm"}
             clip_or_style = {"instructions": "Slowly."} if name == VIBE else {}

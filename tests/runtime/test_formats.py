@@ -1,17 +1,25 @@
 """Stored formats keep opening. tests/data/format_1 has the JSON of a version 1 folder, and its tensors' names."""
 
+import hashlib
 import json
+import shutil
 from dataclasses import replace
 
+import pytest
+import torch
 from safetensors import safe_open
+from safetensors.torch import save_file
 
 from speechrt.cosyvoice.config import Config
 from speechrt.cosyvoice.parts import Parts
 from speechrt.cosyvoice.precision import Precision
 from speechrt.deployment import Deployment
+from speechrt.latent.weights import WEIGHTS_FILE
 from speechrt.manifest import Manifest
 from speechrt.model_folder import ModelFolder
-from tests.support import ROOT
+from speechrt.speculation.draft import Draft
+from speechrt_app.loading import converted
+from tests.support import CPU, LATENT, ROOT
 
 STORED = ROOT / "tests/data/format_1"
 BACKENDS = ("torch", "onnx", "tensorrt")
@@ -49,3 +57,18 @@ def test_version_1_tensors_are_the_ones_that_the_networks_load(seeded_model):
         with safe_open(seeded_model.path / file, "pt") as stored:
             names = stored.keys()
             assert {name: stored.get_slice(name).get_shape() for name in names} == shapes
+
+
+def test_a_version_1_draft_opens(tmp_path):
+    shutil.copy(ROOT / "tests/data/draft_1/draft.json", tmp_path)
+    shapes = json.loads((ROOT / "tests/data/draft_1/shapes.json").read_text())
+    save_file({name: torch.zeros(shape) for name, shape in shapes.items()}, tmp_path / "draft.safetensors")
+    assert Draft.load(tmp_path, CPU).config.proposals == 7
+
+
+@pytest.mark.parametrize("name", LATENT)
+def test_the_other_families_are_still_written_as_in_version_1(name):
+    """If this has to change, folders that were written so need a migration."""
+    model, stored = converted(name, False, None), json.loads((STORED / "latent.json").read_text())[name]
+    shapes = sorted((key, *tensor.shape) for key, tensor in model.tensors(WEIGHTS_FILE, "").items())
+    assert {"config": model.config, "tensors": hashlib.sha256(repr(shapes).encode()).hexdigest()} == stored

@@ -1,14 +1,18 @@
 """The policy, through a stage, with a fake clock."""
 
 import threading
+import time
 from contextlib import nullcontext
 
 import numpy as np
+import pytest
 
+from speechrt import worker
 from speechrt.messages import Begin, Tokens
 from speechrt.scheduling import PATIENCE_SECONDS, Playback
 from speechrt.stage import Stage
-from speechrt.worker import Worker
+from speechrt.worker import Pipeline, Worker
+from tests.support import eventually
 
 
 class Player(Stage):
@@ -105,7 +109,27 @@ def test_stages_on_one_thread_are_ranked_together():
         if len(served) >= 2:
             done.set()
 
-    worker = Worker([early, late], sink, nullcontext)
+    shared = Worker([early, late], sink, nullcontext)
     assert done.wait(30)
-    worker.close()
+    shared.close()
     assert served[:2] == ["n", "p"]
+
+
+@pytest.mark.parametrize("share_cores", [False, True])
+def test_on_shared_cores_a_thread_waits_while_the_next_makes_a_first_chunk(monkeypatch, share_cores):
+    monkeypatch.setattr(worker, "_YIELD_SECONDS", 60)
+    early, late, began, may_end = Player(), Player(), threading.Event(), threading.Event()
+    early.start("playing")
+    early.steps(1)
+    early.can_run, early.order = lambda state: began.is_set(), ""
+    late.start("new")
+    late.receive, run = lambda messages: [], late.run
+    late.run = lambda batch: began.set() or (may_end.wait(30) and run(batch))
+    pipeline = Pipeline([[Player()], [early], [late]], lambda messages: None, nullcontext, share_cores)
+    assert began.wait(30)
+    pipeline.workers[1].submit([])
+    time.sleep(0.1) if share_cores else eventually(lambda: early.order)
+    assert bool(early.order) != share_cores
+    may_end.set()
+    eventually(lambda: early.order)
+    pipeline.close()

@@ -1,7 +1,8 @@
-"""A checkpoint of the published size, from conversion to Triton, within 12 GB."""
+"""Checkpoints of the published sizes, from conversion to Triton; CosyVoice within 12 GB."""
 
 import json
 import re
+import shutil
 import subprocess
 import sys
 import threading
@@ -14,11 +15,14 @@ import torch
 from speechrt import Speech, Voice
 from speechrt.cosyvoice.parts import Parts
 from speechrt.cosyvoice.precision import Precision
+from speechrt.deployment import family_module
+from speechrt.request import Request
 from speechrt_app.loading import converted
 from speechrt_build.cosyvoice import plans
 from speechrt_build.cosyvoice.onnx_networks import export_hift
 from speechrt_build.recipe import choose_recipes
 from speechrt_client import GrpcClient
+from speechrt_convert.checkpoint import read_checkpoint, read_safetensors
 from tests.serving import descendants, gauges, serve_command
 from tests.support import CPU
 
@@ -93,3 +97,22 @@ def test_both_plans_build_for_each_target(tmp_path, caplog, family, least_bytes,
     plans.build_vocoder(tmp_path / "hift.onnx", parts.config.vocoder, recipe, tmp_path / "vocoder")
     print(target, *(message for message in caplog.messages if message.startswith("built")), sep="; ")
     assert (tmp_path / "estimator").stat().st_size > least_bytes and (tmp_path / "vocoder").stat().st_size > 60e6
+
+
+@pytest.mark.parametrize("reference", ["voxcpm2", "vibevoice"], indirect=True)
+def test_the_other_families_load_strictly_build_plans_and_stream_through_triton(reference, tmp_path):
+    checkpoint, out = tmp_path / "checkpoint", tmp_path / "built"
+    checkpoint.mkdir()
+    family_module("speechrt_convert", reference.name, "seeded").write_named(f"random:{reference.name}", checkpoint)
+    shutil.copyfile(reference / "config.json", checkpoint / "config.json")
+    for file, keys in json.loads((reference / "manifest.json").read_bytes()).items():
+        tensors = (read_checkpoint if file.endswith(".pth") else read_safetensors)(checkpoint / file)
+        assert {name: list(tensor.shape) for name, tensor in tensors.items()} == keys
+    for flags in (["--backend", "onnx"], ["--target", "sm89"]):
+        subprocess.run([*PROGRAM, "build", "--model", checkpoint, "--out", out, *flags], check=True)
+    print({plan.name: plan.stat().st_size // 10**6 for plan in out.glob("*/*.plan")}, "MB")
+    with serve_command(PROGRAM, "--model", str(out)) as (addresses, _):
+        request = Request("A small river.", seed=0, stream=True, exact_tokens=8)
+        chunks = list(GrpcClient(addresses.of("grpc"))._submit(request))
+    samples = Speech.join(chunks).samples
+    assert len(chunks) == 8 and np.isfinite(samples).all() and samples.std() > 1e-3

@@ -13,10 +13,10 @@ from speechrt.backends.graphs import ROW_BUCKETS, Graphed, Outputs, Recorder, bu
 from speechrt.batching import similar_lengths, together_or_alone
 from speechrt.kv_slots import LENGTH_STEP, KvSlots
 from speechrt.latent.loop import DECODER, Loop, Row
+from speechrt.llm_backend import MAX_BATCH_TOKENS
 from speechrt.messages import Begin, Credit, Latents, Message, Segment
 from speechrt.request import Conditioning
 from speechrt.scheduling import LEAD_SECONDS
-from speechrt.llm_backend import MAX_BATCH_TOKENS
 from speechrt.stage import Stage, non_finite
 
 MAX_BATCH = 32

@@ -3,10 +3,9 @@
 import pytest
 import torch
 
-from speechrt import Voice
+from speechrt import Voice, segmenter
 from speechrt.audio.features import kaldi_fbank, log_mel, whisper_log_mel
 from speechrt.audio.resample import resample
-from speechrt import segmenter
 from speechrt.cosyvoice.config import Config
 from speechrt.cosyvoice.prompt import PromptBuilder
 from speechrt.cosyvoice.script import PromptedScript

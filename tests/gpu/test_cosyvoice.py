@@ -5,30 +5,19 @@ from dataclasses import replace
 import pytest
 import torch
 
-from speechrt import ModelError, Speech
+from speechrt import Speech
 from speechrt.cosyvoice.bench_request import bench_request
 from speechrt.cosyvoice.stages import parts_of
 from speechrt.deployment import Deployment
+from speechrt_app import load
+from speechrt_app.loading import converted
 from speechrt_build.builder import build
 from speechrt_build.cosyvoice import verification
 from speechrt_build.cosyvoice.probes import Probes
-from speechrt_build.recipe import choose_recipes
+from tests.gpu.paths import PATHS, recipe_for
 from tests.support import CPU, assert_close, scaled
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA GPU")
-
-PATHS = ["torch-fp32", "torch-mixed", "onnx-fp32", "tensorrt-fp32", "tensorrt-mixed", "trtllm-mixed"]
-
-
-def recipe_for(path):
-    kind, precision = path.split("-")
-    try:
-        recipes = choose_recipes("tensorrt" if kind == "trtllm" else kind, precision)
-    except ModelError as error:
-        pytest.skip(str(error))
-    return next((r for r in recipes if r.name.startswith(path) and r.gpu), None) or pytest.skip(
-        f"no {path} on this GPU"
-    )
 
 
 @pytest.fixture(scope="module", params=[*PATHS, "trtllm-int8", "trtllm-fp8"])
@@ -86,3 +75,12 @@ def test_a_checkpoint_that_overflows_fp16_builds_and_verifies(quick_checkpoint, 
     model = scaled(quick_checkpoint, {f"transformer_blocks.{name}": factor for name, factor in factors.items()})
     manifest = Deployment.open(build(model, recipe_for(path))).manifest
     assert manifest.verified and not {"blocks.1.qk", "blocks.2.ff"} & set(manifest.fp16_sites)
+
+
+def test_a_draft_runs_from_graphs_and_changes_no_greedy_token(caplog):
+    request, results = replace(bench_request(converted("mini", False, None), 2, 1, 0), temperature=0, trace=True), []
+    for draft in (None, "mini"):
+        with load("mini", backend="torch", precision="fp32", draft=draft) as engine:
+            results.append(Speech.join(engine._submit(request)))
+    assert results[0].speech_tokens.tolist() == results[1].speech_tokens.tolist()
+    assert "without CUDA graphs" not in caplog.text
