@@ -56,5 +56,6 @@ def test_a_frozen_stage_fails_its_callers_and_is_replaced(server):
     os.kill(pid := server.process_of("cosyvoice3_flow"), signal.SIGSTOP)
     frozen_at = time.monotonic()
     figure("a stage frozen: seconds until its caller knew", failure_time(stream) - frozen_at, 25)
+    eventually(lambda: not is_running(pid), 30)  # Triton itself may have failed the request sooner
     eventually(server.is_ready, 180)
-    assert not is_running(pid) and list(raw(server, "Hi."))
+    assert list(raw(server, "Hi."))
