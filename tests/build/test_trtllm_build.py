@@ -58,7 +58,7 @@ def hift_onnx(quick_model, tmp_path_factory):
 def model(trtllm_double, monkeypatch, hift_onnx, quick_checkpoint):
     """On the stand-in GPU, the vocoder's plan is its ONNX file."""
 
-    def load_plan(plan, library, device):
+    def load_plan(plan, library, device, is_graphed=False):
         assert library == "tensorrt"
         return OnnxRunner(plan, CPU) if plan.name == "hift.plan" else trtllm_double.ENGINES[plan.read_bytes()]
 

@@ -36,7 +36,7 @@ def doubling_context(calls):
 
 
 @pytest.fixture
-def runner(monkeypatch, tmp_path):
+def runner(request, monkeypatch, tmp_path):
     engine, calls = create_autospec(trt.ICudaEngine, instance=True), []
     engine.num_io_tensors, engine.num_optimization_profiles = 2, len(PROFILES)
     engine.get_tensor_name.side_effect = "xy".__getitem__
@@ -49,7 +49,7 @@ def runner(monkeypatch, tmp_path):
     monkeypatch.setattr(torch.cuda, "Stream", MagicMock())
     monkeypatch.setattr(torch.cuda, "current_stream", MagicMock())
     (tmp_path / "plan").touch()
-    return TensorRTRunner(tmp_path / "plan", "stand_in", CPU), calls
+    return TensorRTRunner(tmp_path / "plan", "stand_in", CPU, is_graphed=getattr(request, "param", False)), calls
 
 
 @pytest.mark.parametrize(
@@ -61,6 +61,18 @@ def test_it_picks_a_profile_and_splits_a_large_batch(runner, shape, expected):
     runner[0].run({"x": x}, {"y": y})
     assert torch.equal(y, 2 * x)
     assert runner[1] == expected
+
+
+@pytest.mark.parametrize(("runner", "contexts"), [(False, 1), (True, 2)], indirect=["runner"])
+def test_a_context_that_a_graph_holds_never_changes_its_shapes(runner, contexts):
+    for rows in (1, 2, 1, 2):
+        x, y = torch.rand(rows, 3), torch.zeros(rows, 3)
+        runner[0].run({"x": x}, {"y": y})
+        assert torch.equal(y, 2 * x)
+    shapes = [
+        {call.args for call in context.set_input_shape.call_args_list} for context in runner[0]._contexts.values()
+    ]
+    assert [len(seen) for seen in shapes] == [2 // contexts] * contexts
 
 
 def test_it_refuses_what_the_plan_was_not_built_for(runner):
