@@ -13,7 +13,7 @@ from speechrt.errors import ModelError, SpeechError
 from speechrt.model_folder import ModelFolder
 from speechrt_app.bench import Workload, measure
 from speechrt_build.builder import build
-from speechrt_build.recipe import QUANTISED, Recipe, choose_recipes
+from speechrt_build.recipe import QUANTISED, NotOffered, Recipe, choose_recipes
 from speechrt_build.report import table
 
 log = logging.getLogger(__name__)
@@ -29,6 +29,8 @@ def check_every_path(model: ModelFolder) -> tuple[str, list[str]]:
     for recipe in _recipes():
         try:
             rows.append([recipe.name, "passed", *_check(model, recipe)])
+        except NotOffered:
+            rows.append([recipe.name, "not offered", *[""] * 4])
         except SpeechError as error:
             rows.append([recipe.name, "FAILED", *[""] * 4])
             faults[recipe.name] = str(error)
@@ -40,7 +42,8 @@ def check_every_path(model: ModelFolder) -> tuple[str, list[str]]:
 
 def _recipes() -> list[Recipe]:
     recipes = choose_recipes()
-    for backend, precision in [("onnx", "auto"), *(("tensorrt", kind) for kind in ("fp32", *QUANTISED))]:
+    others = [("torch", "int8"), ("onnx", "auto"), *(("tensorrt", kind) for kind in ("fp32", *QUANTISED))]
+    for backend, precision in others:
         with contextlib.suppress(ModelError):  # not on this machine
             recipes += choose_recipes(backend, precision)[:1]
     return [recipe for recipe in recipes if recipe.gpu == recipes[0].gpu]

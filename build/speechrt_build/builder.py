@@ -16,7 +16,7 @@ from speechrt.libraries import library_version
 from speechrt.manifest import Manifest
 from speechrt.model_folder import ModelFolder, file_sizes
 from speechrt_build.failures import Failures
-from speechrt_build.recipe import QUANTISED, Recipe
+from speechrt_build.recipe import QUANTISED, NotOffered, Recipe
 from speechrt_build.report import REPORT_FILE, Report
 from speechrt_convert.conversion import scratch_folder
 
@@ -42,6 +42,8 @@ def build(model: ModelFolder, recipe: Recipe, retry: bool = True) -> Path:
             failures.forget()
             try:
                 _make_ready(model, recipe, manifest, scratch, failures.folder)
+            except NotOffered:
+                raise
             except SpeechError as error:
                 failures.record(reason := f"{error}; {_remedy(recipe)}")
                 raise ModelError(reason) from None

@@ -24,6 +24,10 @@ QUANTISED = ("int8", "fp8")
 RTX = "tensorrt_rtx"
 
 
+class NotOffered(ModelError):
+    """The machine has the recipe, but the model's family does not."""
+
+
 @dataclass(frozen=True)
 class Recipe:
     backend: str

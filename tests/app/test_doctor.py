@@ -41,17 +41,23 @@ def test_it_says_why_tensorrt_llm_does_not_import(trtllm_double, monkeypatch, tm
 @needs_no_gpu
 def test_check_reports_every_path_and_fails_if_one_does(speechrt, quick_model, monkeypatch):
     def build(model, recipe, real=checkup.build):
-        if recipe.backend == "onnx":
+        if recipe.name != "torch-fp32":
             raise ModelError("it broke")
         return real(model, recipe)
 
-    assert checkup._recipes() == [Recipe("torch", "fp32", "torch"), Recipe("onnx", "fp32", "onnxruntime")]
+    assert [recipe.name for recipe in checkup._recipes()] == ["torch-fp32", "torch-int8", "onnx-fp32"]
     monkeypatch.setattr(checkup, "build", build)
     monkeypatch.setattr(checkup, "_SECONDS", 0.4)
     code, out, error = speechrt("doctor", "--check", "--model", quick_model.path)
     assert re.search(r"\| torch-fp32 \| passed \| \d\.\de-0\d .* \d+ ms +\| \d+\.\d", out)
     assert "| onnx-fp32  | FAILED" in out and "onnx-fp32: it broke" in out
     assert code == 1 and "onnx-fp32 failed" in error
+
+
+def test_check_passes_over_a_path_that_the_family_lacks(speechrt, monkeypatch):
+    monkeypatch.setattr(checkup, "_recipes", lambda: [Recipe("tensorrt", "fp8", "tensorrt_llm", "a GPU", "sm90")])
+    code, out, _ = speechrt("doctor", "--check", "--model", "random:vibevoice-tiny")
+    assert code == 0 and "| trtllm-fp8-sm90 | not offered" in out
 
 
 def test_a_model_without_check_is_refused(speechrt):

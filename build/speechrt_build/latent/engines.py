@@ -16,7 +16,6 @@ from speechrt.backends.int8 import int8_product
 from speechrt.backends.onnx_runner import OnnxRunner
 from speechrt.backends.products import Narrowed, Product, ProductMaker, has_bf16_kernels
 from speechrt.deployment import Deployment, family_module
-from speechrt.errors import ModelError
 from speechrt.latent.family import Family, products
 from speechrt.latent.loop import DECODER, HEAD, Loop
 from speechrt.model_folder import ModelFolder
@@ -25,7 +24,7 @@ from speechrt_build.checks import Check
 from speechrt_build.latent import compiling
 from speechrt_build.latent.probes import Probes
 from speechrt_build.product_trials import BUDGET, MAX_FP16_PEAK, Trial, closest_share
-from speechrt_build.recipe import QUANTISED, Recipe
+from speechrt_build.recipe import QUANTISED, NotOffered, Recipe
 from speechrt_build.report import Report
 
 log = logging.getLogger(__name__)
@@ -45,7 +44,10 @@ class EngineBuild:
 
     def __init__(self, model: ModelFolder, recipe: Recipe, work: Path) -> None:
         if recipe.precision in QUANTISED and not recipe.is_cpu_int8:
-            raise ModelError(f"{model.family} has no {recipe.precision} on a GPU, since its LLMs run on PyTorch")
+            raise NotOffered(
+                f"{model.family} has no {recipe.precision} on a GPU, since its LLMs run on PyTorch; "
+                "build with --precision mixed"
+            )
         self._model, self._recipe, self._work = model, recipe, work
         self._family: Family = family_module("speechrt", model.family, "stages").FAMILY
         self._device = device_for(recipe.backend) if recipe.gpu else torch.device("cpu")
