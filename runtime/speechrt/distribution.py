@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from speechrt.sampling import RasConfig
+from speechrt.sampling import RasConfig, likeliest
 
 #: Finite, so that a softmax of nothing else is no NaN.
 BANNED = -1e30
@@ -18,7 +18,7 @@ def distribution(logits: Tensor, temperature: Tensor, recent: Tensor, seen: Tens
         logits = torch.where(seen, torch.where(logits > 0, logits / config.penalty, logits * config.penalty), logits)
     scaled = ((logits - logits.amax(-1, keepdim=True)) / temperature.clamp(min=1e-6)[:, None]).clamp(min=BANNED)
     whole = scaled.softmax(-1)
-    ranked, ids = whole.topk(min(config.top_k, whole.shape[1]))
+    ranked, ids = likeliest(whole, config.top_k)
     # RAS measures its nucleus in the whole distribution; the usual samplers do so in the top k.
     shares = ranked if config.penalty is None else ranked / ranked.sum(-1, keepdim=True)
     nucleus = ranked * (shares.cumsum(-1) - shares < config.top_p)

@@ -1,6 +1,7 @@
+import pytest
 import torch
 
-from speechrt.sampling import RasConfig, draw_noise, sample
+from speechrt.sampling import RasConfig, draw_noise, likeliest, sample
 
 RAS = RasConfig(top_p=0.8, top_k=4, window=10, repeat_share=0.1)
 DRAWS = 20_000
@@ -39,3 +40,12 @@ def test_a_confident_repeat_is_redrawn_from_everything_else():
 def test_temperature_sharpens_and_zero_is_argmax_without_ras():
     assert distance(frequencies([0.6, 0.4], [-1], temperature=0.5), [36 / 52, 16 / 52]) < 0.015
     assert frequencies([0.6, 0.4], [0], temperature=0.0).tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("count", [25, 7000])
+def test_the_likeliest_ids_are_those_of_a_stable_sort(dtype, count):
+    logits = torch.randn(4, 6761, generator=torch.Generator().manual_seed(0)) * torch.tensor([[0], [1], [5], [99]])
+    probabilities = torch.cat([logits, logits.round()]).softmax(-1).to(dtype)
+    expected = probabilities.sort(descending=True, stable=True)
+    assert all(map(torch.equal, likeliest(probabilities, count), (part[:, :count] for part in expected)))
