@@ -16,11 +16,12 @@ from speechrt.voices.store import VoiceStore
 from speechrt_app import cli, load
 from speechrt_app.evaluation import recognizer
 from speechrt_app.loading import converted, deploy
+from speechrt_convert.cosyvoice import read_config
 from speechrt_convert.cosyvoice.seeded import TINY, write_checkpoint
 from speechrt_convert.vibevoice.speakers import read_speakers
 from tests.listening import Parrot
 from tests.makers import write_preset
-from tests.support import CPU, ODD, QUICK, REFERENCE, ROOT, SEEDED, VIBE
+from tests.support import CPU, FEW_STEPS, ODD, QUICK, REFERENCE, ROOT, SEEDED, VIBE
 
 if not torch.cuda.is_available():
     assert "triton" not in sys.modules  # it reads this as it is imported
@@ -96,7 +97,7 @@ def parts(seeded_model):
 
 @pytest.fixture(scope="session")
 def engine():
-    with load(SEEDED, backend="torch") as loaded:
+    with load(SEEDED, backend="torch", steps=FEW_STEPS) as loaded:
         yield loaded
 
 
@@ -132,6 +133,12 @@ def quick_model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("quick")
     write_checkpoint(folder, QUICK)
     return converted(folder, False, None)
+
+
+@pytest.fixture
+def few_steps(monkeypatch):
+    """For the checkpoints that a test converts itself."""
+    monkeypatch.setattr(read_config, "_EULER_STEPS", FEW_STEPS)
 
 
 @pytest.fixture

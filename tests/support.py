@@ -21,6 +21,8 @@ ROOT = Path(__file__).parent.parent
 REFERENCE = ROOT.parent / "shared" / "reference"
 SEEDED, SEEDED_V2 = "random:cosyvoice3-tiny", "random:cosyvoice2-tiny"
 VOX, VIBE = LATENT = "random:voxcpm2-tiny", "random:vibevoice-tiny"
+#: Euler steps, where a test is not about the flow's numbers.
+FEW_STEPS = 2
 CPU = torch.device("cpu")
 #: Set by `make trials`.
 FULL = bool(os.environ.get("SPEECHRT_FULL_TRIALS"))
@@ -58,6 +60,11 @@ def scaled(checkpoint, factors):
         tensors[f"decoder.estimator.{layer}.bias"] *= factor
     torch.save(tensors, checkpoint / "flow.pt")
     return converted(checkpoint, False, checkpoint.with_name(f"{checkpoint.name} out"))
+
+
+def slow(*values):
+    """A case that repeats a quicker one on another model, and is left to `make test-slow`."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def only(family):

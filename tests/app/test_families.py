@@ -13,10 +13,10 @@ from speechrt_app import load
 from speechrt_client import GrpcClient, HttpClient
 from tests.makers import clip, write_preset
 from tests.serving import gauges, http, serve_command
-from tests.support import LATENT, VIBE, VOX, assert_close, eventually
+from tests.support import LATENT, VIBE, VOX, assert_close, eventually, slow
 
 
-@pytest.mark.parametrize("name", LATENT)
+@pytest.mark.parametrize("name", [VIBE, slow(VOX)])
 def test_served_through_triton_and_the_gateway(name, preset, speechrt):
     family = name.removeprefix("random:").removesuffix("-tiny")
     own = {"voice": Voice(clip(), 24_000, "A hum."), "mode": "continuation"} if name == VOX else {"voice": preset}

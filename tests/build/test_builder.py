@@ -15,7 +15,7 @@ from speechrt_build.cosyvoice import engines, onnx_networks
 from speechrt_build.recipe import Recipe
 from tests.support import needs_no_gpu, scaled
 
-pytestmark = needs_no_gpu
+pytestmark = [needs_no_gpu, pytest.mark.usefixtures("few_steps")]
 
 TORCH, MIXED = Recipe("torch", "fp32", "torch"), Recipe("torch", "mixed", "torch")
 ONNX = Recipe("onnx", "fp32", "onnxruntime")

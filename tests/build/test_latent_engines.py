@@ -15,7 +15,7 @@ from speechrt_build.builder import build
 from speechrt_build.latent import engines
 from speechrt_build.recipe import choose_recipes
 from speechrt_convert.vibevoice.seeded import write_named
-from tests.support import LATENT, VIBE, needs_no_gpu
+from tests.support import VIBE, VOX, needs_no_gpu, slow
 
 
 @pytest.fixture
@@ -69,7 +69,7 @@ def test_int8_is_used_where_it_is_faster_and_bf16_only_where_the_processor_has_i
 
 
 @needs_no_gpu
-@pytest.mark.parametrize("name", LATENT)
+@pytest.mark.parametrize("name", [VIBE, slow(VOX)])
 def test_real_plans_build_from_audited_networks(name, tmp_path, monkeypatch):
     pytest.importorskip("tensorrt_rtx")
     casts, right = [], engines.compiling.build_plan

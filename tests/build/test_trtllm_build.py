@@ -55,7 +55,7 @@ def hift_onnx(quick_model, tmp_path_factory):
 
 
 @pytest.fixture
-def model(trtllm_double, monkeypatch, hift_onnx, quick_checkpoint):
+def model(trtllm_double, monkeypatch, hift_onnx, quick_checkpoint, few_steps):
     """On the stand-in GPU, the vocoder's plan is its ONNX file."""
 
     def load_plan(plan, library, device, is_graphed=False):

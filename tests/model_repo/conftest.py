@@ -4,12 +4,12 @@ from speechrt_app.loading import deploy
 from speechrt_app.triton.addresses import Addresses
 from speechrt_app.triton.server import TritonServer
 from speechrt_triton.limits import Limits
-from tests.support import SEEDED
+from tests.support import FEW_STEPS, SEEDED
 
 
 @pytest.fixture(scope="session")
 def server():
     """The addresses of a real Triton."""
-    deployment = deploy(SEEDED, "torch", "fp32", False, None, 0.5)
+    deployment = deploy(SEEDED, "torch", "fp32", False, None, 0.5, steps=FEW_STEPS)
     with Addresses.reserved() as addresses, TritonServer(deployment, addresses, limits=Limits(min_pace=0)) as running:
         yield running.addresses

@@ -15,7 +15,7 @@ from speechrt_app.triton.server import TritonServer
 from speechrt_client import GrpcClient, HttpClient, stream_script
 from tests.listening import configurations, write_list
 from tests.serving import STAGES, gauges, holds_nothing, http
-from tests.support import SEEDED, assert_close, eventually
+from tests.support import FEW_STEPS, SEEDED, assert_close, eventually
 
 TEXT = "A sentence that is long enough for several chunks."
 LONG = "This sentence is said again and again, for a long time. " * 200
@@ -117,7 +117,7 @@ def test_bad_input_is_an_input_error_on_every_protocol(client, server, call):
         list(say(TEXT, voice="nobody"))
 
 
-def test_an_error_after_the_first_chunk_reaches_the_client(engine, checkpoint):
+def test_an_error_after_the_first_chunk_reaches_the_client(engine, checkpoint, few_steps):
     """On a checkpoint whose flow overflows at one token, which this seed generates after two seconds."""
     tokens = engine.synthesize(TEXT, seed=0, trace=True).speech_tokens
     weights = torch.load(checkpoint / "flow.pt")
@@ -146,7 +146,7 @@ def test_the_streaming_script_saves_audio_and_times_it(server, tmp_path, capsys,
 def test_say_against_a_server(speechrt, server, tmp_path, prefix, protocol, flags):
     say = ("say", TEXT, "--seed", 1, *flags)
     assert speechrt(*say, "--url", prefix + server.of(protocol), "-o", "served.wav")[0] == 0
-    assert speechrt(*say, "--model", "random:cosyvoice3-tiny", "-o", "local.wav")[0] == 0
+    assert speechrt(*say, "--model", SEEDED, "--steps", FEW_STEPS, "-o", "local.wav")[0] == 0
     assert_close(*(Voice.from_file(tmp_path / name).samples for name in ("served.wav", "local.wav")), 2e-2)
 
 

@@ -13,6 +13,7 @@ from tests.trials.callers import STREAMING, UNARY, Cut, assert_is, raw
 from tests.trials.harness import SENTENCE, figure
 
 LOST = 'speechrt_requests_total{outcome="lost"}'
+VICTIMS = [*(f"cosyvoice3_{stage}" for stage in STAGES), "cosyvoice3"]
 
 
 def failure_time(chunks):
@@ -22,7 +23,7 @@ def failure_time(chunks):
     return time.monotonic()
 
 
-@pytest.mark.parametrize("victim", [f"cosyvoice3_{stage}" for stage in STAGES] + ["cosyvoice3"] * FULL)
+@pytest.mark.parametrize("victim", VICTIMS if FULL else ["cosyvoice3_flow"])
 def test_a_killed_stage_fails_every_caller_and_comes_back(server, oracle, victim):
     waits, recoveries = [], []
     for _ in range(10 if FULL and victim != "cosyvoice3" else 1):
