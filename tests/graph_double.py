@@ -2,7 +2,6 @@
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 #: These wait for the device, or copy from the host. Indexing by a mask waits too.
 FORBIDDEN = ("_local_scalar_dense", "item", "is_nonzero", "equal", "nonzero", "masked_select", "unique", "lift_fresh")
@@ -24,6 +23,13 @@ class Kernels(TorchDispatchMode):
         return result
 
 
+def renewed(value, made):
+    """With this replay's tensors in place of the recorded ones."""
+    if isinstance(value, torch.Tensor):
+        return made.get(id(value), value)
+    return [renewed(item, made) for item in value] if isinstance(value, list | tuple) else value
+
+
 class CpuRecorder:
     def __init__(self):
         self.recorded = self.replayed = 0
@@ -35,9 +41,11 @@ class CpuRecorder:
         def replay():
             made = {}
             for kernel, args, kwargs, recorded in kernels.calls:
-                args, kwargs = tree_map_only(torch.Tensor, lambda x: made.get(id(x), x), (args, kwargs))
-                results = tree_leaves(kernel(*args, **kwargs))
-                made.update(zip(map(id, tree_leaves(recorded)), results, strict=True))
+                results = kernel(*renewed(args, made), **{key: renewed(x, made) for key, x in kwargs.items()})
+                if isinstance(recorded, torch.Tensor):
+                    made[id(recorded)] = results
+                elif recorded is not None:
+                    made.update(zip(map(id, recorded), results, strict=True))
             for output in outputs:
                 output.copy_(made[id(output)])
             self.replayed += 1
