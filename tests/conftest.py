@@ -28,18 +28,22 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 
+def group_of(path):
+    """A worker takes a whole file, or all the files that share a server or ONNX engines."""
+    if path.stem.startswith("test_reference_") or path.stem in ("test_say", "test_serve", "test_other_sizes"):
+        return "onnx"
+    return path.parent.name if path.parent.name in ("gateway", "model_repo", "trials") else path.stem
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A worker takes a whole file, or a whole folder whose files share a server. The longest go first."""
-    longest = ("trials", "test_mini", "model_repo", "gateway", "build", "app")
+    """The longest go first."""
+    longest = ("trials", "test_mini", "onnx", "model_repo", "gateway", "build", "app")
     items.sort(
-        key=lambda item: [*(name in (item.path.stem, item.path.parent.name) for name in longest), True].index(True)
+        key=lambda item: [*(name in (group_of(item.path), item.path.parent.name) for name in longest), True].index(True)
     )
     for item in items:
-        folder = item.path.parent.name
-        item.add_marker(
-            pytest.mark.xdist_group(folder if folder in ("gateway", "model_repo", "trials") else item.path.stem)
-        )
+        item.add_marker(pytest.mark.xdist_group(group_of(item.path)))
 
 
 @pytest.fixture(scope="session", autouse=True)
