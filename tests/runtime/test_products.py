@@ -2,13 +2,14 @@
 
 import pytest
 import torch
-from torch.nn.functional import linear
+from torch.nn.functional import gelu, linear
 
 from speechrt.backends.int8 import Int8Product, Int8Weights
 from speechrt.backends.products import float_product, has_x86_kernels, pack_convolutions
 from tests.support import assert_close, relative_error
 
 pytestmark = pytest.mark.skipif(not has_x86_kernels(), reason="needs an x86 processor with AVX2")
+SHAPES = [(1, 7, 5), (3, 700, 500), (13, 1030, 72), (800, 1030, 72), (100, 513, 513)]
 
 
 def drawn(*shapes):
@@ -16,7 +17,7 @@ def drawn(*shapes):
     return [torch.randn(shape, generator=generator) for shape in shapes]
 
 
-@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 7, 5), (3, 700, 500), (13, 1030, 72), (100, 513, 513)])
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), SHAPES)
 @pytest.mark.parametrize("has_bias", [False, True])
 @pytest.mark.parametrize(
     ("make", "least", "most"), [(float_product, 0, 1e-6), (Int8Product, 1e-3, 2.5e-2), (Int8Weights, 1e-3, 1e-2)]
@@ -27,6 +28,25 @@ def test_any_shape(make, least, most, has_bias, rows, outputs, inputs):
     product, expected = make(weight, bias), linear(x, weight, bias)
     assert least <= relative_error(product(x), expected) < most
     assert torch.equal(product.added_to(base, x), base + product(x))
+
+
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), SHAPES)
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+@pytest.mark.parametrize("make", [float_product, Int8Product])
+def test_either_gelu_in_the_same_call(make, approximate, rows, outputs, inputs):
+    x, weight, bias = drawn((rows, inputs), (outputs, inputs), outputs)
+    product = make(weight * inputs**-0.5, bias)
+    assert relative_error(product.with_gelu(x, approximate), gelu(product(x), approximate=approximate)) < 1e-6
+
+
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), SHAPES)
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+@pytest.mark.parametrize("overflow", [torch.inf, torch.nan])
+def test_an_overflow_shows_through_gelu_in_its_own_row(overflow, approximate, rows, outputs, inputs):
+    x, weight = drawn((rows, inputs), (outputs, inputs))
+    x[0, 0] = overflow
+    is_finite = float_product(weight, None).with_gelu(x, approximate).isfinite().all(1)
+    assert is_finite.tolist() == [False] + [True] * (rows - 1)
 
 
 @pytest.mark.parametrize("make", [Int8Product, Int8Weights])

@@ -7,10 +7,12 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
+from torch.nn.functional import gelu, linear
 
 #: Below this many weights, of a matrix and of a convolution, oneDNN's cost per call outweighs what packing saves.
 _MIN_PACKED = {2: 1 << 17, 3: 1 << 13}
+#: A smaller matrix gains too, in a call of this many multiplications.
+_MIN_PACKED_WORK = 1 << 23
 #: The rows that weights are packed for. Any number works.
 USUAL_ROWS = 100
 
@@ -29,6 +31,9 @@ class Product:
             return self(x).add_(base)
         return torch.addmm(base, x, self._weight.T)
 
+    def with_gelu(self, x: Tensor, approximate: str) -> Tensor:
+        return gelu(self(x), approximate=approximate)
+
 
 #: (the product's name, weight, bias)
 ProductMaker = Callable[[str, Tensor, Tensor | None], Product]
@@ -41,7 +46,31 @@ class _Packed(Product):
         super().__init__(torch.ops.mkldnn._reorder_linear_weight(weight, USUAL_ROWS), bias)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(x.to(self._weight.dtype), self._weight, self._bias, "none", [], "")
+        return self._then(x, "none", "")
+
+    def with_gelu(self, x: Tensor, approximate: str) -> Tensor:
+        return self._then(x, "gelu", approximate)
+
+    def _then(self, x: Tensor, activation: str, variant: str) -> Tensor:
+        x = x.to(self._weight.dtype)
+        return torch.ops.mkldnn._linear_pointwise(x, self._weight, self._bias, activation, [], variant)
+
+
+class _Small(Product):
+    """Keeps its weights plain for few rows, and packed for many."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self._plain, self._packed = Product(weight, bias), _Packed(weight, bias)
+        self._many_rows = _MIN_PACKED_WORK // weight.numel()
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._for(x)(x)
+
+    def with_gelu(self, x: Tensor, approximate: str) -> Tensor:
+        return self._for(x).with_gelu(x, approximate)
+
+    def _for(self, x: Tensor) -> Product:
+        return self._plain if len(x) < self._many_rows else self._packed
 
 
 class _ImitatedFp16(Product):
@@ -71,7 +100,9 @@ class Narrowed(Product):
 def float_product(weight: Tensor, bias: Tensor | None) -> Product:
     if weight.is_cpu and weight.dtype == torch.float16:
         return _ImitatedFp16(weight, bias)
-    return (_Packed if _is_worth_packing(weight) else Product)(weight, bias)
+    if _is_worth_packing(weight):
+        return _Packed(weight, bias)
+    return (_Small if weight.is_cpu and weight.dtype == torch.float32 and has_x86_kernels() else Product)(weight, bias)
 
 
 def has_x86_kernels() -> bool:

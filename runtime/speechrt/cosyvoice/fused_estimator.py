@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import gelu, layer_norm
+from torch.nn.functional import layer_norm
 
 from speechrt.backends.products import Product, ProductMaker, pack_convolutions
 from speechrt.cosyvoice.attention import split_heads
@@ -40,8 +40,8 @@ class _Block:
         keys, values = (split_heads(new, config.heads) for new in (projected[0][:, :, 1], projected[-1][:, :, -1]))
         mixed = history.attend(self._index, projected[0][:, :, 0], keys, values, mask)
         x.addcmul_(gate, self._out(mixed.flatten(0, 1)))
-        h = self._up(layer_norm(x.float(), x.shape[1:], ff_scale, ff_shift, config.norm_eps))
-        x.addcmul_(ff_gate, self._down(gelu(h, approximate=config.gelu)))
+        h = layer_norm(x.float(), x.shape[1:], ff_scale, ff_shift, config.norm_eps)
+        x.addcmul_(ff_gate, self._down(self._up.with_gelu(h, config.gelu)))
 
 
 class FusedEstimator:
