@@ -19,7 +19,7 @@ def split_heads(x: Tensor, heads: int) -> Tensor:
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, kv_heads: int, group: int = 1) -> Tensor:
-    """[B, T, kv_heads * group * D] over [B, kv_heads, S, D], where mask [B, T, S] is true, or everywhere.
+    """[B, T, kv_heads * group * D] over [B, kv_heads, S, D], where mask [B, T, S] is true or 0, or everywhere.
 
     Query heads that share keys are laid out as more positions, so the keys are never copied for them.
     """

@@ -40,19 +40,24 @@ class SpanwiseHistory(PagedHistory):
             for block, first in enumerate((own[: len(own) // count : size] // size).tolist())
         ]
 
+    @cached_property
+    def _spans(self) -> list[tuple[int, int, Tensor | None]]:
+        """Each one's start, length and mask. Attention would turn a mask of booleans into these terms at every call."""
+        spans = []
+        for counts in self._counts:
+            start, length, reach, _ = counts.tolist()
+            terms = attention_mask(counts[None], start, length).float().log() if reach < length else None
+            spans.append((start, length, terms))
+        return spans
+
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
         self.write(layer, keys, values)
         mixed, size = values.new_zeros(queries.shape), self._block_frames
-        for span, (start, length, reach, _) in enumerate(self._counts.tolist()):
+        for span, (start, length, own_mask) in enumerate(self._spans):
             rows, end = _rows(span), start + length
             joined = self._gather(layer, self._past_and_room[rows, :, : -(-end // size)], buffer="any layer")
             for tensor, new in zip(joined, (keys, values), strict=True):
                 tensor[:, :, start:end] = new[rows, :, :length]
-            own_mask = None
-            if reach < length:
-                own_mask = torch.cat([mask[rows, :length, :start], mask[rows, :length, self.past_frames :]], 2)[
-                    ..., :end
-                ]
             own_keys, own_values = (tensor[:, :, :end] for tensor in joined)
             mixed[rows, :length] = attend(queries[rows, :length], own_keys, own_values, own_mask, keys.shape[1])
         return mixed
