@@ -31,7 +31,7 @@ test: setup
 	$(BIN)/mypy & OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadgroup --no-loadscope-reorder $(ARGS); \
 	tests=$$?; wait $$! && exit $$tests
 
-# The production trials and the property tests at full size, held to their targets. It takes most of an hour.
+# The production trials and the property tests at full size, held to their targets. It takes half an hour or more.
 trials: export SPEECHRT_FULL_TRIALS := 1
 trials: setup
 	OMP_NUM_THREADS=1 $(BIN)/pytest -s tests/trials tests/*/test_*properties.py $(ARGS)
