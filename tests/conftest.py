@@ -6,11 +6,13 @@ import os
 import shutil
 import signal
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from speechrt.backends.graphs import Graphed
 from speechrt.cosyvoice.parts import Parts
 from speechrt.voices.store import VoiceStore
 from speechrt_app import cli, load
@@ -19,6 +21,8 @@ from speechrt_app.loading import converted, deploy
 from speechrt_convert.cosyvoice import read_config
 from speechrt_convert.cosyvoice.seeded import TINY, write_checkpoint
 from speechrt_convert.vibevoice.speakers import read_speakers
+from tests import pretend_cuda
+from tests.gpu.small_limits import use_small_limits
 from tests.listening import Parrot
 from tests.makers import write_preset
 from tests.support import CPU, FEW_STEPS, ODD, QUICK, REFERENCE, ROOT, SEEDED, VIBE
@@ -38,7 +42,7 @@ def group_of(path):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """The longest go first."""
-    longest = ("trials", "test_mini", "onnx", "model_repo", "gateway", "build", "app")
+    longest = ("trials", "test_gpu_commands", "test_mini", "onnx", "gpu", "model_repo", "gateway", "build", "app")
     items.sort(
         key=lambda item: [*(name in (group_of(item.path), item.path.parent.name) for name in longest), True].index(True)
     )
@@ -143,6 +147,36 @@ def quick_model(tmp_path_factory):
 def few_steps(monkeypatch):
     """For the checkpoints that a test converts itself."""
     monkeypatch.setattr(read_config, "_EULER_STEPS", FEW_STEPS)
+
+
+@pytest.fixture
+def pretend_gpu():
+    if torch.cuda.is_available():
+        pytest.skip("this is about the pretend device")
+    pytest.importorskip("triton")
+    with pretend_cuda.installed() as device:
+        yield device
+
+
+@pytest.fixture
+def gpu(request, monkeypatch, caplog):
+    """The GPU, or else the pretend one, with small limits. It counts graphs, and fails if a fast path gives way."""
+    if not torch.cuda.is_available():
+        request.getfixturevalue("pretend_gpu")
+    use_small_limits(monkeypatch)
+    graphs = SimpleNamespace(captured=0, replayed=0)
+
+    def counted(name, method):
+        def call(*args):
+            setattr(graphs, name, getattr(graphs, name) + 1)
+            return method(*args)
+
+        return call
+
+    monkeypatch.setattr(Graphed, "_capture", counted("captured", Graphed._capture))
+    monkeypatch.setattr(Graphed, "_replay", counted("replayed", Graphed._replay))
+    yield graphs
+    assert not [record.message for record in caplog.get_records("call") if "slower" in record.message]
 
 
 @pytest.fixture

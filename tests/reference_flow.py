@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from speechrt.cosyvoice.estimator import EstimatorInputs
-from speechrt.cosyvoice.paged_history import PagedHistory, Pages
+from speechrt.cosyvoice.paged_history import PagedHistory, block_table
 from speechrt.cosyvoice.parts import Parts
 from speechrt.request import Conditioning
 from speechrt_build.cosyvoice.plans import estimator_network
@@ -29,11 +29,14 @@ def call_estimator(parts, vectors, chunked):
     solver, timing = parts.flow_solver(0), parts.timing()
     x, cond, mu = (vectors[f"estimator.{name}"].mT for name in ("x", "cond", "mu"))
     frames = torch.arange(x.shape[1])
-    history = PagedHistory(solver.cache, Pages.of(solver.cache, [[]], [[]], len(frames)), None, len(frames))
+    tails = torch.zeros(2, parts.config.flow.position_kernel - 1, parts.config.flow.signal_width)
+    table = block_table([[]], 1 + -(-len(frames) // parts.config.flow.block_frames))
+    history = PagedHistory(
+        solver.cache, table, torch.tensor([[0, len(frames), 1, 0]]), len(frames), tails, writes=False
+    )
     visible = frames // 50 <= frames[:, None] // 50 if chunked else torch.ones(len(frames), len(frames), dtype=bool)
     mask = torch.nn.functional.pad(visible & vectors["estimator.mask"].bool(), (history.past_frames, 0))
     angles = (frames[:, None] * timing.frequencies).expand(2, -1, -1)
     context = torch.cat([cond, mu, vectors["estimator.spks"][:, None].expand_as(mu)], 2)
-    tails = torch.zeros(2, parts.config.flow.position_kernel - 1, parts.config.flow.signal_width)
     inputs = x, context, timing(vectors["estimator.t"][:1])[0], angles.cos(), angles.sin(), mask, tails
     return solver.estimator(EstimatorInputs(*(t.to(parts.device) for t in inputs)), history)[0].mT.cpu()

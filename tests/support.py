@@ -23,7 +23,7 @@ SEEDED, SEEDED_V2 = "random:cosyvoice3-tiny", "random:cosyvoice2-tiny"
 VOX, VIBE = LATENT = "random:voxcpm2-tiny", "random:vibevoice-tiny"
 #: Euler steps, where a test is not about the flow's numbers.
 FEW_STEPS = 2
-CPU = torch.device("cpu")
+CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
 #: Set by `make trials`.
 FULL = bool(os.environ.get("SPEECHRT_FULL_TRIALS"))
 MODES = ["zero_shot", "cross_lingual", "instruct"]
@@ -65,6 +65,11 @@ def scaled(checkpoint, factors):
 def slow(*values):
     """A case that repeats a quicker one on another model, and is left to `make test-slow`."""
     return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def slow_without_gpu(*values):
+    """A case that takes long on the pretend device."""
+    return pytest.param(*values) if torch.cuda.is_available() else slow(*values)
 
 
 def only(family):

@@ -14,7 +14,6 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from speechrt.cosyvoice.fused_qwen2 import FusedQwen2
-from speechrt.cosyvoice.llm_stage import MAX_BATCH
 from speechrt.cosyvoice.parts import Parts
 from speechrt.cosyvoice.prompt import PromptBuilder
 from speechrt.cosyvoice.voice_encoder import VoiceEncoder
@@ -48,7 +47,7 @@ def speak(parts: Parts, random: Random, count: int) -> list[Spoken]:
     running: dict[Decoding, list[int]] = {}
     spoken: list[Spoken] = []
     while len(spoken) < count:
-        while len(running) < min(MAX_BATCH, count):
+        while len(running) < min(decoder.max_batch, count):
             transcript, tokens = random.choice(voices)
             text = written(sentence(random, random.randint(2, 14), random.choice((0.1, 0.5)), 0.1))
             ids = PromptBuilder(tokenizer, transcript if random.random() < 0.75 else None, None, tokens).build(text)

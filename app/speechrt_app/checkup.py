@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import logging
-
-import torch
 
 from speechrt.deployment import Deployment
 from speechrt.errors import ModelError, SpeechError
@@ -34,9 +31,6 @@ def check_every_path(model: ModelFolder) -> tuple[str, list[str]]:
         except SpeechError as error:
             rows.append([recipe.name, "FAILED", *[""] * 4])
             faults[recipe.name] = str(error)
-        # The next path sizes its cache by the memory that is free.
-        gc.collect()
-        torch.cuda.empty_cache()
     return "\n".join([table(rows), *(f"{name}: {fault}" for name, fault in faults.items())]), list(faults)
 
 
@@ -54,7 +48,6 @@ def _check(model: ModelFolder, recipe: Recipe) -> list[str]:
     errors = {name: check["error"] for name, check in deployment.manifest.checks.items()}
     log.info("streaming on %s", recipe.name)
     alone = measure(deployment, Workload(_SECONDS))
-    gc.collect()
     together = measure(deployment, Workload(_SECONDS, concurrency=_STREAMS))
     return [
         f"{max(error for name, error in errors.items() if name.endswith(('mel', 'latents'))):.1e}",

@@ -7,6 +7,7 @@ import platform
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import torch
 
@@ -34,7 +35,19 @@ def diagnose() -> str:
         lines.append(f"If that fails its build or verification: {', then '.join(recipe.name for recipe in others)}.")
     advice = _advice(first)
     lines += ["", "To go faster:", *(f"  {step}" for step in advice)] if advice else ["That is the fastest path."]
+    if first.gpu is not None:
+        lines += ["", _mps_state()]
     return "\n".join(lines)
+
+
+def _mps_state() -> str:
+    """The MPS daemon keeps its control socket in this folder, where CUDA programs look for it."""
+    if (Path(os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps")) / "control").exists():
+        return "MPS has been started, so the ensemble's processes overlap on the GPU."
+    return (
+        "MPS is not running, so the ensemble's processes take turns on the GPU. To overlap them, run "
+        "`nvidia-cuda-mps-control -d` before `speechrt serve`, as the same user; or serve with --one-process."
+    )
 
 
 def _gpu() -> str:

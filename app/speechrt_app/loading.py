@@ -43,7 +43,7 @@ def load(
     `repetition_penalty` takes the place of repetition-aware sampling. `draft` names one for speculative decoding.
     """
     sampling = sampling_from(top_k, top_p, repetition_penalty)
-    return deploy(model, backend, precision, rl, out, cache_gib, steps, guidance, sampling, draft).engine()
+    return deploy(model, backend, precision, rl, out, cache_gib, steps, guidance, sampling, draft).engine(warm=True)
 
 
 def deploy(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +22,9 @@ from speechrt_build.report import REPORT_FILE, Report
 from speechrt_convert.conversion import scratch_folder
 
 log = logging.getLogger(__name__)
+
+#: Raise it when the audit can put more into 16 bits, so that engines from before are built again.
+AUDIT_REVISION = 2
 
 
 def build(model: ModelFolder, recipe: Recipe, retry: bool = True) -> Path:
@@ -60,6 +64,9 @@ def _current(model: ModelFolder, recipe: Recipe, folder: Path) -> Manifest | Non
     """The manifest, if these engines could be used here without compiling them again."""
     manifest = Manifest.find(folder)
     if manifest is None or Deployment(model, folder, manifest).outdated():
+        return None
+    is_audited = recipe.precision != "fp32" and not recipe.is_cpu_int8
+    if is_audited and manifest.audit_revision < AUDIT_REVISION and os.access(model.path, os.W_OK):
         return None
     # Plain TensorRT tunes its kernels on one model of GPU. Everything else only needs verifying on a new one.
     return manifest if "tensorrt" not in manifest.libraries or manifest.gpu == recipe.gpu else None
@@ -107,6 +114,7 @@ def _compile(job: Any, model: ModelFolder, recipe: Recipe, folder: Path) -> Mani
         files=file_sizes(folder),
         verified=False,
         verification="",
+        audit_revision=AUDIT_REVISION,
         **own,
     )
 

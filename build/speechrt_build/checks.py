@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -29,3 +30,8 @@ class Check:
 def relative_error(actual: Tensor, expected: Tensor) -> float:
     actual, expected = actual.double().cpu(), expected.double().cpu()
     return float((actual - expected).norm() / expected.norm())
+
+
+def worst(errors: Sequence[float]) -> float:
+    """Gives the largest error, or NaN if there is one; `max` would pass over it."""
+    return math.nan if any(map(math.isnan, errors)) else max(errors)

@@ -41,9 +41,6 @@ class Trial(Product):
         self.peak = max(self.peak, float(x.abs().max()), float(exact.abs().max()))
         return exact
 
-    def added_to(self, base: Tensor, x: Tensor) -> Tensor:
-        return self(x).add_(base)
-
 
 def faster_sites(trials: dict[str, Trial]) -> list[str]:
     """Products of one shape are judged together, by the median call, so that a busy moment decides nothing."""
@@ -57,5 +54,10 @@ def closest_share(trials: dict[str, Trial], sites: Iterable[str], is_close: Call
     """The most of `sites` that are close enough together. It empties `trials`, which hold the weights twice."""
     ranked = sorted(sites, key=lambda name: (statistics.fmean(trials[name].errors), name))
     trials.clear()
+    return largest_close_share(ranked, is_close)
+
+
+def largest_close_share(ranked: list[str], is_close: Callable[[list[str]], bool]) -> list[str]:
+    """Gives the longest start of `ranked` that is close enough, among a few shares of it."""
     sizes = filter(None, dict.fromkeys(round(share * len(ranked)) for share in _SHARES))
     return next((ranked[:size] for size in sizes if is_close(ranked[:size])), [])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from torch import Tensor
@@ -22,6 +22,8 @@ class Report:
     blocks: list[list[str]]
     #: By probe: [steps, blocks], relative L2 from FP32.
     errors: dict[str, Tensor]
+    #: A header, then a row for each other network that was audited; or nothing.
+    other_networks: list[list[str]] = field(default_factory=list)
 
     @property
     def fault(self) -> str | None:
@@ -30,7 +32,8 @@ class Report:
     def text(self) -> str:
         """Markdown that also reads well as it is."""
         checks = [[c.name, f"{c.error:.1e}", f"{c.limit:g}", "FAILED" if c.fault else "passed"] for c in self.checks]
-        return f"{table(self.blocks)}\n\n{table([['check', 'from FP32', 'limit', 'result'], *checks])}"
+        tables = self.blocks, self.other_networks, [["check", "from FP32", "limit", "result"], *checks]
+        return "\n\n".join(map(table, filter(None, tables)))
 
     def save(self, folder: Path, title: str) -> None:
         legend = "Peaks are the largest magnitudes in FP32; FP16 ends at 65,504. Errors are relative L2 from FP32."

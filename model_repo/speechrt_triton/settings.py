@@ -10,11 +10,12 @@ from pathlib import Path
 
 from speechrt.deployment import Deployment
 from speechrt.errors import ModelError
+from speechrt.memory_plan import MemoryPlan
 from speechrt_triton.board import Board
 from speechrt_triton.limits import Limits
 
 _ENGINES = "SPEECHRT_ENGINES"
-_CACHE_BYTES = "SPEECHRT_CACHE_BYTES"
+_MEMORY = "SPEECHRT_MEMORY"
 _SOLVER = "SPEECHRT_SOLVER"
 _DRAFT = "SPEECHRT_DRAFT"
 _LIMITS = "SPEECHRT_LIMITS"
@@ -24,10 +25,9 @@ _SECRET = "SPEECHRT_SECRET"
 
 
 def to_environment(deployment: Deployment, limits: Limits, board: Path, grpc: str) -> dict[str, str]:
-    budget = deployment.cache_bytes
     return {
         _ENGINES: str(deployment.engines.resolve()),
-        _CACHE_BYTES: "" if budget is None else str(budget),
+        _MEMORY: json.dumps(asdict(deployment.memory_plan())),
         _SOLVER: json.dumps({name: getattr(deployment, name) for name in ("steps", "guidance", "sampling")}),
         _DRAFT: str(deployment.draft.resolve()) if deployment.draft else "",
         _LIMITS: json.dumps(asdict(limits)),
@@ -38,8 +38,8 @@ def to_environment(deployment: Deployment, limits: Limits, board: Path, grpc: st
 
 
 def from_environment() -> Deployment:
-    budget = os.environ.get(_CACHE_BYTES)
-    deployment = Deployment.open(Path(_setting(_ENGINES)), int(budget) if budget else None)
+    deployment = Deployment.open(Path(_setting(_ENGINES)))
+    deployment = replace(deployment, memory=MemoryPlan(**json.loads(_setting(_MEMORY))))
     draft = os.environ.get(_DRAFT)
     return replace(deployment, draft=Path(draft) if draft else None, **json.loads(os.environ.get(_SOLVER, "{}")))
 

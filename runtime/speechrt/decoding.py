@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from speechrt.distribution import distribution, draw
-from speechrt.llm_backend import Capabilities, LlmBackend
+from speechrt.llm_backend import MAX_BATCH, Capabilities, LlmBackend
 from speechrt.sampling import RasConfig, draw_noise, sample
 
 #: In place of a token, where the logits held NaN or infinity.
@@ -38,6 +38,7 @@ Pick = Callable[[Sequence[Decoding], Sequence[Sequence[int]], Tensor], Tensor]
 class Decoder(Protocol):
     capabilities: Capabilities
     device: torch.device
+    max_batch: int
 
     def next_tokens(self, batch: Sequence[Decoding]) -> Mapping[str, int | Exception]:
         """Starts the sequences that are new. By name: one more token of each that has one ready, or why it failed."""
@@ -117,8 +118,8 @@ def warm_up_by_decoding(decoder: Decoder) -> None:
 class SteppedDecoder:
     """A `Decoder` that runs one step of the backend per call."""
 
-    def __init__(self, backend: LlmBackend, pick: Pick) -> None:
-        self.capabilities, self.device = backend.capabilities, backend.device
+    def __init__(self, backend: LlmBackend, pick: Pick, max_batch: int = MAX_BATCH) -> None:
+        self.capabilities, self.device, self.max_batch = backend.capabilities, backend.device, max_batch
         self._backend, self._pick = backend, pick
         self._generated: dict[str, list[int]] = {}
         self._kept: dict[str, int] = {}

@@ -6,7 +6,7 @@ import importlib.util
 import shlex
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from speechrt.engine import Engine
 from speechrt.errors import ModelError
 from speechrt.manifest import Manifest
+from speechrt.memory_plan import MemoryPlan, plan_for_cpu, plan_for_gpu
 from speechrt.model_folder import ModelFolder, damaged_files
 from speechrt.stage import Stage
 from speechrt.worker import Pipeline, Sink
@@ -45,6 +46,8 @@ class Deployment:
     sampling: dict[str, float] = field(default_factory=dict)
     #: The folder of a converted draft.
     draft: Path | None = None
+    #: Stages that load in several processes have to be given one plan. `pipeline` makes it if there is none.
+    memory: MemoryPlan | None = None
 
     @classmethod
     def open(cls, engines: Path, cache_bytes: int | None = None) -> Deployment:
@@ -110,30 +113,51 @@ class Deployment:
             return TensorRTRunner(self.engines / f"{network}.plan", library, self.device, is_graphed)
         return None
 
+    @property
+    def stage_names(self) -> list[str]:
+        return list(self._family().STAGES)
+
+    def memory_plan(self, processes: int = 0) -> MemoryPlan:
+        """Plans by what is free now, unless there is a plan. `processes` counts those that will load the stages."""
+        import torch
+
+        if self.memory is not None:
+            return self.memory
+        if self.device.type != "cuda":
+            return plan_for_cpu(self.cache_bytes)
+        torch.cuda.empty_cache()
+        free, _ = torch.cuda.mem_get_info(self.device)
+        return plan_for_gpu(self._family().memory_needs(self), free, processes, self.cache_bytes)
+
     def engine(self, warm: bool = False) -> Engine:
         """`warm` leaves out the first stage, whose text and audio libraries the benchmark does without."""
-        names = list(self._family().STAGES)
+        names = self.stage_names
         start = partial(self.pipeline, names, warm=names[1:] if warm else [])
         return Engine(start, self.sample_rate, self.manifest.backend, self.manifest.precision)
 
     def pipeline(self, names: Sequence[str], sink: Sink, warm: Sequence[str]) -> Pipeline:
         """Loads these consecutive stages, warms up some of them, and starts their threads."""
+        import torch
+
         from speechrt.backends.devices import own_stream
 
+        planned = replace(self, memory=self.memory_plan())
         stages: list[Stage[Any]] = []
         with ExitStack() as on_failure:
             for name in names:
-                stages.append(self._family().STAGES[name](self))
+                stages.append(self._family().STAGES[name](planned))
                 on_failure.callback(stages[-1].close)
                 if name in warm:
                     stages[-1].warm_up()
             on_failure.pop_all()
+        torch.cuda.empty_cache()  # what loading and warm-up used on streams that will not serve
         groups: list[list[Stage[Any]]] = []
         for stage in stages:
             if not groups or self.device.type == "cuda" or stage.has_own_thread or groups[-1][-1].has_own_thread:
                 groups.append([])
             groups[-1].append(stage)
-        return Pipeline(groups, sink, partial(own_stream, self.device), share_cores=self.device.type == "cpu")
+        context, share_cores = partial(own_stream, self.device), self.device.type == "cpu"
+        return Pipeline(groups, sink, context, share_cores, after_close=torch.cuda.empty_cache)
 
     def _family(self) -> ModuleType:
         return family_module("speechrt", self.model.family, "stages")

@@ -28,8 +28,7 @@ class Engine:
         self.backend = backend
         self.precision = precision
         self._router = _Router()
-        self._pipeline = start(self._router.deliver)
-        self._router.pipeline = self._pipeline
+        self._pipeline = self._router.pipeline = start(self._router.deliver)
         # Runs at exit too: a thread that is still inside torch would abort the interpreter.
         self._close = weakref.finalize(self, self._router.close)
 

@@ -12,6 +12,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from speechrt.batching import similar_lengths
 
+#: The most sequences in a step, unless a decoder has graphs for more.
+MAX_BATCH = 32
 MAX_BATCH_TOKENS = 4096
 
 

@@ -11,7 +11,7 @@ from speechrt.model_folder import check_inside
 from speechrt.records import read_record, write_record
 
 FORMAT = "speechrt-engines"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 MANIFEST_FILE = "manifest.json"
 
 
@@ -33,12 +33,14 @@ class Manifest:
     verification: str
     #: Per check: the measured error and its limit.
     checks: dict[str, dict[str, float]] = field(default_factory=dict)
-    #: The parts of the estimator that the audit left in FP16. Version 1 had no such field, and no audit.
+    #: The parts of the networks that the audit left in FP16. Version 1 had no such field, and no audit.
     fp16_sites: list[str] = field(default_factory=list)
     #: The products that PyTorch runs in INT8 on a CPU. From version 3 on.
     int8_sites: list[str] = field(default_factory=list)
     #: Those that it runs in BF16 there instead, if the processor has it.
     bf16_sites: list[str] = field(default_factory=list)
+    #: Engines from an earlier audit still run, and a build replaces them. From version 4 on.
+    audit_revision: int = 1
 
     def __post_init__(self) -> None:
         check_inside(self.files)

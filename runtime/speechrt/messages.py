@@ -63,6 +63,8 @@ class Tokens(Message):
     tokens: NDArray[np.int64]
     ends_segment: bool
     truncated: bool = False
+    #: The most tokens that may still follow in this segment, as far as its text is known.
+    most_left: int = 0
 
     def voiced_tokens(self) -> int:
         return len(self.tokens)

@@ -19,9 +19,13 @@ class RasConfig:
     penalty: float | None = None
 
 
+def noise_size(vocab: int, config: RasConfig) -> int:
+    return config.top_k + vocab
+
+
 def draw_noise(generator: torch.Generator, vocab: int, config: RasConfig) -> Tensor:
     """One step's randomness for one request. It never depends on the logits or on the rest of the batch."""
-    return torch.empty(config.top_k + vocab, device=generator.device).exponential_(generator=generator)
+    return torch.empty(noise_size(vocab, config), device=generator.device).exponential_(generator=generator)
 
 
 def likeliest(probabilities: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 PATIENCE_SECONDS = 2.0
 #: How far generation may run ahead of the listener.
 LEAD_SECONDS = 30
+#: A stream with less audio in hand than this waits for no batch. The later stages need part of that time.
+_URGENT_SECONDS = 0.4
 
 
 @dataclass
@@ -35,7 +37,40 @@ class Playback:
             # A listener who ran dry has waited: that time is not owed twice.
             self.deadline = max(self.deadline, now) + audio_seconds
 
+    def can_wait(self, now: float) -> bool:
+        return self.is_stream and self.deadline - now > _URGENT_SECONDS
+
 
 def most_urgent(ready: Mapping[str, Playback], count: int) -> list[str]:
     """Ties keep the mapping's order."""
     return sorted(ready, key=lambda name: ready[name].deadline)[:count]
+
+
+@dataclass
+class BatchPolicy:
+    """Lets streams with audio in hand wait for a fuller batch, for up to `max_wait_seconds`.
+
+    First chunks then go in batches without them, which are smaller and so finish sooner. With no wait, a batch is
+    simply the most urgent requests.
+    """
+
+    max_wait_seconds: float = 0.0
+    _waiting_since: float | None = None
+
+    def delay(self, now: float, ready: Mapping[str, Playback], coming: int, max_batch: int) -> float:
+        """Gives the seconds to wait before the next batch. `coming` counts playing streams that will be ready soon."""
+        if not self.max_wait_seconds or not coming or len(ready) >= max_batch:
+            return 0.0
+        if not all(playback.can_wait(now) for playback in ready.values()):
+            return 0.0
+        if self._waiting_since is None:
+            self._waiting_since = now
+        first_due = min(playback.deadline for playback in ready.values()) - _URGENT_SECONDS
+        return max(0.0, min(self._waiting_since + self.max_wait_seconds, first_due) - now)
+
+    def choose(self, now: float, ready: Mapping[str, Playback], max_batch: int) -> list[str]:
+        if self.max_wait_seconds and not all(playback.has_started for playback in ready.values()):
+            ready = {name: playback for name, playback in ready.items() if not playback.can_wait(now)}
+        else:
+            self._waiting_since = None
+        return most_urgent(ready, max_batch)

@@ -12,16 +12,24 @@ from speechrt.kv_slots import KvSlots
 from speechrt.llm_backend import MAX_BATCH_TOKENS, Capabilities
 
 #: (embeds [B, T, hidden], positions [B, T], last [B], cache [layers * 2, B, heads, S, head_dim]) -> logits [B, vocab]
-#: It writes the new keys and values into the cache, at `positions`.
-InPlaceNetwork = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+#: It writes the new keys and values into the cache, at `positions`. A decode step needs no `last`.
+InPlaceNetwork = Callable[[Tensor, Tensor, Tensor | None, Tensor], Tensor]
+
+
+def states_at(states: Tensor, last: Tensor | None) -> Tensor:
+    """Maps [B, T, hidden] to [B, hidden]."""
+    return (states if last is None else states.gather(1, last[:, None, None].expand(-1, 1, states.shape[2])))[:, 0]
 
 
 class SlottedLlm:
     capabilities = Capabilities(stepwise=True, truncates=True)
 
-    def __init__(self, network: InPlaceNetwork, embed: Callable[[Tensor], Tensor], slots: KvSlots) -> None:
+    def __init__(
+        self, network: InPlaceNetwork, embed: Callable[[Tensor], Tensor], slots: KvSlots, has_free_length: bool = False
+    ) -> None:
+        """`has_free_length` is that of the network's `SlotAttention`."""
         self.network, self.slots, self.device = network, slots, slots.storage.device
-        self.embed = embed
+        self.embed, self.has_free_length = embed, has_free_length
 
     @torch.inference_mode()
     def extend(self, new_ids: Mapping[str, Sequence[int]], first_slot: int = 0) -> Tensor:
@@ -41,7 +49,8 @@ class SlottedLlm:
         """A row's padding lands past its length, where it is overwritten before anything may look at it."""
         lengths, width = self.slots.lengths, max(map(len, ids))
         starts = [lengths[name] for name in names]
-        self.slots.reserve(0, max(starts) + width)
+        longest = max(start + len(row) for start, row in zip(starts, ids, strict=True))
+        self.slots.reserve(0, longest if self.slots.count else max(starts) + width)
         embeds = self.embed(torch.tensor([[*row, *[0] * (width - len(row))] for row in ids])).to(self.device)
         first, last = torch.tensor([starts, [len(row) - 1 for row in ids]], device=self.device)
         cache = self.slots.storage[:, first_slot : first_slot + len(names), :, : max(starts) + width]

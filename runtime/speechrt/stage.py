@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import math
-import re
 import time
 from abc import ABC, abstractmethod
 from collections import OrderedDict
@@ -12,16 +11,15 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from speechrt.errors import InputError, SpeechError, first_line
+from speechrt.errors import InputError, SpeechError, first_line, is_out_of_memory
 from speechrt.messages import Begin, Cancel, Control, Done, Failed, Message
-from speechrt.scheduling import Playback, most_urgent
+from speechrt.scheduling import BatchPolicy, Playback
 
 log = logging.getLogger(__name__)
 
 State = TypeVar("State")
 
 IDLE_TIMEOUT_SECONDS = 1800.0
-_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|Failed to allocate|bad_alloc|ALLOC_FAILED")
 
 
 class RecentIds:
@@ -55,6 +53,8 @@ class _Entry(Generic[State]):
     playback: Playback
     token_seconds: float
     input_ended: bool = False
+    #: An earlier stage's failure, which waits for this one's backlog.
+    failure: Failed | None = None
 
 
 class Stage(ABC, Generic[State]):
@@ -65,9 +65,11 @@ class Stage(ABC, Generic[State]):
     reads_text = False
     #: Also on a CPU, where other stages share one, since each can use every core.
     has_own_thread = False
+    #: The stage passes on what it can still make before it passes on an earlier stage's failure.
+    drains_before_failing = False
 
-    def __init__(self, max_batch: int) -> None:
-        self.max_batch = max_batch
+    def __init__(self, max_batch: int, batch_policy: BatchPolicy | None = None) -> None:
+        self.max_batch, self._batch_policy = max_batch, batch_policy or BatchPolicy()
         self.stats = StageStats()
         #: CUDA has failed in a way that only a new process mends.
         self.is_broken = False
@@ -99,6 +101,9 @@ class Stage(ABC, Generic[State]):
     def release(self, state: State) -> None:
         """Return what the request holds outside its state object."""
 
+    def reconsider(self) -> None:
+        """Called after messages, after a step and once a second, for a stage whose requests wait for a resource."""
+
     def warm_up(self) -> None:
         """Load now what the first request would otherwise wait for."""
 
@@ -112,6 +117,9 @@ class Stage(ABC, Generic[State]):
     def holds(self, request_id: str) -> bool:
         return request_id in self._entries
 
+    def playback(self, request_id: str) -> Playback:
+        return self._entries[request_id].playback
+
     def receive(self, messages: Iterable[Message]) -> list[Message]:
         out: list[Message] = []
         for message in messages:
@@ -121,6 +129,7 @@ class Stage(ABC, Generic[State]):
                 out += self._receive(message)
             except Exception as error:
                 out += self._fail([message.request_id], error)
+        self.reconsider()
         return out
 
     def has_work(self) -> bool:
@@ -130,11 +139,24 @@ class Stage(ABC, Generic[State]):
         """The earliest among the requests that can run. Infinite if there are none."""
         return min((playback.deadline for playback in self._ready().values()), default=math.inf)
 
+    def delay(self) -> float:
+        """The seconds for which the next step had better wait for a fuller batch. Infinite if nothing can run."""
+        if not self._batch_policy.max_wait_seconds:
+            return 0.0 if self.has_work() else math.inf
+        now, ready = self.clock(), self._ready()
+        # A stream that has been quiet for longer than the wait is paused, and will not come in time.
+        quiet_since = now - self._batch_policy.max_wait_seconds
+        coming = sum(key not in ready and entry.active_at > quiet_since for key, entry in self._entries.items())
+        return self._batch_policy.delay(now, ready, coming, self.max_batch) if ready else math.inf
+
     def step(self) -> list[Message]:
         """Run one batch of the most urgent requests."""
-        ids = most_urgent(self._ready(), self.max_batch)
-        if not ids:
-            return []
+        ids = self._batch_policy.choose(self.clock(), self._ready(), self.max_batch)
+        out = self._run_batch(ids) if ids else []
+        self.reconsider()
+        return out
+
+    def _run_batch(self, ids: list[str]) -> list[Message]:
         started = time.perf_counter()
         try:
             out = self.run([self._entries[key].state for key in ids])
@@ -167,13 +189,15 @@ class Stage(ABC, Generic[State]):
         oldest = self.clock() - self.idle_seconds
         reason = f"the request was idle for {self.idle_seconds:g} s in the {self.name} stage; send it again"
         stale = [key for key, e in self._entries.items() if e.active_at < oldest and not self.can_run(e.state)]
-        return [self._end(Failed(key, "timeout", reason)) for key in stale]
+        out = [self._end(Failed(key, "timeout", reason)) for key in stale]
+        self.reconsider()
+        return out
 
     def failure(self, request_id: str, error: Exception) -> Failed:
         if isinstance(error, InputError):
             return Failed(request_id, "input", str(error))
         cause = first_line(error)
-        if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
+        if is_out_of_memory(error):
             return Failed(request_id, "internal", f"the {self.name} stage ran out of memory; send the request again")
         self.is_broken |= cause.startswith("CUDA error")
         if not isinstance(error, SpeechError):
@@ -190,7 +214,10 @@ class Stage(ABC, Generic[State]):
         if isinstance(message, Cancel):
             return [self._end(Failed(key, "cancelled", "the request was cancelled"))]
         if isinstance(message, Failed):
-            return [self._end(message)]
+            if entry is None or not self.drains_before_failing:
+                return [self._end(message)]
+            entry.failure = message
+            return self._finish_if_drained(key)
         if entry is None:
             if isinstance(message, Control):
                 return []
@@ -209,6 +236,8 @@ class Stage(ABC, Generic[State]):
 
     def _finish_if_drained(self, key: str) -> list[Message]:
         entry = self._entries[key]
+        if entry.failure is not None:
+            return [] if self.can_run(entry.state) else [self._end(entry.failure)]
         return [self._end(Done(key))] if entry.input_ended and self.is_drained(entry.state) else []
 
     def _fail(self, ids: list[str], error: Exception) -> list[Message]:

@@ -4,49 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention, silu
 
 from speechrt.backends.products import Product
-
-
-class Sizes(Protocol):
-    @property
-    def heads(self) -> int: ...
-    @property
-    def kv_heads(self) -> int: ...
-    @property
-    def head_dim(self) -> int: ...
-    @property
-    def norm_eps(self) -> float: ...
-
-
-def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
-    if not torch.jit.is_tracing():  # type: ignore[attr-defined]
-        return torch.nn.functional.rms_norm(x, x.shape[-1:], weight, eps)
-    x = x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()  # ONNX export lacks the fused one
-    return x if weight is None else x * weight
-
-
-def signed(frequencies: Tensor) -> Tensor:
-    """With the first half's angles negated, a roll by half a head is all that the rotation needs."""
-    return torch.cat([-frequencies, frequencies])
-
-
-@dataclass(frozen=True)
-class Past:
-    """Where a call's keys and values go, [B, kv_heads, T, head_dim], and what it may look at."""
-
-    places: Tensor
-    mask: Tensor
+from speechrt.kernels.selection import Kernels
+from speechrt.kernels.twins import Norm
+from speechrt.residual import Residual
+from speechrt.slot_attention import Sizes, fastest_attention
 
 
 @dataclass(frozen=True)
 class Layer:
-    sizes: Sizes
+    """The weights of one layer."""
+
     attention_norm: Tensor
     mlp_norm: Tensor
     qkv: Product
@@ -54,39 +26,40 @@ class Layer:
     gate_up: Product
     down: Product
 
+
+class Transformer:
+    """A stack of layers, without embeddings or a final norm. With fused kernels, a layer is eight launches."""
+
+    def __init__(
+        self,
+        sizes: Sizes,
+        layers: Sequence[Layer],
+        frequencies: Tensor,
+        cache_dtype: torch.dtype | None,
+        kernels: Kernels,
+    ) -> None:
+        """A stack with no `cache_dtype` is bidirectional, and keeps nothing."""
+        self._sizes, self._layers, self._kernels = sizes, layers, kernels
+        self._frequencies = frequencies
+        types = ((layer.qkv.input_dtype, cache_dtype, layer.out.input_dtype) for layer in layers)
+        self.attention = fastest_attention(sizes, self._frequencies, types, kernels)
+
     def __call__(
-        self, x: Tensor, length: int, cos: Tensor, sin: Tensor, cached: tuple[Past, Tensor] | None = None
-    ) -> Tensor:
-        """x [B * length, hidden]; the cache is [2, B, kv_heads, S, head_dim]. Without one, all positions see all."""
-        count, shared, size, eps = self.sizes.heads, self.sizes.kv_heads, self.sizes.head_dim, self.sizes.norm_eps
-        heads = self.qkv(rms_norm(x, self.attention_norm, eps)).view(-1, length, count + 2 * shared, size)
-        turned, values = heads.transpose(1, 2).split([count + shared, shared], 1)
-        queries, keys = torch.addcmul(turned * cos, turned.roll(size // 2, 3), sin).split([count, shared], 1)
-        mask = None
-        if cached:
-            past, cache = cached
-            keys, values = cache[0].scatter_(2, past.places, keys), cache[1].scatter_(2, past.places, values)
-            mask = past.mask
-        # Query heads that share keys are laid out as more positions.
-        mixed = scaled_dot_product_attention(
-            queries.reshape(-1, shared, count // shared * length, size), keys, values, mask
-        )
-        x = self.out.added_to(x, mixed.reshape(-1, count, length, size).transpose(1, 2).reshape(-1, count * size))
-        gate, up = self.gate_up(rms_norm(x, self.mlp_norm, eps)).chunk(2, 1)
-        return self.down.added_to(x, silu(gate) * up)
+        self, embeds: Tensor, positions: Tensor, cache: Tensor | None, taps: Sequence[int] = ()
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Reads embeds [B, T, hidden] at positions [B, T], with a cache [layers * 2, B, kv_heads, S, head_dim].
 
-
-def extend(
-    layers: Sequence[Layer], frequencies: Tensor, embeds: Tensor, positions: Tensor, cache: Tensor, taps: Sequence[int]
-) -> tuple[Tensor, list[Tensor]]:
-    """Reads embeds [B, T, hidden] at positions [B, T]. Gives the last layer's result, and the inputs of the `taps`."""
-    sizes, at = layers[0].sizes, positions[:, None, :, None]
-    angles = at * frequencies
-    is_later = torch.arange(cache.shape[3], device=at.device) > at.repeat(1, 1, sizes.heads // sizes.kv_heads, 1)
-    mask = torch.zeros_like(is_later, dtype=embeds.dtype).masked_fill_(is_later, -torch.inf)
-    cos, sin, past = angles.cos(), angles.sin(), Past(at.expand(-1, sizes.kv_heads, -1, sizes.head_dim), mask)
-    x, tapped = embeds.flatten(0, 1), dict[int, Tensor]()
-    for index, (layer, own) in enumerate(zip(layers, cache.split(2), strict=True)):
-        tapped |= {index: x} if index in taps else {}
-        x = layer(x, embeds.shape[1], cos, sin, (past, own))
-    return x.view_as(embeds), [tapped.get(index, x).view_as(embeds) for index in taps]
+        It returns the last layer's result, and the inputs of the layers in `taps`.
+        """
+        attend, eps = self.attention(self._sizes, self._frequencies, positions, cache), self._sizes.norm_eps
+        caches = [None] * len(self._layers) if cache is None else cache.split(2)
+        stream, tapped = Residual(embeds.flatten(0, 1), self._kernels), dict[int, Tensor]()
+        for index, (layer, layer_cache) in enumerate(zip(self._layers, caches, strict=True)):
+            if index in taps:
+                tapped[index] = stream.value()
+            qkv = layer.qkv.unwidened(stream.normed(Norm(layer.attention_norm, None, eps), layer.qkv.input_dtype))
+            stream.add(layer.out.unwidened(attend(qkv, layer_cache, layer.out.input_dtype)))
+            wide = layer.gate_up.unwidened(stream.normed(Norm(layer.mlp_norm, None, eps), layer.gate_up.input_dtype))
+            stream.add(layer.down.unwidened(self._kernels.swiglu(wide, layer.down.input_dtype)))
+        x, shape = stream.value(), (-1, *map(int, embeds.shape[1:]))
+        return x.view(shape), [tapped.get(index, x).view(shape) for index in taps]

@@ -65,6 +65,7 @@ class Worker:
             self._loop()
             for stage in self._stages:
                 stage.close()
+        self._stages = ()
 
     def _loop(self) -> None:
         sweep_at = 0.0
@@ -73,6 +74,8 @@ class Worker:
                 sweep_at = time.monotonic() + _SWEEP_SECONDS
                 for index, stage in enumerate(self._stages):
                     self._pass_on(index, stage.expire())
+            if 0 < self._delay() < math.inf:
+                continue
             index = min(reversed(range(len(self._stages))), key=lambda index: self._stages[index].deadline())
             stage, before = self._stages[index], self._stages[index].stats.steps
             if stage.deadline() == -math.inf:
@@ -84,14 +87,18 @@ class Worker:
             self._pass_on(index, out := stage.step())
             self.progress += bool(out) or stage.stats.steps > before or not stage.has_work()
 
+    def _delay(self) -> float:
+        return min(stage.delay() for stage in self._stages)
+
     def _read_inbox(self) -> bool:
         """Deliver everything that is waiting; False when closed."""
-        block = not any(stage.has_work() for stage in self._stages)
+        timeout = min(self._delay(), _SWEEP_SECONDS)
+        block = timeout > 0
         if block:
             self._is_unhurried.set()
         while True:
             try:
-                messages = self._inbox.get(block, _SWEEP_SECONDS)
+                messages = self._inbox.get(block, timeout)
             except queue.Empty:
                 return True
             if messages is None:
@@ -113,8 +120,14 @@ class Pipeline:
     """Workers in a row, with a control channel that reaches all of them past any backlog."""
 
     def __init__(
-        self, groups: Sequence[Sequence[Stage[Any]]], sink: Sink, context: ThreadContext, share_cores: bool = False
+        self,
+        groups: Sequence[Sequence[Stage[Any]]],
+        sink: Sink,
+        context: ThreadContext,
+        share_cores: bool = False,
+        after_close: Callable[[], None] = lambda: None,
     ) -> None:
+        self._after_close = after_close
         self.stages = [stage for group in groups for stage in group]
         self.workers: list[Worker] = []
         for group in reversed(groups):
@@ -130,5 +143,8 @@ class Pipeline:
                 worker.submit(list(control))
 
     def close(self) -> None:
+        """Lets go of the stages too, so that their memory is freed however long the pipeline is referred to."""
         for worker in self.workers:
             worker.close()
+        self.stages = []
+        self._after_close()

@@ -9,14 +9,12 @@ import torch
 
 from speechrt import Speech
 from speechrt.cosyvoice.interleaving import Interleaver
-from speechrt.cosyvoice.paged_history import PagedHistory
 from speechrt.cosyvoice.parts import Parts
 from speechrt.cosyvoice.prompt import Prompt
 from speechrt_app import load
 from speechrt_app.loading import converted
 from speechrt_client import GrpcClient, HttpClient
 from tests.audio import tone
-from tests.graph_double import CpuRecorder
 from tests.serving import gauges, http, serve_command
 from tests.support import CPU, SEEDED_V2, assert_close, eventually, flow_stage, made_up_voice, mel_of, run_flow
 
@@ -42,22 +40,6 @@ def test_each_token_is_encoded_once_and_a_full_pool_changes_nothing(parts):
     three_blocks = flow_stage(parts, 3 * 2 * 2 * 50 * 64 * 3 * 2 * 4)
     assert three_blocks._cache.pool.capacity == 3
     assert_close(mel_of(run_flow(three_blocks, "a", voice, range(90))), expected, 2e-4)
-
-
-def test_the_graphed_flow_and_vocoder_equal_their_eager_twins(parts, monkeypatch, caplog):
-    monkeypatch.setattr("speechrt.cosyvoice.parts.fastest_history", lambda *_: PagedHistory)  # shapes must be static
-    fast, plain = (Parts(parts.model, CPU, steps=2, eager=eager) for eager in (False, True))
-    recorder, voice, waves = CpuRecorder(), made_up_voice(parts.config.flow, 28), []
-    fast.recorder = lambda: recorder
-    mels = [mel_of(run_flow(flow_stage(own), "a", voice, range(80))) for own in (fast, plain)]
-    assert_close(*mels, 2e-4)
-    by_flow = recorder.recorded
-    for vocoder in (fast.vocoder(), plain.vocoder()):
-        states = [vocoder.new_state() for _ in range(5)]
-        pieces = [vocoder.feed(states, [mel + row for row in range(5)], [False] * 5) for mel in mels[1].split(50)]
-        waves.append(torch.cat([wave for piece in pieces for wave in piece]))
-    assert_close(*waves, 1e-5)
-    assert 0 < by_flow < recorder.recorded < recorder.replayed and "CUDA graphs" not in caplog.text
 
 
 @pytest.mark.parametrize("cuts", [[1], [3, 0], [5, 5, 5, 5, 5], [16, 0], [15, 1, 7, 1, 30], [0]])

@@ -32,6 +32,14 @@ def test_it_advises_on_a_stand_in_gpu(monkeypatch, installed, path, advice):
     assert "a GPU, sm90, 24 GiB" in text and path in text and all(step in text for step in advice)
 
 
+def test_it_says_how_to_turn_mps_on_until_it_is(monkeypatch, tmp_path):
+    pretend(monkeypatch, (9, 0), {})
+    monkeypatch.setenv("CUDA_MPS_PIPE_DIRECTORY", str(tmp_path))
+    assert "run `nvidia-cuda-mps-control -d`" in doctor.diagnose()
+    (tmp_path / "control").touch()
+    assert "MPS has been started" in doctor.diagnose()
+
+
 def test_it_says_why_tensorrt_llm_does_not_import(trtllm_double, monkeypatch, tmp_path):
     (tmp_path / "tensorrt_llm.py").write_text("raise OSError('libmpi.so.40: no such file')")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))

@@ -17,6 +17,7 @@ from speechrt_app.evaluation.wording import compare
 from speechrt_app.lists import Item
 from speechrt_app.loading import converted
 from speechrt_build import product_trials
+from speechrt_convert.cosyvoice import read_config
 from speechrt_convert.sources import SHIPPED
 from tests.listening import configurations, load_whisper, write_list
 
@@ -86,6 +87,17 @@ def test_int8_is_within_two_points_of_fp32(evaluate, monkeypatch):
     fp32, int8 = evaluate(LINES, "--vs", "--stream", "--precision", "int8")
     assert Manifest.find(converted("mini", False, None).path / "torch-int8").int8_sites
     assert abs(int8["wer"] - fp32["wer"]) <= 2 and found(int8) == {}
+
+
+@pytest.mark.slow
+def test_the_gpu_recipe_speaks_within_two_points_of_fp32(evaluate, request, tmp_path, monkeypatch):
+    """It goes through the kernels and the graphs, on the pretend device if there is no GPU."""
+    (fp32,) = evaluate(LINES, "--stream")
+    graphs = request.getfixturevalue("gpu")
+    monkeypatch.setattr(read_config, "_EULER_STEPS", 10)
+    monkeypatch.setenv("SPEECHRT_HOME", str(tmp_path / "home"))
+    (tuned,) = evaluate(LINES, "--stream", "--precision", "mixed")
+    assert abs(tuned["wer"] - fp32["wer"]) <= 2 and found(tuned) == {} and graphs.replayed > 500
 
 
 def plant(monkeypatch, change=lambda chunks: chunks, **options):

@@ -13,7 +13,7 @@ from speechrt_app import loading
 from speechrt_build import builder
 from speechrt_build.cosyvoice import engines, onnx_networks
 from speechrt_build.recipe import Recipe
-from tests.support import needs_no_gpu, scaled
+from tests.support import ROOT, needs_no_gpu, scaled
 
 pytestmark = [needs_no_gpu, pytest.mark.usefixtures("few_steps")]
 
@@ -101,6 +101,18 @@ def test_build_promotes_what_overflows_prints_the_table_and_serves_it(speechrt, 
     with Deployment.open(folder).engine() as engine:
         assert engine.precision == "mixed" and engine.synthesize("Hi.", seed=0, normalize=False).samples.std() > 0
         assert engine._pipeline.stages[2]._solver.estimator._blocks[0]._up(torch.ones(1, 64)).dtype == torch.float16
+
+
+def test_mixed_engines_from_the_earlier_audit_still_serve_and_a_build_replaces_them(quick_checkpoint, monkeypatch):
+    monkeypatch.setattr("speechrt_build.cosyvoice.probes._LONG_BLOCKS", {"cpu": 5})
+    model, earlier = scaled(quick_checkpoint, {}), Manifest.find(ROOT / "tests/data/format_2")
+    (folder := model.path / "torch-mixed").mkdir()
+    fields = json.loads((ROOT / "tests/data/format_2/manifest.json").read_bytes())
+    here = {"backend": "torch", "network_revision": 1, "weights_hash": model.weights_hash, "verified": True}
+    (folder / "manifest.json").write_text(json.dumps(fields | here | {"libraries": {}, "files": {}, "gpu": None}))
+    with Deployment.open(folder).engine() as engine:
+        assert engine.synthesize("Hi.", seed=0, normalize=False).samples.std() > 0
+    assert set(Manifest.find(builder.build(model, MIXED)).fp16_sites) > {*earlier.fp16_sites, "llm.cache"}
 
 
 def test_a_failed_build_names_the_block_and_auto_does_not_repeat_it(quick_checkpoint, monkeypatch, caplog):

@@ -52,6 +52,14 @@ def test_a_version_3_manifest_opens_with_its_int8_products(parts):
     assert sites == sorted(names) and Manifest.find(ROOT / "tests/data/format_2").int8_sites == []
 
 
+def test_a_version_4_manifest_opens_with_its_llm_and_vocoder_sites():
+    manifest = Manifest.find(ROOT / "tests/data/format_4")
+    precision = Precision(frozenset(manifest.fp16_sites))
+    assert all(map(precision.has_fp16, ("llm", "estimator", "vocoder"))) and manifest.audit_revision == 2
+    earlier = Manifest.find(ROOT / "tests/data/format_2")
+    assert earlier.audit_revision == 1 and not Precision(frozenset(earlier.fp16_sites)).has_fp16("llm")
+
+
 def test_version_1_tensors_are_the_ones_that_the_networks_load(seeded_model):
     for file, shapes in json.loads((STORED / "tensors.json").read_text()).items():
         with safe_open(seeded_model.path / file, "pt") as stored:

@@ -23,11 +23,11 @@ def drawn(*shapes):
     ("make", "least", "most"), [(float_product, 0, 1e-6), (Int8Product, 1e-3, 2.5e-2), (Int8Weights, 1e-3, 1e-2)]
 )
 def test_any_shape(make, least, most, has_bias, rows, outputs, inputs):
-    x, weight, bias, base = drawn((rows, 2 * inputs), (outputs, inputs), outputs, (rows, outputs))
+    x, weight, bias = drawn((rows, 2 * inputs), (outputs, inputs), outputs)
     x, bias = x[:, inputs:], bias * inputs**0.5 if has_bias else None
     product, expected = make(weight, bias), linear(x, weight, bias)
     assert least <= relative_error(product(x), expected) < most
-    assert torch.equal(product.added_to(base, x), base + product(x))
+    assert torch.equal(product.unwidened(x), product(x))
 
 
 @pytest.mark.parametrize(("rows", "outputs", "inputs"), SHAPES)

@@ -9,7 +9,7 @@ import pytest
 
 from speechrt import worker
 from speechrt.messages import Begin, Tokens
-from speechrt.scheduling import PATIENCE_SECONDS, Playback
+from speechrt.scheduling import PATIENCE_SECONDS, BatchPolicy, Playback
 from speechrt.stage import Stage
 from speechrt.worker import Pipeline, Worker
 from tests.support import eventually
@@ -95,6 +95,53 @@ def test_a_whole_request_yields_to_needy_streams_and_does_not_starve():
     order = stage.steps(100)
     assert order.startswith("abcdef")
     assert max(map(len, order.split("w"))) * 0.25 <= PATIENCE_SECONDS + 1
+
+
+def playing_in_fours(seconds_in_hand):
+    """A stage that waits up to 0.15 s for batches of four, with three playing streams of which only `a` is ready."""
+    stage = Player(max_batch=4)
+    stage._batch_policy, stage.ready = BatchPolicy(0.15), {"a"}
+    for name in "abc":
+        stage.start(name)
+        stage.playback(name).deadline = seconds_in_hand
+    stage.can_run = lambda state: state["name"] in stage.ready
+    return stage
+
+
+def test_a_stream_with_audio_in_hand_waits_for_the_others_but_not_for_long():
+    stage = playing_in_fours(5)
+    assert stage.delay() == pytest.approx(0.15)
+    stage.now, stage.ready = 0.1, {"a", "b"}
+    assert stage.delay() == pytest.approx(0.05)
+    stage.ready.add("c")
+    assert stage.delay() == 0 and stage.steps(1) == "abc"
+
+
+@pytest.mark.parametrize(("seconds_in_hand", "delay"), [(0.45, 0.05), (0.3, 0)])
+def test_a_stream_stops_waiting_before_it_would_run_dry(seconds_in_hand, delay):
+    assert playing_in_fours(seconds_in_hand).delay() == pytest.approx(delay)
+
+
+def test_nobody_waits_for_streams_that_have_gone_quiet():
+    stage = playing_in_fours(5)
+    stage.now = 1
+    assert stage.delay() == 0
+
+
+def test_a_first_chunk_waits_for_nothing_and_takes_along_only_streams_that_cannot_wait():
+    stage = playing_in_fours(5)
+    stage.start("n")
+    stage.ready, stage.playback("b").deadline = {"a", "b", "n"}, 0.2
+    assert stage.delay() == 0 and stage.steps(1) == "nb"
+
+
+def test_a_worker_runs_a_batch_once_its_wait_is_over():
+    stage, served = playing_in_fours(time.monotonic() + 100), threading.Event()
+    stage.clock, started = time.monotonic, time.monotonic()
+    stage.receive([Tokens(name, np.zeros(1), False) for name in "abc"])
+    waiting = Worker([stage], lambda messages: served.set(), nullcontext)
+    assert served.wait(30) and time.monotonic() - started >= 0.15
+    waiting.close()
 
 
 def test_stages_on_one_thread_are_ranked_together():

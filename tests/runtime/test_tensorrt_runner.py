@@ -63,6 +63,13 @@ def test_it_picks_a_profile_and_splits_a_large_batch(runner, shape, expected):
     assert runner[1] == expected
 
 
+def test_it_repeats_a_row_that_is_fewer_than_the_plan_takes(runner):
+    runner[0]._profiles[0]["x"][0] = (2, 1)
+    x, y = torch.rand(3, 3), torch.zeros(3, 3)
+    runner[0].run({"x": x}, {"y": y})
+    assert torch.equal(y, 2 * x) and runner[1] == [(0, (2, 3))] * 2
+
+
 @pytest.mark.parametrize(("runner", "contexts"), [(False, 1), (True, 2)], indirect=["runner"])
 def test_a_context_that_a_graph_holds_never_changes_its_shapes(runner, contexts):
     for rows in (1, 2, 1, 2):

@@ -10,47 +10,54 @@ from dataclasses import replace
 from typing import Any
 
 from speechrt.deployment import Deployment, family_module
+from speechrt.engine import Engine
+from speechrt.model_folder import ModelFolder
 from speechrt.speech import Speech
 from speechrt_app.bench.figures import playback_figures, stage_figures
 from speechrt_app.bench.workload import WARM_UP_SECONDS, Workload
 
 
 def measure(deployment: Deployment, workload: Workload, baseline: bool = False) -> dict[str, Any]:
-    """One short stream caches the voice first. `baseline` is eager, takes one request at a time, and caches no flow."""
+    """`baseline` is eager, takes one request at a time, and caches no flow."""
     import torch
 
     from speechrt_app.bench.floor import floor_figures
 
-    if baseline:
-        deployment = replace(deployment, cache_bytes=0, eager=True)
-    make = family_module("speechrt", deployment.model.family, "bench_request").bench_request
-    request = workload.in_segments(make(deployment.model, workload.seconds, workload.prompt_seconds, 0))
-    turn = threading.Lock() if baseline else nullcontext()
+    deployment = as_baseline(deployment) if baseline else deployment
     is_gpu = deployment.device.type == "cuda"
     if is_gpu:
         torch.cuda.reset_peak_memory_stats()
-
     with deployment.engine(warm=True) as engine:
-
-        def speak(seed: int) -> Iterator[Speech]:
-            with turn, engine._submit(replace(request, seed=seed)) as stream:
-                yield from stream
-
-        short = make(deployment.model, WARM_UP_SECONDS, workload.prompt_seconds, 0)
-        list(engine._submit(workload.in_segments(short, warm_up=True)))
-        before = engine._gauges()
-        timelines = workload.run(speak)
-        after = engine._gauges()
-
+        figures = measure_engine(engine, deployment.model, workload, one_at_a_time=baseline)
     report = {
         "backend": engine.backend,
         "precision": engine.precision,
         "device": deployment.manifest.gpu or "cpu",
         "seeded": deployment.model.seeded,
         "baseline": baseline,
-        **playback_figures(workload, timelines),
-        **stage_figures(before, after, workload.count),
+        **figures,
         "peak_memory_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
         "peak_gpu_bytes": torch.cuda.max_memory_allocated() if is_gpu else None,
     }
     return report | floor_figures(deployment, workload, report["wall_seconds"])
+
+
+def as_baseline(deployment: Deployment) -> Deployment:
+    return replace(deployment, cache_bytes=0, eager=True)
+
+
+def measure_engine(engine: Engine, model: ModelFolder, workload: Workload, one_at_a_time: bool) -> dict[str, Any]:
+    """Gives the figures of playback and of the stages. One short stream caches the voice first."""
+    make = family_module("speechrt", model.family, "bench_request").bench_request
+    request = workload.in_segments(make(model, workload.seconds, workload.prompt_seconds, 0))
+    turn = threading.Lock() if one_at_a_time else nullcontext()
+
+    def speak(seed: int) -> Iterator[Speech]:
+        with turn, engine._submit(replace(request, seed=seed)) as stream:
+            yield from stream
+
+    short = make(model, WARM_UP_SECONDS, workload.prompt_seconds, 0)
+    list(engine._submit(workload.in_segments(short, warm_up=True)))
+    before = engine._gauges()
+    timelines = workload.run(speak)
+    return playback_figures(workload, timelines) | stage_figures(before, engine._gauges(), workload.count)

@@ -16,7 +16,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +52,11 @@ class TritonServer:
     limits: Limits | None = None
     #: Gets the log fields of each request that has ended.
     on_request: Callable[[dict[str, Any]], None] = lambda fields: None
+
+    def __post_init__(self) -> None:
+        # The front end shares the next stage's process. A restart keeps the plan, while the old processes still end.
+        processes = 1 if self.one_process else len(self.deployment.stage_names) - 1
+        self.deployment = replace(self.deployment, memory=self.deployment.memory_plan(processes))
 
     def __enter__(self) -> TritonServer:
         self._output: deque[str] = deque(maxlen=500)

@@ -38,6 +38,15 @@ def audit(probes: Probes) -> Precision:
     return precision
 
 
+def with_split_products(probes: Probes, precision: Precision) -> Precision:
+    """Moves promoted query and key projections back to a GPU's tensor cores, if the flow stays within its budget."""
+    peaks, layers = probes.ranges.peaks, range(probes.fp32.config.flow.depth)
+    promoted = [layer for layer in layers if not precision.is_fp16("qk", layer)]
+    split = precision.lowered(site("split", layer) for layer in promoted if peaks[site("qk", layer)] <= MAX_FP16_PEAK)
+    is_worth_trying = split != precision and precision.has_fp16("estimator")
+    return split if is_worth_trying and _column_at_fault(probes, probes.flow, split) is None else precision
+
+
 def with_fused_attention(precision: Precision, depth: int) -> Precision:
     """In the blocks whose queries, keys and values are all FP16: there is no such kernel for FP32."""
     fusable = [layer for layer in range(depth) if set(precision.cache_dtypes(layer)) == {torch.float16}]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,20 +13,26 @@ from speechrt.backends.devices import device_for
 from speechrt.backends.onnx_runner import OnnxRunner
 from speechrt.backends.runner import Runner
 from speechrt.backends.tensorrt_runner import TensorRTRunner
+from speechrt.cosyvoice import networks
 from speechrt.cosyvoice.config import MAX_SEGMENT_FRAMES
+from speechrt.cosyvoice.fused_hift import rounded_parts
 from speechrt.cosyvoice.parts import Parts
 from speechrt.cosyvoice.precision import FP32, MIXED_BLOCK_PARTS, Part, Precision, product_site, site
 from speechrt.cosyvoice.stages import parts_of
 from speechrt.deployment import LLM_FOLDER, Deployment
 from speechrt.errors import SpeechError
+from speechrt.kv_slots import CACHE_SITE
 from speechrt.model_folder import ModelFolder
 from speechrt_build.checks import Check
-from speechrt_build.cosyvoice import plans, verification
-from speechrt_build.cosyvoice.audit import audit, with_fused_attention
+from speechrt_build.cosyvoice import graph_checks, plans, verification
+from speechrt_build.cosyvoice.audit import audit, with_fused_attention, with_split_products
 from speechrt_build.cosyvoice.int8_choice import choose_int8
+from speechrt_build.cosyvoice.llm_audit import audit_llm
 from speechrt_build.cosyvoice.llm_engine import build_llm_engine, why_no_llm_engine
 from speechrt_build.cosyvoice.onnx_networks import export_hift, export_networks
 from speechrt_build.cosyvoice.probes import Probes
+from speechrt_build.cosyvoice.verification import FlowResult
+from speechrt_build.cosyvoice.vocoder_audit import audit_vocoder
 from speechrt_build.recipe import Recipe
 from speechrt_build.report import Report
 from speechrt_build.tensorrt_evaluator import NetworkEvaluator
@@ -34,7 +41,7 @@ log = logging.getLogger(__name__)
 
 _CPU = torch.device("cpu")
 _PEAK_COLUMNS: tuple[Part, ...] = ("scores", *MIXED_BLOCK_PARTS, "residual")
-_CHOSEN_PARTS: tuple[Part, ...] = (*MIXED_BLOCK_PARTS, "fused")
+_CHOSEN_PARTS: tuple[Part, ...] = (*MIXED_BLOCK_PARTS, "fused", "split")
 _PRODUCTS = ("qkv", "out", "up", "down")
 
 
@@ -60,7 +67,7 @@ class EngineBuild:
             self._precision = choose_int8(self._probes)
         elif recipe.precision != "fp32":
             log.info("auditing the checkpoint's precision")
-            self._precision = audit(self._probes)
+            self._precision = self._audit(has_llm_engine=not no_llm_engine)
         if recipe.backend == "onnx":
             export_networks(Parts(model, _CPU), folder)
         elif recipe.backend == "tensorrt":
@@ -76,11 +83,22 @@ class EngineBuild:
         return {"shape_limits": limits} | {name: sorted(sites) for name, sites in vars(self._precision).items()}
 
     def verify(self, deployment: Deployment) -> Report:
-        parts = parts_of(deployment)
-        is_rounded = parts.llm_engine or parts.precision.has_int8("llm")
-        limit = verification.LLM_LIMITS[self._recipe.llm_weights if is_rounded else "fp32"]
-        llm = verification.check_llm(parts, self._probes, limit)
-        return self._report(parts, llm, verification.check_vocoder(parts, self._probes))
+        probes, parts = self._probes, parts_of(deployment)
+        is_quantised = parts.llm_engine or parts.precision.has_int8("llm")
+        llm_type = self._recipe.llm_weights if is_quantised else "fp16" if parts.precision.has_fp16("llm") else "fp32"
+        llm_limit = verification.LLM_LIMITS[llm_type]
+        llm, vocoder = verification.check_llm(parts, probes, llm_limit), verification.check_vocoder(parts, probes)
+        results, flow = verification.verify_flow(parts, probes.flow)
+        checks = [*flow, llm, vocoder]
+        if parts.device.type == "cuda" and not any(check.fault for check in checks):
+            log.info("verifying the CUDA graphs")
+            parts = parts_of(replace(deployment, memory=deployment.memory_plan()))
+            checks += graph_checks.check_llm_graphs(parts, probes, llm_limit)
+            # No two batch sizes take a chaotic flow to one mel, so its graphs are only held to their eager steps.
+            if not any(result.is_step_by_step for result in results):
+                checks += graph_checks.check_flow_graphs(parts, probes, verification.flow_limits(parts.precision).mel)
+            checks += graph_checks.check_vocoder_graphs(parts, probes, vocoder.limit)
+        return self._report(parts.precision, results, checks)
 
     def verify_without_gpu(self) -> Report:
         """After `compile`: the estimator's TensorRT network layer by layer, and the ONNX that the vocoder came from."""
@@ -91,7 +109,8 @@ class EngineBuild:
             return NetworkEvaluator(plans.estimator_network(self._model, self._recipe.runtime, self._precision))
 
         parts = Parts(self._model, _CPU, self._precision, runner)
-        return self._report(parts, verification.check_vocoder(parts, self._probes))
+        results, checks = verification.verify_flow(parts, self._probes.flow)
+        return self._report(self._precision, results, [*checks, verification.check_vocoder(parts, self._probes)])
 
     def _build_estimator(self, plan: Path) -> None:
         """With fused attention if that passes on this GPU: nothing else can tell how its kernel rounds."""
@@ -101,7 +120,7 @@ class EngineBuild:
             try:
                 plans.build_estimator(model, fused, recipe, self._work, plan)
                 parts = Parts(model, self._device, fused, lambda _: TensorRTRunner(plan, recipe.runtime, self._device))
-                fault = self._report(parts).fault
+                fault = self._report(fused, *verification.verify_flow(parts, self._probes.flow)).fault
             except SpeechError as error:
                 fault = str(error)
             if fault is None:
@@ -111,14 +130,30 @@ class EngineBuild:
             log.info("not using fused attention: %s", fault)
         plans.build_estimator(model, self._precision, recipe, self._work, plan)
 
-    def _report(self, parts: Parts, *others: Check) -> Report:
-        results, checks = verification.verify_flow(parts, self._probes.flow)
+    def _audit(self, has_llm_engine: bool) -> Precision:
+        """The LLM and the vocoder are audited where they run on PyTorch."""
+        precision, is_torch = audit(self._probes), self._recipe.backend == "torch"
+        if is_torch and self._recipe.gpu:
+            precision = with_split_products(self._probes, precision)
+        if not has_llm_engine:
+            precision = precision.lowered(audit_llm(self._probes))
+        return precision.lowered(audit_vocoder(self._probes)) if is_torch else precision
+
+    def _report(self, precision: Precision, results: list[FlowResult], checks: list[Check]) -> Report:
         worst = torch.cat([result.errors for result in results]).amax(0).tolist()
-        return Report(
-            [*checks, *others],
-            self._block_table(parts.precision, worst),
-            {result.probe: result.errors for result in results},
-        )
+        errors = {result.probe: result.errors for result in results}
+        return Report(checks, self._block_table(precision, worst), errors, self._network_table(precision))
+
+    def _network_table(self, precision: Precision) -> list[list[str]]:
+        llm = [product_site("llm", layer, name) for layer in range(self._config.llm.layers) for name in _PRODUCTS]
+        with torch.device("meta"):
+            vocoder = [site for site, _, _ in rounded_parts(networks.hift(self._config.vocoder))]
+        rows = []
+        for network, sites in (("llm", [*llm, CACHE_SITE]), ("vocoder", vocoder)):
+            promoted = [site.partition(".")[2] for site in sites if site not in precision.fp16_sites]
+            if len(promoted) < len(sites):
+                rows.append([network, f"{len(sites) - len(promoted)} of {len(sites)}", " ".join(promoted) or "nothing"])
+        return [["network", "parts in FP16", "promoted"], *rows] if rows else []
 
     def _block_table(self, precision: Precision, errors: list[float]) -> list[list[str]]:
         peaks = self._probes.ranges.peaks

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from speechrt.cosyvoice.estimator import EstimatorInputs, History
-from speechrt.cosyvoice.flow_cache import GUIDANCE_ROWS
+from speechrt.cosyvoice.attention import rotate
+from speechrt.cosyvoice.estimator import EstimatorInputs, FusedHistory, Rotary
 from speechrt.cosyvoice.flow_solver import FlowSolver, Span
+from speechrt.kernels.twins import Carry
 
 #: (layer, queries, keys), in the layouts of `History.attend`
 OnAttend = Callable[[int, Tensor, Tensor], None]
@@ -25,8 +26,8 @@ class Trace:
     """On the host. Frames are the last axis but one."""
 
     mel: Tensor  # [frames, mel_bins]
-    velocity: Tensor  # [steps, GUIDANCE_ROWS, frames, mel_bins]
-    #: [steps, depth, keys or values, GUIDANCE_ROWS, frames, head_dim]. Heads are summed with random signs, which keeps
+    velocity: Tensor  # [steps, guidance_rows, frames, mel_bins]
+    #: [steps, depth, keys or values, guidance_rows, frames, head_dim]. Heads are summed with random signs, which keeps
     #: distances in expectation and any NaN. Whole, ten seconds would take 1.8 GB.
     cached: Tensor
 
@@ -74,27 +75,27 @@ class FlowTracer:
         The mel still sums this estimator's velocities, but their errors do not feed into later steps.
         """
         steps: list[tuple[Tensor, Tensor]] = []
-        frames = max(len(span.context) for span in spans)
+        frames, rows = max(len(span.context) for span in spans), self._solver.config.guidance_rows
         followed = torch.cat([pad(v, (0, 0, 0, frames - v.shape[2])) for v in follow], 1) if follow else None
 
-        def traced(inputs: EstimatorInputs, history: History) -> tuple[Tensor, Tensor]:
+        def traced(inputs: EstimatorInputs, history: FusedHistory) -> tuple[Tensor, Tensor | None]:
             watched = _WatchedHistory(history, self._signs, self._on_attend)
             velocity, signals = self._estimator(inputs, watched)
             steps.append((velocity.cpu(), torch.stack(watched.cached).cpu()))
             return velocity if followed is None else followed[len(steps) - 1].to(velocity.device), signals
 
         self._solver.estimator = traced
-        mels = [mel.cpu() for mel in self._solver.solve(spans)]
+        mels = self._solver.solve(spans)
         velocity, cached = (torch.stack(parts) for parts in zip(*steps, strict=True))
         if followed is not None:
             drift = sum(map(self._solver.change, range(len(steps)), velocity - followed), torch.zeros(()))
             mels = [mel + row[: len(mel)] for mel, row in zip(mels, drift, strict=True)]
-        per_span = zip(mels, velocity.split(GUIDANCE_ROWS, -3), cached.split(GUIDANCE_ROWS, -3), strict=True)
+        per_span = zip(mels, velocity.split(rows, -3), cached.split(rows, -3), strict=True)
         return [Trace(mel, *(x[..., : len(mel), :] for x in rest)) for mel, *rest in per_span]
 
 
 class _WatchedHistory:
-    def __init__(self, history: History, signs: Tensor, on_attend: OnAttend) -> None:
+    def __init__(self, history: FusedHistory, signs: Tensor, on_attend: OnAttend) -> None:
         self._history, self._signs, self._on_attend = history, signs, on_attend
         self.cached: list[Tensor] = []
 
@@ -109,6 +110,18 @@ class _WatchedHistory:
         self._note(keys, values)
         self._on_attend(layer, queries, keys)
         return self._history.attend(layer, queries, keys, values, mask)
+
+    def rotate_and_attend(self, layer: int, qk: Tensor, values: Tensor, rotary: Rotary | None, mask: Tensor) -> Tensor:
+        """The kernel's rotated keys go only to the cache, where a later chunk's result shows whether they are right."""
+        rotated = qk.clone()
+        if rotary is not None:
+            rotated[:, :, :, 0] = rotate(qk[:, :, :, 0], *(part[:, :, None] for part in rotary))
+        self._note(keys := rotated[:, :, 1].transpose(1, 2), values.transpose(1, 2))
+        self._on_attend(layer, rotated[:, :, 0].flatten(2), keys)
+        return self._history.rotate_and_attend(layer, qk, values, rotary, mask)
+
+    def carry(self, channels: slice) -> Carry:
+        return self._history.carry(channels)
 
     def _note(self, keys: Tensor, values: Tensor) -> None:
         self.cached.append(torch.stack([(new * self._signs).sum(1) for new in (keys, values)]))

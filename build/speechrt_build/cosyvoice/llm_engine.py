@@ -13,14 +13,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from speechrt.backends.trtllm_decoder import HEAD_BIAS_FILE
-from speechrt.cosyvoice import llm_stage
-from speechrt.cosyvoice.config import LlmConfig
+from speechrt.cosyvoice.config import MAX_LLM_TOKENS, LlmConfig
 from speechrt.errors import ModelError
 from speechrt.libraries import TENSORRT_LLM
-from speechrt.llm_backend import SteppedLlm
+from speechrt.llm_backend import MAX_BATCH, SteppedLlm
 from speechrt_build.cosyvoice.probes import Probes
 from speechrt_build.recipe import Recipe
-from speechrt_convert.cosyvoice.trtllm_export import MAX_LENGTH, write_trtllm_checkpoint
+from speechrt_convert.cosyvoice.trtllm_export import write_trtllm_checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -51,11 +50,11 @@ def build_llm_engine(probes: Probes, weights: str, work: Path, folder: Path) -> 
     checkpoint = work / "llm"
     write_trtllm_checkpoint(probes.fp32.model, checkpoint, weights, input_peaks(probes) if weights == "fp8" else None)
     limits = {
-        "max_batch_size": llm_stage.MAX_BATCH,
-        "max_input_len": MAX_LENGTH - 1,
-        "max_seq_len": MAX_LENGTH,
-        "max_num_tokens": MAX_LENGTH,
-        "max_prompt_embedding_table_size": llm_stage.MAX_BATCH * _TABLE_ROWS,
+        "max_batch_size": MAX_BATCH,
+        "max_input_len": MAX_LLM_TOKENS - 1,
+        "max_seq_len": MAX_LLM_TOKENS,
+        "max_num_tokens": MAX_LLM_TOKENS,
+        "max_prompt_embedding_table_size": MAX_BATCH * _TABLE_ROWS,
     }
     flags = {
         "checkpoint_dir": checkpoint.resolve(),

@@ -10,8 +10,7 @@ from pathlib import Path
 
 from speechrt.cosyvoice import flow_stage, vocoder_stage
 from speechrt.cosyvoice.compiled import hift_inputs
-from speechrt.cosyvoice.config import FLOW_FILE, MAX_SEGMENT_FRAMES, Config, FlowConfig, VocoderConfig
-from speechrt.cosyvoice.flow_cache import GUIDANCE_ROWS
+from speechrt.cosyvoice.config import FLOW_FILE, GUIDANCE_ROWS, MAX_SEGMENT_FRAMES, Config, FlowConfig, VocoderConfig
 from speechrt.cosyvoice.hift import tail_size
 from speechrt.cosyvoice.precision import Precision
 from speechrt.cosyvoice.vocoder import MAX_DECODE_FRAMES

@@ -75,6 +75,13 @@ class Probes:
         return [Utterance(row.prompt_ids, tokens) for row, tokens in spoken.items()]
 
     @cached_property
+    def vocoder_mels(self) -> list[Tensor]:
+        """Noise with the level and spread of speech, and then the longest probe's own mel."""
+        mel = self.flow[-1].expected.mel
+        noise = torch.randn(mel.shape, generator=torch.Generator().manual_seed(0))
+        return [noise - torch.linspace(3, 7, mel.shape[1]), mel]
+
+    @cached_property
     def flow(self) -> list[Probe]:
         """The short utterance streamed and whole. Then the long one, in the voice that the short one came out in."""
         config, size, encoder = self._config, self._config.block_frames, self.fp32.flow_encoder()

@@ -1,4 +1,4 @@
-"""The largest magnitude that each part of the FP32 estimator holds: weights, inputs and results."""
+"""The largest magnitude that each part of an FP32 network holds: weights, inputs and results."""
 
 from __future__ import annotations
 
@@ -22,17 +22,17 @@ class Ranges:
     def watch(self, estimator: object) -> None:
         assert isinstance(estimator, Estimator)
         for conv in estimator.position:
-            self._watch(conv, site("position"))
+            self.watch_layer(conv, site("position"))
         for layer, block in enumerate(estimator.blocks):
             block.register_forward_hook(partial(self._note_call, site("residual", layer)))
             for projection, part in PROJECTION_PARTS.items():
-                self._watch(block.get_submodule(projection), site(part, layer))
+                self.watch_layer(block.get_submodule(projection), site(part, layer))
 
     def note_scores(self, layer: int, queries: Tensor, keys: Tensor) -> None:
         """An `OnAttend`. The attention kernel never shows its scores."""
         self._note(site("scores", layer), split_heads(queries, keys.shape[1]) * keys.shape[3] ** -0.5 @ keys.mT)
 
-    def _watch(self, layer: nn.Module, name: str) -> None:
+    def watch_layer(self, layer: nn.Module, name: str) -> None:
         self._note(name, *layer.parameters())
         layer.register_forward_hook(partial(self._note_call, name))
 

@@ -16,10 +16,11 @@ from torch import Tensor
 from speechrt.cosyvoice.flow_cache import BlockTable, block_bytes
 from speechrt.cosyvoice.flow_solver import Span
 from speechrt.cosyvoice.parts import Parts
+from speechrt.cosyvoice.precision import Precision
 from speechrt.cosyvoice.vocoder import AnyVocoder
 from speechrt.decoding import Decoding
 from speechrt.errors import SynthesisError
-from speechrt_build.checks import Check, relative_error
+from speechrt_build.checks import Check, relative_error, worst
 from speechrt_build.cosyvoice.flow_trace import FlowTracer, Trace, first_fault
 from speechrt_build.cosyvoice.probes import Probe, Probes
 
@@ -39,8 +40,8 @@ FP32_LIMITS = FlowLimits(mel=5e-3)
 MIXED_LIMITS = FlowLimits(mel=2e-2)
 INT8_LIMITS = FlowLimits(mel=5e-2, block=0.2)
 #: By the type of the LLM's weights. An engine that is wired wrongly is near 1.
-LLM_LIMITS = {"fp32": 1e-3, "bf16": 5e-2, "int8": 1e-1, "fp8": 2e-1}
-_VOCODER_LIMIT = 1e-3
+LLM_LIMITS = {"fp32": 1e-3, "fp16": 1e-2, "bf16": 5e-2, "int8": 1e-1, "fp8": 2e-1}
+VOCODER_LIMITS = {"fp32": 1e-3, "fp16": 1e-2}
 _LLM_STEPS = 4
 _LLM_SECONDS = 300
 
@@ -58,6 +59,7 @@ class FlowResult:
     call_error: float
     #: From `Trace.errors`.
     errors: Tensor
+    is_step_by_step: bool = False
 
     def is_within(self, limits: FlowLimits, share: float = 1) -> bool:
         return self.mel_error <= share * limits.mel and float(self.errors.max()) <= share * limits.block
@@ -100,9 +102,18 @@ def compare_flow(candidate: Parts, probes: Sequence[Probe], in_step: bool = Fals
             yield FlowResult(probe.name, mel_error, float(call_error), trace.errors(expected))
 
 
+def flow_limits(precision: Precision) -> FlowLimits:
+    if precision.has_int8("estimator"):
+        return INT8_LIMITS
+    return MIXED_LIMITS if precision.has_fp16("estimator") else FP32_LIMITS
+
+
+def vocoder_limit(precision: Precision) -> float:
+    return VOCODER_LIMITS["fp16" if precision.has_fp16("vocoder") else "fp32"]
+
+
 def verify_flow(candidate: Parts, probes: Sequence[Probe]) -> tuple[list[FlowResult], list[Check]]:
-    is_int8 = candidate.precision.has_int8("estimator")
-    limits = INT8_LIMITS if is_int8 else MIXED_LIMITS if candidate.precision.fp16_sites else FP32_LIMITS
+    limits = flow_limits(candidate.precision)
     results = list(compare_flow(candidate, probes))
     if limits == FP32_LIMITS and not all(result.is_within(limits) for result in results):
         # Very sharp attention can make the flow chaotic, and then no two orders of FP32 sums end at one mel. An engine
@@ -114,7 +125,9 @@ def verify_flow(candidate: Parts, probes: Sequence[Probe]) -> tuple[list[FlowRes
                 "each Euler step was verified from FP32's state",
                 max(result.mel_error for result in results),
             )
-            results = [replace(result, probe=f"{result.probe} step-by-step") for result in in_step]
+            results = [
+                replace(result, probe=f"{result.probe} step-by-step", is_step_by_step=True) for result in in_step
+            ]
     return results, [check for result in results for check in result.checks(limits)]
 
 
@@ -150,18 +163,22 @@ def check_llm(candidate: Parts, probes: Probes, limit: float) -> Check:
 
 
 def check_vocoder(candidate: Parts, probes: Probes) -> Check:
-    """On noise with the level and spread of speech, as long as the longest probe."""
-    frames, bins = len(probes.flow[-1].context), candidate.config.vocoder.mel_bins
-    mel = torch.randn(frames, bins, generator=torch.Generator().manual_seed(0)) - torch.linspace(3, 7, bins)
+    """On noise with the level and spread of speech; and on the probe's own mel too, if anything is FP16."""
+    plain: AnyVocoder = probes.fp32.vocoder()
+    vocoder = candidate.vocoder()
 
-    def in_pieces(vocoder: AnyVocoder) -> Tensor:
+    def in_pieces(vocoder: AnyVocoder, mel: Tensor) -> Tensor:
         state = vocoder.new_state()
         first, *_ = vocoder.feed(
             [state, vocoder.new_state(), vocoder.new_state()], [mel[:22], mel[5:40], mel[1:23]], [False, True, True]
         )
         return torch.cat([first, *vocoder.feed([state], [mel[22:]], [True])])
 
-    plain: AnyVocoder = probes.fp32.vocoder()
-    # Only a causal one gives the same audio however the mel is cut.
-    expected = plain.feed([plain.new_state()], [mel], [True])[0] if plain.config.is_causal else in_pieces(plain)
-    return Check("vocoder audio", relative_error(in_pieces(candidate.vocoder()), expected), _VOCODER_LIMIT)
+    def error(mel: Tensor) -> float:
+        # Only a causal one gives the same audio however the mel is cut.
+        is_causal = plain.config.is_causal
+        expected = plain.feed([plain.new_state()], [mel], [True])[0] if is_causal else in_pieces(plain, mel)
+        return relative_error(in_pieces(vocoder, mel), expected)
+
+    mels = probes.vocoder_mels[: 2 if candidate.precision.has_fp16("vocoder") else 1]
+    return Check("vocoder audio", worst(list(map(error, mels))), vocoder_limit(candidate.precision))

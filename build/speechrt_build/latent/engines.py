@@ -15,8 +15,11 @@ from speechrt.backends.devices import device_for
 from speechrt.backends.int8 import int8_product
 from speechrt.backends.onnx_runner import OnnxRunner
 from speechrt.backends.products import Narrowed, Product, ProductMaker, has_bf16_kernels
+from speechrt.backends.runner import Runner
 from speechrt.deployment import Deployment, family_module
-from speechrt.latent.family import Family, products
+from speechrt.kernels.selection import kernels_for
+from speechrt.kv_slots import CACHE_SITE, cache_dtype
+from speechrt.latent.family import Family, products, uses_graphs
 from speechrt.latent.loop import DECODER, HEAD, Loop
 from speechrt.model_folder import ModelFolder
 from speechrt_build import product_trials
@@ -31,6 +34,7 @@ log = logging.getLogger(__name__)
 
 #: Relative L2, by precision: of an LLM, and of any other network.
 _LIMITS = {"fp32": (1e-3, 1e-3), "mixed": (2e-2, 2e-2), "int8": (1e-1, 5e-2)}
+_PROBE_STEPS = {"cuda": 48, "cpu": 4}
 _RESULTS = {HEAD: "latents", DECODER: "audio"}
 _ROUNDED: dict[str, ProductMaker] = {
     "fp16": lambda site, weight, bias: Narrowed(torch.float16, weight, bias),
@@ -51,7 +55,7 @@ class EngineBuild:
         self._model, self._recipe, self._work = model, recipe, work
         self._family: Family = family_module("speechrt", model.family, "stages").FAMILY
         self._device = device_for(recipe.backend) if recipe.gpu else torch.device("cpu")
-        self._probes = Probes(self._family, model, self._device, steps=48 if recipe.gpu else 4)
+        self._probes = Probes(self._family, model, self._device, _PROBE_STEPS[self._device.type])
         self._sites: dict[str, list[str]] = {kind: [] for kind in _ROUNDED}
 
     def compile(self, folder: Path) -> dict[str, Any]:
@@ -61,6 +65,8 @@ class EngineBuild:
         for name in kind.NETWORKS:
             for own in rounded:
                 self._choose(name, own)
+        if "fp16" in rounded and self._cache_suits_fp16():
+            self._sites["fp16"].append(CACHE_SITE)
         for name in (HEAD, DECODER) if recipe.backend != "torch" else ():
             onnx = (folder if recipe.backend == "onnx" else self._work) / f"{name}.onnx"
             compiling.export(kind, self._model, name, self._sites["fp16"], onnx)
@@ -75,7 +81,13 @@ class EngineBuild:
 
     def verify(self, deployment: Deployment) -> Report:
         self._sites = {kind: getattr(deployment.manifest, f"{kind}_sites") for kind in _ROUNDED}
-        return self._report(partial(self._family.loop_of, deployment))
+        report = self._report(partial(self._family.loop_of, deployment))
+        if uses_graphs(deployment) and deployment.device.type == "cuda" and report.fault is None:
+            log.info("verifying the CUDA graphs")
+            memory = deployment.memory_plan()
+            if (error := self._probes.graph_error(self._family.loop_of(deployment), memory)) is not None:
+                report.checks.append(Check("audio from graphs", error, self._limit(DECODER)))
+        return report
 
     def verify_without_gpu(self) -> Report:
         """After `compile`: the ONNX that the plans were parsed from."""
@@ -83,7 +95,17 @@ class EngineBuild:
         def runner(name: str) -> OnnxRunner | None:
             return OnnxRunner(self._work / f"{name}.onnx", self._device) if name in (HEAD, DECODER) else None
 
-        return self._report(partial(self._family.loop, self._model, self._device, products(**self._sites), runner))
+        return self._report(partial(self._loop, products(**self._sites), runner, cache_dtype(self._sites["fp16"])))
+
+    def _cache_suits_fp16(self) -> bool:
+        """The LLMs share their slots, so one type has to suit them all."""
+        make = products(**self._sites)
+        return all(
+            self._probes.cache_peak(name) <= MAX_FP16_PEAK
+            and self._probes.error(name, self._loop(make, dtype=torch.float16)) <= BUDGET * self._limit(name)
+            for name in self._family.loop.NETWORKS
+            if name.startswith("llm")
+        )
 
     def _choose(self, name: str, kind: str) -> None:
         """FP16 where there is headroom, and the other types where they are faster; then as many as are close enough."""
@@ -96,9 +118,9 @@ class EngineBuild:
 
         def is_close(sites: list[str]) -> bool:
             candidate = self._loop(products(**self._sites | {kind: self._sites[kind] + sites}))
-            return self._probes.error(name, candidate.network(name)) <= BUDGET * self._limit(name)
+            return self._probes.error(name, candidate) <= BUDGET * self._limit(name)
 
-        self._probes.error(name, self._loop(make).network(name))
+        self._probes.error(name, self._loop(make))
         roomy = [site for site, trial in trials.items() if trial.peak <= MAX_FP16_PEAK]
         able, count = roomy if kind == "fp16" else product_trials.faster_sites(trials), len(trials)
         self._sites[kind] += (chosen := closest_share(trials, able, is_close))
@@ -114,13 +136,21 @@ class EngineBuild:
     def _report(self, loop: Callable[[], Loop]) -> Report:
         checks, rows = [], [["network", *(f"products in {kind.upper()}" for kind in _ROUNDED)]]
         for name in self._family.loop.NETWORKS:
-            error = self._probes.error(name, loop().network(name))
+            error = self._probes.error(name, loop())
             checks.append(Check(f"{name} {_RESULTS.get(name, 'states')}", error, self._limit(name)))
             rows.append([name, *(str(sum(s.startswith(f"{name}.") for s in own)) for own in self._sites.values())])
-        return Report(checks, rows, {})
+        cache = "FP16" if CACHE_SITE in self._sites["fp16"] else "FP32"
+        return Report(checks, rows, {}, [["cache", "type"], ["the LLMs' keys and values", cache]])
 
-    def _loop(self, make: ProductMaker | None = None) -> Loop:
-        return self._family.loop(self._model, self._device, make or products())
+    def _loop(
+        self,
+        make: ProductMaker | None = None,
+        runner: Callable[[str], Runner | None] = lambda network: None,
+        dtype: torch.dtype = torch.float32,
+    ) -> Loop:
+        """`dtype` is that of the LLMs' cache."""
+        kernels = kernels_for(self._device)
+        return self._family.loop(self._model, self._device, make or products(), runner, None, None, kernels, dtype)
 
     def _limit(self, name: str) -> float:
         return _LIMITS[self._recipe.precision][not name.startswith("llm")]

@@ -5,25 +5,29 @@ A quantiser inside the loop turns the least rounding into other speech, so a can
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from speechrt.backends.graphs import ROW_BUCKETS, buckets_down_from
 from speechrt.backends.products import Product
 from speechrt.errors import ModelError
 from speechrt.latent.decoder import DecoderStage
 from speechrt.latent.family import Family
 from speechrt.latent.generator import GeneratorStage
-from speechrt.latent.loop import Network
-from speechrt.messages import Failed, Message, Start
+from speechrt.latent.loop import Loop, Network
+from speechrt.memory_plan import MemoryPlan
+from speechrt.messages import Audio, Failed, Message, Start
 from speechrt.model_folder import ModelFolder
 from speechrt.request import BENCH_TEXT, Request
 from speechrt.stage import Stage
-from speechrt_build.checks import relative_error
+from speechrt_build.checks import relative_error, worst
 
 
 class Probes:
@@ -33,29 +37,54 @@ class Probes:
         self._calls: dict[str, list[tuple[list[Tensor], tuple[Tensor, ...]]]] = defaultdict(list)
         loop = family.loop(model, device, lambda site, weight, bias: Product(weight, bias))
         loop.loaded = {name: partial(self._record, name, loop.network(name)) for name in loop.NETWORKS}
-        frontend, generator, decoder = (
+        self._frontend, generator, decoder = (
             family.frontend(model),
-            GeneratorStage(loop, lambda: None, 0),
-            DecoderStage(loop, lambda: None),
+            GeneratorStage(loop, MemoryPlan(0)),
+            DecoderStage(loop),
         )
         stream = Request(BENCH_TEXT, seed=0, normalize=False, stream=True, exact_tokens=steps)
         whole = Request("Is it 3:45 yet?", seed=1, normalize=False, exact_tokens=steps // 2 + 1)
-        messages = _drive(frontend, [Start("stream", stream), Start("whole", whole)])
-        messages = _drive(decoder, generator.receive(messages))
-        while generator.has_work():  # in turns, so that the decoder carries its tails
-            messages += _drive(decoder, generator.step())
-        for message in messages:
+        prompts = _drive(self._frontend, [Start("stream", stream), Start("whole", whole)])
+        for message in _speak(generator, decoder, prompts):
             if isinstance(message, Failed):
                 raise ModelError(f"the checkpoint cannot speak in FP32: {message.reason.partition(';')[0]}")
 
     @torch.inference_mode()
-    def error(self, name: str, candidate: Network) -> float:
-        """Relative L2 of the worst result of any call."""
-        return float(torch.tensor(list(self._errors(name, candidate))).max())
+    def error(self, name: str, candidate: Loop) -> float:
+        """Relative L2 of the worst result of any call of that network."""
+        return worst(list(self._errors(name, candidate.network(name), candidate.cache_dtype)))
 
-    def _errors(self, name: str, candidate: Network) -> Iterator[float]:
-        for inputs, expected in self._calls[name]:
-            yield from map(relative_error, _as_tuple(candidate(*map(torch.clone, inputs))), expected)
+    def cache_peak(self, name: str) -> float:
+        """Gives the largest key or value that an LLM has read."""
+        return max(float(inputs[-1].abs().max()) for inputs, _ in self._calls[name])
+
+    def graph_error(self, loop: Loop, memory: MemoryPlan) -> float | None:
+        """Compares two steps of real requests from graphs and without, at every batch size. None means no graphs.
+
+        The median row stands for its batch, since the least rounding can move one row to another quantised level.
+        """
+        graphed = GeneratorStage(loop, memory, uses_graphs=True), DecoderStage(loop, uses_graphs=True)
+        for stage in graphed:
+            stage.warm_up()
+        if not any(stage.graphs.is_on for stage in graphed):
+            return None
+        eager, errors = (GeneratorStage(loop, MemoryPlan(0)), DecoderStage(loop)), []
+        request = Request(BENCH_TEXT, normalize=False, stream=True, exact_tokens=2)
+        for size in buckets_down_from(graphed[0].max_batch, ROW_BUCKETS):
+            starts: list[Message] = [Start(f"{size} {seed}", replace(request, seed=seed)) for seed in range(size)]
+            prompts = _drive(self._frontend, starts)
+            actual, expected = (_audio(_speak(*stages, prompts)) for stages in (graphed, eager))
+            rows = [
+                relative_error(actual[key], audio) if key in actual else math.nan for key, audio in expected.items()
+            ]
+            errors.append(float(torch.tensor(rows).median()))
+        return worst(errors)
+
+    def _errors(self, name: str, candidate: Network, cache_dtype: torch.dtype) -> Iterator[float]:
+        for recorded, expected in self._calls[name]:
+            *inputs, last = map(torch.clone, recorded)
+            last = last.to(cache_dtype) if name.startswith("llm") else last
+            yield from map(relative_error, _as_tuple(candidate(*inputs, last)), expected)
 
     def _record(self, name: str, network: Network, *inputs: Tensor) -> Any:
         before = list(map(torch.clone, inputs))  # an LLM writes to its cache
@@ -69,6 +98,24 @@ def _drive(stage: Stage[Any], messages: list[Message]) -> list[Message]:
     while stage.has_work():
         out += stage.step()
     return out
+
+
+def _speak(generator: GeneratorStage, decoder: DecoderStage, prompts: list[Message]) -> list[Message]:
+    messages = _drive(decoder, generator.receive(prompts))
+    while generator.has_work():  # in turns, so that the decoder carries its tails
+        messages += _drive(decoder, generator.step())
+    return messages
+
+
+def _audio(messages: list[Message]) -> dict[str, Tensor]:
+    """Gives the samples of each request that did not fail."""
+    chunks: dict[str, list[Tensor]] = defaultdict(list)
+    for message in messages:
+        if isinstance(message, Audio):
+            chunks[message.request_id].append(torch.from_numpy(message.speech.samples))
+        elif isinstance(message, Failed):
+            chunks.pop(message.request_id, None)
+    return {key: torch.cat(pieces) for key, pieces in chunks.items()}
 
 
 def _as_tuple(results: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:

@@ -12,12 +12,11 @@ import torch
 from tokenizers import AddedToken, Tokenizer
 from torch.nn.functional import pad
 
-from speechrt.cosyvoice.config import Config, LlmConfig
+from speechrt.cosyvoice.config import MAX_LLM_TOKENS, Config, LlmConfig
 from speechrt.model_folder import ModelFolder
 from speechrt.text.tokenizer import TOKENIZER_FILE
 from speechrt_convert.cosyvoice.layout import QWEN2_LAYER_NAMES
 from speechrt_convert.cosyvoice.llm_tensors import LlmTensors
-from speechrt_convert.cosyvoice.trtllm_export import MAX_LENGTH
 from speechrt_convert.folder_files import write_json, write_tensors, write_tokenizer
 
 
@@ -64,7 +63,7 @@ def write_hf_folder(model: ModelFolder, folder: Path) -> None:
         "hidden_act": "silu",
         "rms_norm_eps": config.norm_eps,
         "rope_theta": config.rope_theta,
-        "max_position_embeddings": MAX_LENGTH,
+        "max_position_embeddings": MAX_LLM_TOKENS,
         "tie_word_embeddings": False,
         "eos_token_id": stop_ids,
     }

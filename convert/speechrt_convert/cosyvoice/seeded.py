@@ -70,11 +70,11 @@ TINY = Sizes(
 )
 FULL_V2 = Sizes(family=V2, lookahead_channels=512, dit_dim=256, dit_depth=56, dit_heads=8)
 TINY_V2 = replace(TINY, family=V2, dit_depth=3, unet_levels=3, encoder_layers=2, encoder_heads=2)
-_NAMED = {f"random:{V3}": Sizes(), f"random:{V3}-tiny": TINY, f"random:{V2}": FULL_V2, f"random:{V2}-tiny": TINY_V2}
+NAMED = {f"random:{V3}": Sizes(), f"random:{V3}-tiny": TINY, f"random:{V2}": FULL_V2, f"random:{V2}-tiny": TINY_V2}
 
 
 def write_named(name: str, folder: Path) -> None:
-    write_checkpoint(folder, _NAMED[name])
+    write_checkpoint(folder, NAMED[name])
 
 
 def write_checkpoint(folder: Path, sizes: Sizes, seed: int = 0) -> None:

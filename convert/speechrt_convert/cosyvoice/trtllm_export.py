@@ -11,13 +11,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from speechrt.cosyvoice.config import Config
+from speechrt.cosyvoice.config import MAX_LLM_TOKENS, Config
 from speechrt.model_folder import ModelFolder
 from speechrt_convert.cosyvoice.llm_tensors import LlmTensors
 from speechrt_convert.trtllm_checkpoint import write_checkpoint
 
-#: Of a prompt and its speech: up to 1,024 tokens of transcript, 1,125 of text and 2,250 of speech.
-MAX_LENGTH = 4608
 #: By the type of the weights. TensorRT-LLM makes INT8 weights itself, from BF16 ones, as it loads them.
 _QUANT_ALGOS = {"fp32": None, "bf16": None, "int8": "W8A16", "fp8": "FP8"}
 #: Theirs, then ours. Their `fc` is the one that passes through the activation, and their `gate` is not.
@@ -80,8 +78,8 @@ def write_trtllm_checkpoint(
         "mlp_bias": False,
         "position_embedding_type": "rope_gpt_neox",
         "rotary_base": config.rope_theta,
-        "max_position_embeddings": MAX_LENGTH,
-        "seq_length": MAX_LENGTH,
+        "max_position_embeddings": MAX_LLM_TOKENS,
+        "seq_length": MAX_LLM_TOKENS,
         "quantization": {"quant_algo": _QUANT_ALGOS[weights]},
     }
     write_checkpoint(folder, fields, {name: tensor.to(dtype) for name, tensor in plain.items()} | quantised)

@@ -14,7 +14,9 @@ REVISION = 1
 _GAINS = {"o_proj": 0.5, "down_proj": 0.5, "gamma": 0.3, "adaLN": 0.5, "bias_factor": 0.1, "decoder.head": 0.1}
 
 
-def write_named(name: str, folder: Path) -> None:
+def write_description(name: str, folder: Path) -> None:
+    """Writes all but the weights."""
+
     def sized(full: int, tiny: int) -> int:
         return tiny if name.endswith("-tiny") else full
 
@@ -51,4 +53,8 @@ def write_named(name: str, folder: Path) -> None:
     }
     write_json(folder / files.CONFIG, fields)
     write_byte_tokenizer(folder, ["<|endoftext|>", BLANK])
+
+
+def write_named(name: str, folder: Path) -> None:
+    write_description(name, folder)
     write_tensors(folder / files.WEIGHTS, seeded_tensors(read_config(folder)[1].shapes, _GAINS))

@@ -14,13 +14,16 @@ from speechrt_convert.voxcpm.converter import VAE, read_config
 #: Raise it when the files change, so that converted copies are made again.
 REVISION = 1
 _GAINS = {"o_proj": 0.5, "down_proj": 0.5, "block.3.weight_g": 0.3, "model.9.weight_g": 0.1}
+_RATE_BOUNDS = [20_000, 30_000, 40_000]
 
 
-def write_named(name: str, folder: Path) -> None:
+def write_description(name: str, folder: Path) -> None:
+    """Writes all but the weights."""
+
     def sized(full: int, tiny: int) -> int:
         return tiny if name.endswith("-tiny") else full
 
-    head_dim, bounds = sized(128, 16), [20_000, 30_000, 40_000]
+    head_dim = sized(128, 16)
     factors = [31 ** (2 * index / head_dim) for index in range(head_dim // 2)]
     rope = {
         "type": "longrope",
@@ -55,7 +58,7 @@ def write_named(name: str, folder: Path) -> None:
         "latent_dim": sized(64, 8),
         "decoder_dim": sized(2048, 128),
         "decoder_rates": [8, 6, 5, 2, 2, 2],
-        "sr_bin_boundaries": bounds,
+        "sr_bin_boundaries": _RATE_BOUNDS,
         "sample_rate": 16_000,
         "out_sample_rate": 48_000,
     }
@@ -75,6 +78,10 @@ def write_named(name: str, folder: Path) -> None:
     }
     write_json(folder / files.CONFIG, fields)
     write_byte_tokenizer(folder, [f"<|control_{index}|>" for index in range(128)])
+
+
+def write_named(name: str, folder: Path) -> None:
+    write_description(name, folder)
     _, of_model, of_vae = read_config(folder)
     write_tensors(folder / files.WEIGHTS, seeded_tensors(of_model.shapes, _GAINS))
     shapes: dict[str, tuple[int, ...]] = {}
@@ -82,4 +89,6 @@ def write_named(name: str, folder: Path) -> None:
         is_normed = key.endswith("weight") and len(shape) == 3
         shapes |= {f"{key}_g": (shape[0], 1, 1), f"{key}_v": shape} if is_normed else {key: shape}
     tensors = {key: tensor.float() for key, tensor in seeded_tensors(shapes, _GAINS).items()}
-    write_pickled(folder / VAE, {"state_dict": tensors | {"decoder.sr_bin_boundaries": torch.tensor(bounds).int()}})
+    write_pickled(
+        folder / VAE, {"state_dict": tensors | {"decoder.sr_bin_boundaries": torch.tensor(_RATE_BOUNDS).int()}}
+    )

@@ -1,14 +1,12 @@
-"""Which device a backend runs on, and how much of it a cache may take."""
+"""Which device a backend runs on, and how data gets there."""
 
 from __future__ import annotations
 
-import os
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-
-_CPU_CACHE_LIMIT_BYTES = 6 << 30
+from torch import Tensor
 
 
 def device_for(backend: str, precision: str | None = None) -> torch.device:
@@ -40,7 +38,8 @@ def gpu_name(device: torch.device) -> str | None:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else None
 
 
-def default_cache_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return int(0.4 * torch.cuda.mem_get_info(device)[0])
-    return min(_CPU_CACHE_LIMIT_BYTES, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4)
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copies through pinned memory, since a copy from any other makes the host wait for the stream's kernels."""
+    if tensor.is_cpu and device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)

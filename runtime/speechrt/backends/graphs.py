@@ -5,14 +5,16 @@ from __future__ import annotations
 import logging
 import os
 import threading
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from speechrt.errors import SynthesisError, first_line
+from speechrt.backends.devices import upload
+from speechrt.errors import SynthesisError, first_line, is_out_of_memory
 
 log = logging.getLogger(__name__)
 
@@ -20,8 +22,10 @@ Outputs = tuple[Tensor, ...]
 Step = Callable[..., Outputs]
 
 #: Rows of a batch. From 4 on, at most a third of a bucket is padding.
-ROW_BUCKETS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
+ROW_BUCKETS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _SWITCH = "SPEECHRT_CUDA_GRAPHS"
+#: After a capture has run out of memory, none is tried for this long.
+_RETRY_SECONDS = 10.0
 # A capture flags the default random generator, which every replay touches, from whatever thread.
 _LOCK = threading.RLock()
 
@@ -34,98 +38,119 @@ def buckets_down_from(size: int, buckets: Sequence[int]) -> list[int]:
     return [candidate for candidate in reversed(buckets) if candidate <= bucket(size, buckets)]
 
 
-class Recorder(Protocol):
-    def record(self, step: Callable[[], Outputs]) -> tuple[Callable[[], None], Outputs]:
-        """A function that does the step's work again without its Python, and the tensors that it then fills."""
+@dataclass(frozen=True)
+class Joined:
+    """An input that is tensors on the device joined along an axis. They are joined straight into a graph's buffer."""
+
+    parts: Sequence[Tensor]
+    axis: int = 0
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape = list(self.parts[0].shape)
+        shape[self.axis] = sum(part.shape[self.axis] for part in self.parts)
+        return tuple(shape)
 
 
-class CudaRecorder:
-    """Its graphs share one memory pool, so they must run one after another."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._stream, self._pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
-
-    def record(self, step: Callable[[], Outputs]) -> tuple[Callable[[], None], Outputs]:
-        """Not by `torch.cuda.graph`, which waits for the whole device and empties the allocator's cache."""
-        graph, caller = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
-        self._stream.wait_stream(caller)
-        with torch.cuda.stream(self._stream):
-            step()  # cuBLAS sets up a workspace for each stream, which must not land in the pool
-            self._stream.synchronize()
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")
-            try:
-                outputs = step()
-            finally:
-                graph.capture_end()
-        return graph.replay, outputs
-
-
-def recorder_for(device: torch.device) -> Recorder | None:
-    return CudaRecorder(device) if device.type == "cuda" and os.environ.get(_SWITCH) != "0" else None
+#: A tensor may be on the host or on the device. A number is part of the graph.
+Input = Tensor | Joined | int
 
 
 @dataclass(frozen=True)
 class _Graph:
     inputs: list[Any]
-    replay: Callable[[], None]
+    graph: torch.cuda.CUDAGraph
     outputs: Outputs
 
 
 class Graphed:
-    """One graph for each set of input shapes and plain arguments, recorded at its first call.
+    """Keeps one graph for each step and set of input shapes, which is captured at its first call.
 
-    The step must not wait for the device or change its inputs, and running it twice must equal running it once. A new
-    graph has to reproduce the eager result. If it does not, or cannot be recorded, the step runs eagerly from then on.
+    A step must not wait for the device or change its inputs, and running it twice must equal running it once. A new
+    graph has to reproduce the eager result. If it does not, or cannot be captured, the steps run eagerly from then on.
+    The graphs share one memory pool, so a result is valid only until the next call of `run`.
     """
 
-    def __init__(self, name: str, recorder: Callable[[], Recorder | None]) -> None:
-        self._name, self._new_recorder = name, recorder
-        self._recorder = recorder()
-        self._graphs: dict[tuple[Any, ...], _Graph] = {}
+    def __init__(self, name: str, device: torch.device, is_wanted: bool = True) -> None:
+        self.is_on = is_wanted and device.type == "cuda" and os.environ.get(_SWITCH) != "0"
+        self._name, self._device = name, device
+        self._graphs: dict[Hashable, _Graph] = {}
+        self._retry_at = 0.0
+        if self.is_on:
+            self._stream = torch.cuda.Stream(device)
 
-    @property
-    def is_on(self) -> bool:
-        return self._recorder is not None
+    def __len__(self) -> int:
+        return len(self._graphs)
 
-    def forget(self) -> None:
-        """Call this when a tensor that the step reads, other than its inputs, is replaced."""
+    def close(self) -> None:
         with _LOCK:
             self._graphs.clear()
-            # A pool ends with its last graph.
-            self._recorder = self._recorder and self._new_recorder()
 
-    def run(self, step: Step, *inputs: Tensor | int) -> Outputs:
-        """`step` is the same at every call. Keeping it would make a cycle with its owner, and hold their memory."""
-        key = tuple(x.shape if isinstance(x, Tensor) else x for x in inputs)
+    def run(self, step: Step, *inputs: Input) -> Outputs:
+        """The step is known by its name. Keeping it would make a cycle with its owner, and hold their memory."""
+        if not self.is_on:
+            return self.run_eagerly(step, *inputs)
+        key = getattr(step, "__name__", None), *(x if isinstance(x, int) else tuple(x.shape) for x in inputs)
         if key in self._graphs:
-            return _replay(self._graphs[key], inputs)
-        expected = step(*inputs)
-        if self._recorder is not None:
-            try:
-                self._graphs[key] = _record(self._recorder, step, inputs, expected)
-            except (RuntimeError, SynthesisError) as error:
-                log.warning("the %s runs without CUDA graphs, which is slower: %s", self._name, first_line(error))
-                self._recorder = None
-                self.forget()
-                return step(*inputs)  # mends what a wrong replay wrote
+            return self._replay(self._graphs[key], inputs)
+        if time.monotonic() < self._retry_at:
+            return self.run_eagerly(step, *inputs)
+        buffers = [x.clone() if isinstance(x, Tensor) else x for x in map(self._on_device, inputs)]
+        expected = self._run_on_capture_stream(step, buffers)
+        try:
+            self._graphs[key] = self._capture(step, buffers, expected)
+        except (RuntimeError, SynthesisError) as error:
+            if is_out_of_memory(error):
+                log.warning("there was no memory for a CUDA graph of the %s, so it will be tried again", self._name)
+                self._retry_at = time.monotonic() + _RETRY_SECONDS
+                return expected
+            log.warning("the %s runs without CUDA graphs, which is slower: %s", self._name, first_line(error))
+            self.is_on = False
+            self.close()
+            return step(*buffers)  # mends what a wrong replay wrote
         return expected
 
+    def run_eagerly(self, step: Step, *inputs: Input) -> Outputs:
+        return step(*map(self._on_device, inputs))
 
-def _record(recorder: Recorder, step: Step, inputs: Sequence[Tensor | int], expected: Outputs) -> _Graph:
-    own = [x.clone() if isinstance(x, Tensor) else x for x in inputs]
-    with _LOCK:
-        graph = _Graph(own, *recorder.record(lambda: step(*own)))
-    for actual, wanted in zip(_replay(graph, inputs), expected, strict=True):
-        if not torch.allclose(actual, wanted, rtol=1e-3, atol=1e-3, equal_nan=True):
-            raise RuntimeError("a graph's result is not the eager one")
-    return graph
+    def _on_device(self, value: Input) -> Tensor | int:
+        if isinstance(value, Joined):
+            return torch.cat(list(value.parts), value.axis)
+        return value if isinstance(value, int) else upload(value, self._device)
 
+    def _run_on_capture_stream(self, step: Step, buffers: list[Any]) -> Outputs:
+        """cuBLAS sets up a workspace for each stream at its first use, which must not land in the graphs' pool."""
+        self._stream.wait_stream(torch.cuda.current_stream())
+        try:
+            with torch.cuda.stream(self._stream):
+                return step(*buffers)
+        finally:
+            self._stream.synchronize()
 
-def _replay(graph: _Graph, inputs: Sequence[Tensor | int]) -> Outputs:
-    for own, given in zip(graph.inputs, inputs, strict=True):
-        if isinstance(given, Tensor):
-            own.copy_(given)
-    with _LOCK:
-        graph.replay()
-    # Copies, because another graph of the pool may use the same memory.
-    return tuple(output.clone() for output in graph.outputs)
+    def _capture(self, step: Step, buffers: list[Any], expected: Outputs) -> _Graph:
+        """This does not use `torch.cuda.graph`, which waits for the whole device and empties the allocator's cache."""
+        if not self._graphs:  # a pool ends with its last graph
+            self._pool = torch.cuda.graph_pool_handle()
+        graph = torch.cuda.CUDAGraph()
+        with _LOCK:
+            with torch.cuda.stream(self._stream):
+                graph.capture_begin(self._pool, capture_error_mode="thread_local")
+                try:
+                    outputs = step(*buffers)
+                finally:
+                    graph.capture_end()
+            graph.replay()
+        for actual, wanted in zip(outputs, expected, strict=True):
+            if not torch.allclose(actual, wanted, rtol=1e-3, atol=1e-3, equal_nan=True):
+                raise RuntimeError("a graph's result is not the eager one")
+        return _Graph(buffers, graph, outputs)
+
+    def _replay(self, graph: _Graph, inputs: Sequence[Input]) -> Outputs:
+        for buffer, given in zip(graph.inputs, inputs, strict=True):
+            if isinstance(given, Joined):
+                torch.cat(list(given.parts), given.axis, out=buffer)
+            elif isinstance(given, Tensor):
+                buffer.copy_(given.pin_memory() if given.is_cpu else given, non_blocking=True)
+        with _LOCK:
+            graph.graph.replay()
+        return graph.outputs

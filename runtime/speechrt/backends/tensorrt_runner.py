@@ -53,26 +53,31 @@ class TensorRTRunner:
         held = {name: tensor.contiguous() for name, tensor in inputs.items()}
         if {name: tensor.dtype for name, tensor in {**held, **outputs}.items()} != self._dtypes:
             raise ModelError("the plan's inputs and outputs are not this release's; run `speechrt build` again")
-        profile, max_rows = self._choose_profile(held)
+        profile, min_rows, max_rows = self._choose_profile(held)
         for start in range(0, len(held[self._per_row[0]]), max_rows):
             rows = slice(start, start + max_rows)
             # A slice may start off the 256-byte alignment that TensorRT needs, so later parts are copies.
             part_in = {n: _aligned(t[rows]) if n in self._per_row else _aligned(t) for n, t in held.items()}
             part_out = {name: _aligned(tensor[rows]) for name, tensor in outputs.items()}
+            count = len(part_in[self._per_row[0]])
+            if count < min_rows:  # as when a plan for pairs of guidance rows gets one row
+                part_in = {n: torch.cat([t] * min_rows) if n in self._per_row else t for n, t in part_in.items()}
+                part_out = {name: torch.cat([tensor] * min_rows) for name, tensor in part_out.items()}
             self._execute(profile, part_in, part_out)
             for name, tensor in part_out.items():
                 if tensor.data_ptr() != outputs[name][rows].data_ptr():
-                    outputs[name][rows] = tensor
+                    outputs[name][rows] = tensor[:count]
 
-    def _choose_profile(self, inputs: Mapping[str, Tensor]) -> tuple[int, int]:
-        """The first profile that fits every axis but the batch, and the rows that it takes at once."""
+    def _choose_profile(self, inputs: Mapping[str, Tensor]) -> tuple[int, int, int]:
+        """The first profile that fits every axis but the batch, and the fewest and most rows that it takes."""
         for index, profile in enumerate(self._profiles):
             if all(
                 least <= size <= most
                 for name, (low, _, high) in profile.items()
                 for least, size, most in zip(low[1:], inputs[name].shape[1:], high[1:], strict=True)
             ):
-                return index, profile[self._per_row[0]][2][0]
+                low, _, high = profile[self._per_row[0]]
+                return index, low[0], high[0]
         name = max(self._per_row, key=lambda name: math.prod(inputs[name].shape))
         raise SynthesisError(f"{name} of shape {list(inputs[name].shape)} is outside the plan's limits; split the text")
 

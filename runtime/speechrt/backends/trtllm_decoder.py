@@ -54,6 +54,7 @@ class TrtLlmDecoder:
         model, limits = config["pretrained_config"], config["build_config"]
         self._vocab, self._dtype = model["vocab_size"], getattr(torch, model["dtype"])
         self._max_length, max_batch = limits["max_seq_len"], limits["max_batch_size"]
+        self.max_batch = max_batch
         self._max_table_rows = limits["max_prompt_embedding_table_size"] // max_batch
         has_bias = (folder / HEAD_BIAS_FILE).exists()
         self._bias = load_file(folder / HEAD_BIAS_FILE)["bias"].to(device) if has_bias else 0.0

@@ -8,12 +8,14 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from speechrt.cosyvoice import flow_stage, llm_stage, networks
+from speechrt.backends.graphs import ROW_BUCKETS
+from speechrt.cosyvoice import flow_stage, networks
 from speechrt.cosyvoice.config import VocoderConfig
-from speechrt.cosyvoice.flow_cache import GUIDANCE_ROWS
+from speechrt.cosyvoice.precision import Network
 from speechrt.cosyvoice.qwen2 import Qwen2
 from speechrt.cosyvoice.stages import parts_of
 from speechrt.deployment import Deployment
+from speechrt.llm_backend import MAX_BATCH
 from speechrt.work import Work
 
 
@@ -26,18 +28,21 @@ def work_of(deployment: Deployment, seconds: float, prompt_seconds: float, segme
     frames = (prompt - flow.settled_tokens(prompt) + tokens) * flow.frames_per_token
     with torch.device("meta"):
         llm_weights, flow_weights = _weights(Qwen2(config.llm)), _weights(networks.estimator(flow))
-    flow_type = torch.float16 if precision != "fp32" and deployment.manifest.gpu else torch.float32
-    flow_type = torch.int8 if parts.precision.has_int8("estimator") else flow_type
-    llm_type = torch.bfloat16 if deployment.llm_engine else torch.float32
+
+    def float_type(network: Network) -> torch.dtype:
+        return torch.float16 if parts.precision.has_fp16(network) and deployment.manifest.gpu else torch.float32
+
+    flow_type = torch.int8 if parts.precision.has_int8("estimator") else float_type("estimator")
+    llm_type = torch.bfloat16 if deployment.llm_engine else float_type("llm")
     is_quantised = precision in ("int8", "fp8") if deployment.llm_engine else parts.precision.has_int8("llm")
     llm_bytes = llm_weights * (1 if is_quantised else llm_type.itemsize)
-    llm_calls = segments * tokens / min(streams, llm_stage.MAX_BATCH)
+    llm_calls = segments * tokens / min(streams, ROW_BUCKETS[-1] if deployment.manifest.gpu else MAX_BATCH)
     flow_calls = segments * flow.steps * math.ceil(frames / flow.block_frames) / min(streams, flow_stage.MAX_BATCH)
-    flow_rows = segments * frames * flow.steps * GUIDANCE_ROWS
+    flow_rows = segments * frames * flow.steps * flow.guidance_rows
     return [
         Work(2 * llm_weights * segments * tokens, llm_bytes * llm_calls, llm_type),
         Work(2 * flow_weights * flow_rows, flow_weights * flow_type.itemsize * flow_calls, flow_type),
-        Work(segments * _vocoder_flops(config.vocoder, tokens * flow.frames_per_token), 0, torch.float32),
+        Work(segments * _vocoder_flops(config.vocoder, tokens * flow.frames_per_token), 0, float_type("vocoder")),
     ]
 
 

@@ -17,6 +17,10 @@ SPEAKER_ENCODER_FILE = "speaker_encoder.onnx"
 
 #: A segment's limit, prompt included: 30 s of prompt and 60 s of speech.
 MAX_SEGMENT_FRAMES = 4500
+#: The LLM's longest sequence: that much speech, with a transcript of up to 1,024 tokens and a text of up to 1,125.
+MAX_LLM_TOKENS = 4608
+#: The conditional row, and the unconditional one.
+GUIDANCE_ROWS = 2
 
 
 @dataclass(frozen=True)
@@ -96,6 +100,11 @@ class FlowConfig:
     def signal_width(self) -> int:
         """The input channels of all the estimator's causal convolutions."""
         return 4 * self.mel_bins + (2 * self.unet_levels + 3) * self.dim if self.unet_levels else 2 * self.dim
+
+    @property
+    def guidance_rows(self) -> int:
+        """The estimator's rows for each span. Without guidance, nothing reads the unconditional one."""
+        return GUIDANCE_ROWS if self.guidance else 1
 
     @property
     def block_tokens(self) -> int:

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import mish, silu
 
 from speechrt.cosyvoice.config import FlowConfig
-from speechrt.cosyvoice.estimator import Estimator, EstimatorInputs, Timing, in_own_type, modulate
+from speechrt.cosyvoice.estimator import Blocks, Estimator, EstimatorInputs, Timing, in_own_type, modulate
 
 
 class DitTiming(Timing):
@@ -36,14 +34,12 @@ class Dit(Estimator):
         self.add_blocks()
         self.project = nn.Linear(config.dim, config.mel_bins)
 
-    def around(self, inputs: EstimatorInputs, block: Callable[[int, Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+    def around(self, inputs: EstimatorInputs, blocks: Blocks) -> tuple[Tensor, Tensor]:
         signals = [self.embed(torch.cat([inputs.x, inputs.context], -1))]
         for conv, tail in zip(self.position, inputs.tails.chunk(2, -1), strict=True):
             signals.append(
                 mish(in_own_type(conv, torch.cat([tail, signals[-1]], 1).transpose(1, 2)).float()).transpose(1, 2)
             )
-        x = (signals[0] + signals[2]).to(self._residual)
-        for layer in range(self.config.depth):
-            x = block(layer, x)
+        x = blocks(range(self.config.depth), (signals[0] + signals[2]).to(self._residual))
         x = modulate(x, inputs.modulation[-1], inputs.modulation[-2], self.config.norm_eps)
         return self.project(x), torch.cat(signals[:2], -1)

@@ -14,6 +14,7 @@ from torch.nn.functional import gelu, layer_norm, silu
 from speechrt.cosyvoice.attention import rotate, split_heads
 from speechrt.cosyvoice.config import FlowConfig
 from speechrt.cosyvoice.precision import Part, Precision
+from speechrt.kernels.twins import Carry
 
 #: The part that each of a block's projections belongs to.
 PROJECTION_PARTS: dict[str, Part] = {"q": "qk", "k": "qk", "v": "values", "out": "values", "up": "ff", "down": "ff"}
@@ -44,8 +45,27 @@ class History(Protocol):
         """`write`, then attention of queries [B, T, heads * head_dim] over all S + T, in the queries' layout."""
 
 
-#: -> (velocity [B, T, mel_bins], what the causal convolutions read [B, T, signal_width])
-EstimatorNetwork = Callable[[EstimatorInputs, History], tuple[Tensor, Tensor]]
+#: The cosines and sines of `EstimatorInputs`, which are the same at every Euler step.
+Rotary = tuple[Tensor, Tensor]
+
+
+class FusedHistory(History, Protocol):
+    """A history that takes over more of a block's work, so that one kernel can do it."""
+
+    def rotate_and_attend(self, layer: int, qk: Tensor, values: Tensor, rotary: Rotary | None, mask: Tensor) -> Tensor:
+        """`attend`, for queries and keys [B, T, 2, heads, head_dim] whose first head is still to be rotated.
+
+        The values are [B, T, heads, head_dim]. It may change `qk`.
+        """
+
+    def carry(self, channels: slice) -> Carry:
+        """Gives the state of the causal convolution that reads these channels of the tails."""
+
+
+#: -> (velocity [B, T, mel_bins], what the causal convolutions read [B, T, signal_width], or None after `carry`)
+EstimatorNetwork = Callable[[EstimatorInputs, FusedHistory], tuple[Tensor, Tensor | None]]
+#: (consecutive layers, their input [B, T, dim]) -> their result
+Blocks = Callable[[range, Tensor], Tensor]
 
 
 class Timing(nn.Module):
@@ -127,8 +147,8 @@ class Estimator(nn.Module):
         """Not in `__init__`: seeded weights are drawn in the order in which layers are added."""
         self.blocks = nn.ModuleList(_Block(self.config, index) for index in range(self.config.depth))
 
-    def around(self, inputs: EstimatorInputs, block: Callable[[int, Tensor], Tensor]) -> tuple[Tensor, Tensor]:
-        """The whole network, given a block by its index. That may change its input in place."""
+    def around(self, inputs: EstimatorInputs, blocks: Blocks) -> tuple[Tensor, Tensor]:
+        """The whole network, given its blocks."""
         raise NotImplementedError
 
     def in_precision(self, precision: Precision) -> Estimator:
@@ -141,4 +161,9 @@ class Estimator(nn.Module):
         return self
 
     def forward(self, inputs: EstimatorInputs, history: History) -> tuple[Tensor, Tensor]:
-        return self.around(inputs, lambda layer, x: self.blocks[layer](x, inputs, history))
+        def blocks(layers: range, x: Tensor) -> Tensor:
+            for layer in layers:
+                x = self.blocks[layer](x, inputs, history)
+            return x
+
+        return self.around(inputs, blocks)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 
@@ -14,13 +13,12 @@ from speechrt.block_pool import BlockPool
 from speechrt.cosyvoice.config import FlowConfig
 from speechrt.cosyvoice.precision import Precision
 
-GUIDANCE_ROWS = 2  # conditional, unconditional
 _MAX_BLOCKS = 4096
 
 
 def block_bytes(config: FlowConfig, precision: Precision) -> int:
     sizes = sum(dtype.itemsize for layer in range(config.depth) for dtype in precision.cache_dtypes(layer))
-    return config.steps * GUIDANCE_ROWS * config.block_frames * config.inner_dim * sizes
+    return config.steps * config.guidance_rows * config.block_frames * config.inner_dim * sizes
 
 
 @dataclass
@@ -28,7 +26,7 @@ class BlockTable:
     """The cached start of one segment."""
 
     blocks: list[int] = field(default_factory=list)
-    #: [steps, GUIDANCE_ROWS, position_kernel - 1, signal_width] at the end of those blocks. Replaced, never written to.
+    #: [steps, guidance_rows, position_kernel - 1, signal_width] at the end of those blocks. Replaced, never written to.
     tails: Tensor | None = None
     #: The state of an encoder that has one, for at least those blocks. Replaced, never written to.
     encoded: tuple[Tensor, ...] = ()
@@ -40,11 +38,11 @@ class FlowCache:
     def __init__(self, config: FlowConfig, budget_bytes: int, precision: Precision, device: torch.device) -> None:
         self.config, self.precision, self.device = config, precision, device
         self.pool = BlockPool(min(budget_bytes // block_bytes(config, precision), _MAX_BLOCKS))
-        #: Takes what a graph writes for frames that are not kept. Nothing reads it.
+        #: Takes what `PagedHistory` writes for frames that are not kept. Nothing reads it.
         self.scratch_block = self.pool.capacity + 1
         # Per layer, keys and values of [steps, tile, block_frames, head_dim]. A tile is one head of one guidance row of
         # a block. Attention is much faster when each head's frames lie together.
-        tiles = GUIDANCE_ROWS * config.heads
+        self.block_tiles = tiles = config.guidance_rows * config.heads
         shape = (config.steps, (self.scratch_block + 1) * tiles, config.block_frames, config.head_dim)
         self.storage = [
             [torch.empty(shape, dtype=dtype, device=device) for dtype in precision.cache_dtypes(layer)]
@@ -63,6 +61,16 @@ class FlowCache:
                 self.pool.release(self._prompts.pop(key).blocks)
         return self.pool.allocate(count)
 
+    def available_blocks(self) -> int:
+        """Counts the blocks that are free, or that `allocate` would free."""
+        idle = (table for table in self._prompts.values() if not self.pool.is_shared(table.blocks[0]))
+        return self.pool.num_free + sum(len(table.blocks) for table in idle)
+
+    def blocks_in_use(self, key: str) -> int:
+        """Counts a voice's blocks if some stream holds them, so that another can share them at no cost."""
+        table = self._prompts.get(key)
+        return len(table.blocks) if table and self.pool.is_shared(table.blocks[0]) else 0
+
     def remember_prompt(self, key: str, table: BlockTable) -> None:
         self._prompts[key] = self._share(table)
 
@@ -77,11 +85,6 @@ class FlowCache:
         prompts = sum(len(table.blocks) for table in list(self._prompts.values()))  # from another thread
         free = self.pool.num_free
         return {"prompt_blocks": prompts, "stream_blocks": self.pool.capacity - free - prompts, "free_blocks": free}
-
-    def tiles(self, blocks: Sequence[int]) -> Tensor:
-        """[GUIDANCE_ROWS * heads, blocks] positions in `storage`, on the host."""
-        count = GUIDANCE_ROWS * self.config.heads
-        return torch.tensor(blocks, dtype=torch.int64) * count + torch.arange(count)[:, None]
 
     def _share(self, table: BlockTable) -> BlockTable:
         self.pool.share(table.blocks)

@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from speechrt.backends.graphs import ROW_BUCKETS, Graphed, Outputs, Recorder, bucket, buckets_down_from
+from speechrt.backends.graphs import ROW_BUCKETS, Graphed, Joined, Outputs, bucket, buckets_down_from
 from speechrt.cosyvoice.config import MAX_SEGMENT_FRAMES
 from speechrt.cosyvoice.estimator import EstimatorInputs, EstimatorNetwork, Timing
-from speechrt.cosyvoice.flow_cache import GUIDANCE_ROWS, BlockTable, FlowCache
-from speechrt.cosyvoice.paged_history import PagedHistory, Pages, attention_mask, per_row
+from speechrt.cosyvoice.flow_cache import BlockTable, FlowCache
+from speechrt.cosyvoice.paged_history import PagedHistory, block_table, per_row
 
 # The length is part of the model's definition: a shorter draw gives other values.
 _NOISE_FRAMES = 15_000
-#: Blocks of history that a graph reads. A stream that needs one of the wider ones has had time to get ahead.
-_WIDTH_BUCKETS, _WARM_WIDTH = (4, 6, 8, 12, 16, 24, 32), 12
+#: Spans of up to this many blocks share a graph. That covers every chunk of a stream, its first included.
+BATCHED_BLOCKS = 2
+#: A longer span, such as a new voice's prompt, has a graph to itself, of one of these lengths in blocks.
+_LONG_SPAN_BLOCKS = (3, 4, 6, 8, 12, 16, 24, 32)
+#: The blocks of history that a graph gathers when the attention kernel is not in use. Warm-up captures the first three.
+_GATHERED_WIDTHS = (4, 8, 16, 32, 64)
+#: The most blocks of history that one call copies, over all its spans.
+MAX_GATHERED_BLOCKS = 256
 
 
 @dataclass(frozen=True)
@@ -29,8 +35,9 @@ class Span:
     context: Tensor  # [frames, 3 * mel_bins]
     #: A frame sees its own block and earlier ones; otherwise it sees every frame.
     chunked: bool
-    #: Add the whole blocks to `table`, as far as the pool has room.
+    #: Add the whole blocks to `table`, as far as the pool has room, and up to `most_kept`.
     keep: bool
+    most_kept: int = MAX_SEGMENT_FRAMES
 
 
 def time_steps(steps: int) -> Tensor:
@@ -45,108 +52,137 @@ def fixed_noise(mel_bins: int) -> Tensor:
 
 
 class FlowSolver:
+    """Solves a batch of spans. With graphs, all Euler steps of a batch are one replay."""
+
     def __init__(
         self,
         estimator: EstimatorNetwork,
         timing: Timing,
         cache: FlowCache,
-        recorder: Callable[[], Recorder | None] = lambda: None,
+        uses_graphs: bool = False,
         history: type[PagedHistory] = PagedHistory,
+        tails_dtype: torch.dtype = torch.float32,
     ) -> None:
-        """With a `recorder`, all steps of a stream's next block are one graph."""
-        self.cache = cache
-        self.config = cache.config
-        self.estimator = estimator
-        self._device = cache.device
-        times = time_steps(self.config.steps)
+        self.cache, self.estimator = cache, estimator
+        self.config = config = cache.config
+        self.graphs = Graphed("flow", cache.device, uses_graphs)
+        self._device, self._history, self._recordable = cache.device, history, estimator
+        times = time_steps(config.steps)
         self._step_sizes = times.diff().tolist()
         self._modulation = timing(times[:-1]).to(self._device)
         self._frequencies = timing.frequencies.to(self._device, copy=True)
-        self._noise = fixed_noise(self.config.mel_bins).to(self._device)
-        tails = (self.config.steps, GUIDANCE_ROWS, self.config.position_kernel - 1, self.config.signal_width)
-        self._no_tails = torch.zeros(tails, device=self._device)
-        self._idle = Span(BlockTable(), torch.zeros(1, 3 * self.config.mel_bins, device=self._device), True, False)
-        self._graphs = Graphed("flow", recorder)
-        self._recordable = estimator
-        self._history, self._widths = history, _WIDTH_BUCKETS[-1:] if history.has_free_width else _WIDTH_BUCKETS
+        self._noise = fixed_noise(config.mel_bins).to(self._device)
+        tails = (config.steps, config.guidance_rows, config.position_kernel - 1, config.signal_width)
+        self._no_tails = torch.zeros(tails, dtype=tails_dtype, device=self._device)
+        self._no_context = torch.zeros(MAX_SEGMENT_FRAMES, 3 * config.mel_bins, device=self._device)
+        widest = -(-MAX_SEGMENT_FRAMES // config.block_frames)
+        self._widths = [*(() if history.has_free_width else _GATHERED_WIDTHS), widest]
+        self._span_blocks = (*range(1, BATCHED_BLOCKS + 1), *(_LONG_SPAN_BLOCKS if history.has_free_width else ()))
+        #: Solves that did not come from a graph.
+        self.eager_solves = 0
 
     @property
     def is_graphed(self) -> bool:
-        """For spans of up to one block. Whoever has put another estimator in place wants its Python to run."""
-        return self._graphs.is_on and self.estimator is self._recordable
+        """False while a build has put another estimator in place, since a replay would skip that one's Python."""
+        return self.graphs.is_on and self.estimator is self._recordable
+
+    def most_spans(self, past_blocks: int) -> int:
+        """Gives the spans that one call may take, if the longest history has that many blocks."""
+        gathers_all = self._history is PagedHistory
+        return max(1, MAX_GATHERED_BLOCKS // max(1, past_blocks)) if gathers_all else ROW_BUCKETS[-1]
+
+    def graph_shapes(self, max_batch: int) -> list[tuple[int, int]]:
+        """Gives the spans and the blocks of each graph, the largest first."""
+        batches = buckets_down_from(max_batch, ROW_BUCKETS)
+        shapes = [(n, blocks) for blocks in self._span_blocks for n in (batches if blocks <= BATCHED_BLOCKS else [1])]
+        return sorted(shapes, key=math.prod, reverse=True)
 
     @torch.inference_mode()
     def solve(self, spans: Sequence[Span]) -> list[Tensor]:
-        """The mel [frames, mel_bins] of each span. If it raises, the spans are as they were."""
+        """Gives the mel [frames, mel_bins] of each span, on the host. If it raises, the spans are as they were."""
         size = self.config.block_frames
-        fresh = [self.cache.allocate(len(span.context) // size if span.keep else 0) for span in spans]
-        frames, width = max(len(span.context) for span in spans), max(len(span.table.blocks) for span in spans)
+        fresh = [self.cache.allocate(min(len(s.context) // size, s.most_kept) if s.keep else 0) for s in spans]
         try:
-            if self.is_graphed and frames <= size and width <= self._widths[-1]:
-                mel, tails = self._replay(spans, fresh, bucket(len(spans), ROW_BUCKETS), bucket(width, self._widths))
-            else:
-                pages = Pages.of(self.cache, [span.table.blocks for span in spans], fresh, frames)
-                mel, tails = self._integrate(*self._inputs(spans, fresh, frames), *pages)
-            own_tails = [span_tails.clone() for span_tails in tails.split(GUIDANCE_ROWS, 1)[: len(spans)]]
+            mel, all_tails = self._run(spans, fresh)
+            tails = [span_tails.clone() for span_tails in all_tails.split(self.config.guidance_rows, 1)[: len(spans)]]
+            mel = mel.cpu()
         except BaseException:
             self.cache.pool.release(block for blocks in fresh for block in blocks)
             raise
-        for span, blocks, span_tails in zip(spans, fresh, own_tails, strict=True):
+        for span, blocks, span_tails in zip(spans, fresh, tails, strict=True):
             span.table.blocks += blocks
             span.table.tails = span_tails
         return [row[: len(span.context)] for row, span in zip(mel, spans, strict=False)]
 
     @torch.inference_mode()
     def warm_up(self, max_batch: int) -> None:
-        """The largest graph first, so that the others fit into its memory."""
-        if self._graphs.is_on:
-            for count in buckets_down_from(max_batch, ROW_BUCKETS):
-                for width in buckets_down_from(_WARM_WIDTH, self._widths):
-                    self._replay([], [], count, width)
-        elif self._device.type == "cuda":
-            self.solve([replace(self._idle, table=BlockTable())])
+        """Captures the graphs on made-up spans, which follow a block that is really cached."""
+        if self._device.type != "cuda":
+            return
+        size, generator, seed = self.config.block_frames, torch.Generator(self._device), BlockTable()
+
+        def made_up(table: BlockTable, blocks: int, keep: bool = False) -> Span:
+            context = self._no_context.new_empty(blocks * size, self._no_context.shape[1])
+            return Span(table, context.normal_(generator=generator), chunked=True, keep=keep)
+
+        self.solve([made_up(seed, 1, keep=True)])
+        for count, blocks in self.graph_shapes(max_batch) if self.graphs.is_on else ():
+            for width in reversed(self._widths[:3]):
+                past = seed.blocks * (1 if self._history.has_free_width else width)
+                self.solve([made_up(replace(seed, blocks=list(past)), blocks) for _ in range(count)])
+        self.cache.pool.release(seed.blocks)
 
     def change(self, step: int, velocity: Tensor) -> Tensor:
-        """What one Euler step adds to each span's mel, from the velocities of its two rows."""
-        guidance = self.config.guidance
-        return self._step_sizes[step] * ((1 + guidance) * velocity[0::2] - guidance * velocity[1::2])
+        """Gives what one Euler step adds to each span's mel, from the velocities of its rows."""
+        if guidance := self.config.guidance:
+            velocity = (1 + guidance) * velocity[0::2] - guidance * velocity[1::2]
+        return self._step_sizes[step] * velocity
 
-    def _replay(self, spans: Sequence[Span], fresh: list[list[int]], count: int, width: int) -> Outputs:
-        """As `count` spans of one block, after `width` blocks."""
-        size, spare = self.config.block_frames, count - len(spans)
-        spans, fresh = [*spans, *[self._idle] * spare], fresh + [[]] * spare
-        written = [blocks or [self.cache.scratch_block] for blocks in fresh]
-        pages = Pages.of(self.cache, [span.table.blocks for span in spans], written, size, width)
-        return self._graphs.run(self._integrate, *self._inputs(spans, fresh, size), *pages)
-
-    def _inputs(self, spans: Sequence[Span], fresh: list[list[int]], frames: int) -> tuple[Tensor, Tensor, Tensor]:
-        size = self.config.block_frames
+    def _run(self, spans: Sequence[Span], fresh: list[list[int]]) -> Outputs:
+        """Pads the batch to the shape of a graph, if there is one for it."""
+        size, count = self.config.block_frames, len(spans)
+        frames, width = max(len(span.context) for span in spans), max(1, *(len(span.table.blocks) for span in spans))
+        blocks = -(-frames // size)
+        most_blocks = self._span_blocks[-1] if count == 1 else BATCHED_BLOCKS
+        if self.is_graphed and blocks <= most_blocks and width <= self._widths[-1]:
+            run, writes = self.graphs.run, True
+            count, width = bucket(count, ROW_BUCKETS), bucket(width, self._widths)
+            blocks = bucket(blocks, self._span_blocks)
+            frames = blocks * size
+        else:
+            run, writes = self.graphs.run_eagerly, any(fresh)
+            self.eager_solves += 1
+        padding = count - len(spans)
+        spans = [*spans, *[Span(BlockTable(), self._no_context[:1], chunked=True, keep=False)] * padding]
+        fresh = fresh + [[]] * padding
         counts = [
-            (len(s.table.blocks) * size, len(s.context), size if s.chunked else len(s.context), len(blocks) * size)
-            for s, blocks in zip(spans, fresh, strict=True)
+            (len(s.table.blocks) * size, len(s.context), size if s.chunked else len(s.context), len(new) * size)
+            for s, new in zip(spans, fresh, strict=True)
         ]
-        return (
-            torch.stack([pad(span.context, (0, 0, 0, frames - len(span.context))) for span in spans]),
-            torch.tensor(counts, device=self._device),
-            torch.cat([self._no_tails if s.table.tails is None else s.table.tails for s in spans], 1),
+        return run(
+            self._integrate,
+            Joined([part for span in spans for part in (span.context, self._no_context[: frames - len(span.context)])]),
+            Joined([self._no_tails if span.table.tails is None else span.table.tails for span in spans], axis=1),
+            block_table([span.table.blocks + new for span, new in zip(spans, fresh, strict=True)], width + blocks),
+            torch.tensor(counts),
+            writes,
         )
 
-    def _integrate(self, context: Tensor, counts: Tensor, tails: Tensor, *pages: Tensor) -> Outputs:
-        history = self._history(self.cache, Pages(*pages), counts, context.shape[1])
-        context = torch.stack([context, torch.zeros_like(context)], 1).flatten(0, 1)
-        starts, _, _, kept = per_row(counts).T[:, :, None].unbind()
-        frames = torch.arange(context.shape[1], device=self._device)
-        angles = (starts + frames)[:, :, None] * self._frequencies
-        cos, sin = angles.cos(), angles.sin()
-        mask = attention_mask(counts, history.past_frames, len(frames))
-        tail_frames = (kept + torch.arange(tails.shape[2], device=self._device))[:, :, None].expand_as(tails[0])
+    def _integrate(self, context: Tensor, tails: Tensor, table: Tensor, counts: Tensor, writes: bool) -> Outputs:
+        rows, context = self.config.guidance_rows, context.unflatten(0, (len(counts), -1))
+        history = self._history(self.cache, table, counts, context.shape[1], tails, writes)
+        if rows > 1:
+            context = torch.stack([context, torch.zeros_like(context)], 1).flatten(0, 1)
+        positions = history.row_counts[:, :1] + torch.arange(context.shape[1], device=self._device)
+        angles = positions[:, :, None] * self._frequencies
+        cos, sin, mask = angles.cos(), angles.sin(), history.mask()
 
-        x = self._noise[(starts[::GUIDANCE_ROWS] + frames).clamp(max=len(self._noise) - 1)]
-        next_tails = torch.empty_like(tails)
+        x = self._noise[positions[::rows].clamp(max=len(self._noise) - 1)]
         for step in range(self.config.steps):
             history.step = step
-            inputs = EstimatorInputs(per_row(x), context, self._modulation[step], cos, sin, mask, tails[step])
+            inputs = EstimatorInputs(per_row(x, rows), context, self._modulation[step], cos, sin, mask, tails[step])
             velocity, signals = self.estimator(inputs, history)
-            next_tails[step] = torch.cat([tails[step], signals], 1).gather(1, tail_frames)
+            if signals is not None:
+                history.carry_all(signals)
             x = x + self.change(step, velocity)
-        return x, next_tails
+        return x, history.next_tails

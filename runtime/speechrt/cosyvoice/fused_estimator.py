@@ -6,61 +6,108 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import layer_norm
 
-from speechrt.backends.products import Product, ProductMaker, pack_convolutions
-from speechrt.cosyvoice.attention import split_heads
+from speechrt.backends.products import FrameConvolution, Product, ProductMaker, SplitProduct, pack_convolutions
 from speechrt.cosyvoice.config import FlowConfig
-from speechrt.cosyvoice.estimator import Estimator, EstimatorInputs, History
-from speechrt.cosyvoice.precision import product_site
+from speechrt.cosyvoice.dit import Dit
+from speechrt.cosyvoice.estimator import Estimator, EstimatorInputs, FusedHistory
+from speechrt.cosyvoice.precision import Precision, product_site
+from speechrt.kernels.selection import Kernels
+from speechrt.kernels.twins import Activation, Norm
+from speechrt.residual import Residual
 
 
 class _Block:
-    def __init__(self, plain: nn.Module, index: int, config: FlowConfig, make: ProductMaker) -> None:
+    """With fused kernels, a DiT's block is seven launches."""
+
+    def __init__(self, plain: nn.Module, index: int, config: FlowConfig, make: ProductMaker, splits: bool) -> None:
+        """With `splits`, the product that gives the queries and keys is a `SplitProduct`."""
+
         def joined(*layers: str) -> Product:
             linears: list[Any] = list(map(plain.get_submodule, layers))
             weight = torch.cat([linear.weight for linear in linears])
             bias = None if linears[0].bias is None else torch.cat([linear.bias for linear in linears])
+            if splits and "q" in layers:
+                return SplitProduct(weight, bias)
             return make(product_site("estimator", index, "".join(layers)), weight, bias)
 
-        self._index, self._config = index, config
+        self._index, self._config, self._splits = index, config, splits
         is_one_type = plain.get_parameter("q.weight").dtype == plain.get_parameter("v.weight").dtype
-        self._projections = [joined("q", "k", "v")] if is_one_type else [joined("q", "k"), joined("v")]
+        # The first product gives the values too, if they have the type of the queries and keys.
+        self._qk = joined("q", "k", "v") if is_one_type else joined("q", "k")
+        self._values = None if is_one_type else joined("v")
         self._out, self._up, self._down = joined("out"), joined("up"), joined("down")
 
-    def __call__(self, x: Tensor, modulation: Tensor, cos: Tensor, sin: Tensor, mask: Tensor, history: History) -> None:
-        """Adds to x [B * T, dim]. The modulation's scales have had their 1 added."""
-        config, inner = self._config, self._config.inner_dim
+    def __call__(self, stream: Residual, modulation: Tensor, inputs: EstimatorInputs, history: FusedHistory) -> None:
+        """The modulation's scales have had their 1 added."""
+        config, by_head = self._config, (*inputs.x.shape[:2], -1, self._config.heads, self._config.head_dim)
         shift, scale, gate, ff_shift, ff_scale, ff_gate = modulation.unbind()
-        h = layer_norm(x.float(), x.shape[1:], scale, shift, config.norm_eps)
-        projected = [product(h).unflatten(0, mask.shape[:2]).unflatten(2, (-1, inner)) for product in self._projections]
-        if not config.unet_levels:
-            first_heads = projected[0][:, :, :2, : config.head_dim]
-            torch.addcmul(first_heads * cos, first_heads.roll(config.head_dim // 2, 3), sin, out=first_heads)
-        keys, values = (split_heads(new, config.heads) for new in (projected[0][:, :, 1], projected[-1][:, :, -1]))
-        mixed = history.attend(self._index, projected[0][:, :, 0], keys, values, mask)
-        x.addcmul_(gate, self._out(mixed.flatten(0, 1)))
-        h = layer_norm(x.float(), x.shape[1:], ff_scale, ff_shift, config.norm_eps)
-        x.addcmul_(ff_gate, self._down(self._up.with_gelu(h, config.gelu)))
+        dtype = self._qk.input_dtype if self._values is None else torch.float32
+        h = stream.normed(Norm(scale, shift, config.norm_eps), dtype, self._splits)
+        projected = self._qk(h).view(by_head)
+        # The last third of a split input is its plain rounding to FP16.
+        values = projected if self._values is None else self._values(h[:, -config.dim :]).view(by_head)
+        rotary = None if config.unet_levels else (inputs.cos, inputs.sin)
+        mixed = history.rotate_and_attend(self._index, projected[:, :, :2], values[:, :, -1], rotary, inputs.mask)
+        stream.add(self._out(mixed.flatten(0, 1)), gate)
+        h = stream.normed(Norm(ff_scale, ff_shift, config.norm_eps), self._up.input_dtype)
+        stream.add(self._down(self._up.with_gelu(h, config.gelu)), ff_gate)
 
 
 class FusedEstimator:
     """An `EstimatorNetwork`. It takes the blocks out of `plain` one by one, so that memory never holds both forms."""
 
-    def __init__(self, plain: Estimator, config: FlowConfig, make: ProductMaker) -> None:
-        self._blocks = [_Block(plain.blocks.pop(0), index, config, make) for index in range(config.depth)]
-        self._ends = plain
+    #: The type in which a stream keeps what its causal convolutions last read.
+    tails_dtype = torch.float32
+
+    def __init__(self, plain: Estimator, precision: Precision, make: ProductMaker, kernels: Kernels) -> None:
+        config, is_gpu = plain.config, plain.get_parameter("project.weight").is_cuda
+        self._blocks = [
+            _Block(plain.blocks.pop(0), index, config, make, splits=is_gpu and precision.is_fp16("split", index))
+            for index in range(config.depth)
+        ]
+        self._ends, self._config, self._kernels = plain, config, kernels
         pack_convolutions(plain)
 
-    def __call__(self, inputs: EstimatorInputs, history: History) -> tuple[Tensor, Tensor]:
+    def __call__(self, inputs: EstimatorInputs, history: FusedHistory) -> tuple[Tensor, Tensor | None]:
+        modulation = self._modulation(inputs)
+
+        def blocks(layers: range, x: Tensor) -> Tensor:
+            stream = Residual(x.flatten(0, 1).contiguous(), self._kernels)
+            for layer in layers:
+                self._blocks[layer](stream, modulation[layer], inputs, history)
+            return stream.value().view(x.shape)
+
+        return self._ends.around(inputs, blocks)
+
+    def _modulation(self, inputs: EstimatorInputs) -> Tensor:
         modulation = inputs.modulation[: 6 * len(self._blocks)].unflatten(0, (-1, 6)).clone()
-        modulation[:, 1::3] += 1
-        # With the first half's sines negated, a roll by half a head is all that the rotation needs.
-        cos, sin = (torch.cat(pair, 2)[:, :, None] for pair in ([inputs.cos] * 2, [-inputs.sin, inputs.sin]))
+        modulation[:, 1::3].add_(1)
+        return modulation
 
-        def block(layer: int, x: Tensor) -> Tensor:
-            x = x.contiguous()
-            self._blocks[layer](x.flatten(0, 1), modulation[layer], cos, sin, inputs.mask, history)
-            return x
 
-        return self._ends.around(inputs, block)
+class FusedDit(FusedEstimator):
+    """For a GPU: the DiT's position convolutions and its final norm use the kernels too."""
+
+    def __init__(self, plain: Dit, precision: Precision, make: ProductMaker, kernels: Kernels) -> None:
+        super().__init__(plain, precision, make, kernels)
+        self._embed, self._project = plain.embed, plain.project
+        self._position = [FrameConvolution(layer) for layer in plain.position if isinstance(layer, nn.Conv1d)]
+        self.tails_dtype = self._position[0].dtype
+
+    def __call__(self, inputs: EstimatorInputs, history: FusedHistory) -> tuple[Tensor, Tensor | None]:
+        """It hands the convolutions' tails to the history itself, so it returns no signals."""
+        config, conv_input = self._config, self._kernels.conv_input
+        signal = embedded = self._embed(torch.cat([inputs.x, inputs.context], -1))
+        activation = Activation()
+        for index, convolution in enumerate(self._position):
+            carry = history.carry(slice(index * config.dim, (index + 1) * config.dim))
+            signal = convolution(conv_input(signal, activation, convolution.dtype, carry, (0, 0))[0])
+            activation = Activation(bias=convolution.bias, mish=True)
+        stream = Residual(embedded.flatten(0, 1), self._kernels)
+        stream.add(conv_input(signal, activation, signal.dtype, None, (0, 0))[0].flatten(0, 1))
+
+        for block, modulation in zip(self._blocks, self._modulation(inputs), strict=True):
+            block(stream, modulation, inputs, history)
+        final = Norm(1 + inputs.modulation[-2], inputs.modulation[-1], config.norm_eps)
+        return self._project(stream.normed(final, torch.float32)).view(inputs.x.shape), None

@@ -9,10 +9,13 @@ from speechrt.backends.products import Product, ProductMaker
 from speechrt.cosyvoice.config import LlmConfig
 from speechrt.cosyvoice.precision import product_site
 from speechrt.cosyvoice.qwen2 import Qwen2
-from speechrt.transformer import Layer, extend, rms_norm, signed
+from speechrt.kernels.selection import TWINS, Kernels
+from speechrt.kernels.twins import rms_norm
+from speechrt.slotted_llm import states_at
+from speechrt.transformer import Layer, Transformer
 
 
-def _fused(plain: nn.Module, index: int, config: LlmConfig, device: torch.device, make: ProductMaker) -> Layer:
+def _fused(plain: nn.Module, index: int, device: torch.device, make: ProductMaker) -> Layer:
     def joined(*names: str) -> Tensor:
         return torch.cat([plain.get_parameter(name).to(device) for name in names])
 
@@ -22,26 +25,33 @@ def _fused(plain: nn.Module, index: int, config: LlmConfig, device: torch.device
 
     attention = product("qkv", "q", "k", "v", has_bias=True), product("out", "out")
     norms = joined("attention_norm.weight"), joined("mlp_norm.weight")
-    return Layer(config, *norms, *attention, product("up", "gate", "up"), product("down", "down"))
+    return Layer(*norms, *attention, product("up", "gate", "up"), product("down", "down"))
 
 
 class FusedQwen2:
     """An `InPlaceNetwork` and a `TappedNetwork`. It copies the weights, so `plain` may be mapped from a file."""
 
-    def __init__(self, plain: Qwen2, config: LlmConfig, device: torch.device, make: ProductMaker) -> None:
+    def __init__(
+        self,
+        plain: Qwen2,
+        config: LlmConfig,
+        device: torch.device,
+        make: ProductMaker,
+        cache_dtype: torch.dtype = torch.float32,
+        kernels: Kernels = TWINS,
+    ) -> None:
         self._config = config
-        self._layers = [_fused(layer, index, config, device, make) for index, layer in enumerate(plain.layers)]
+        layers = [_fused(layer, index, device, make) for index, layer in enumerate(plain.layers)]
+        self.transformer = Transformer(config, layers, plain.frequencies.to(device), cache_dtype, kernels)
         self._norm, head = (layer.weight.to(device, copy=True) for layer in (plain.norm, plain.head))
         bias = plain.head.bias.to(device, copy=True) if config.has_head_bias else None
         self._head = make(product_site("llm", config.layers, "head"), head, bias)
-        self._frequencies = signed(plain.frequencies).to(device)
 
-    def __call__(self, embeds: Tensor, positions: Tensor, last: Tensor, cache: Tensor) -> Tensor:
-        states, _ = self.states(embeds, positions, cache, [])
-        return self.logits(states.gather(1, last[:, None, None].expand(-1, 1, self._config.hidden))[:, 0])
+    def __call__(self, embeds: Tensor, positions: Tensor, last: Tensor | None, cache: Tensor) -> Tensor:
+        return self.logits(states_at(self.states(embeds, positions, cache, [])[0], last))
 
     def states(self, embeds: Tensor, positions: Tensor, cache: Tensor, taps: list[int]) -> tuple[Tensor, list[Tensor]]:
-        return extend(self._layers, self._frequencies, embeds, positions, cache, taps)
+        return self.transformer(embeds, positions, cache, taps)
 
     def logits(self, states: Tensor) -> Tensor:
         return self._head(rms_norm(states, self._norm, self._config.norm_eps))

@@ -16,8 +16,10 @@ from speechrt.scheduling import LEAD_SECONDS
 from speechrt.speculation.decoder import SpeculativeDecoder
 from speechrt.stage import Stage, non_finite
 
-MAX_BATCH = 32
 _MAX_SILENT_RUN = 5
+#: On a GPU, a stream's next segment starts only when its listener has less than this in hand. Most segments then run
+#: to their end without a pause, and so hold a slot and flow blocks for a moment, not for as long as they play.
+_SEGMENT_LEAD_SECONDS = 10
 
 
 @dataclass
@@ -62,12 +64,14 @@ class LlmStage(Stage[_Request]):
     name = "llm"
 
     def __init__(self, decoder: Decoder, config: Config) -> None:
-        super().__init__(MAX_BATCH)
+        super().__init__(decoder.max_batch)
         self._decoder = decoder
         self._llm, self._flow = config.llm, config.flow
         # Weights that fit no cache leave the arithmetic units idle, which the flow can use. A small LLM only contends.
         self.has_own_thread = config.llm.layers * config.llm.hidden * config.llm.intermediate > 1 << 24
         self._lead_tokens = LEAD_SECONDS * config.tokens_per_second
+        is_gpu = decoder.device.type == "cuda"
+        self._segment_lead_tokens = (_SEGMENT_LEAD_SECONDS if is_gpu else LEAD_SECONDS) * config.tokens_per_second
 
     def open(self, message: Message) -> tuple[_Request, list[Message]]:
         assert isinstance(message, Begin)
@@ -81,7 +85,9 @@ class LlmStage(Stage[_Request]):
             state.played_tokens = max(state.played_tokens, message.played_tokens)
 
     def can_run(self, state: _Request) -> bool:
-        return bool(state.segments) and state.sent_tokens - state.played_tokens < self._lead_tokens
+        starts_segment = state.begin.stream and not state.progress.history
+        most_lead = self._segment_lead_tokens if starts_segment else self._lead_tokens
+        return bool(state.segments) and state.sent_tokens - state.played_tokens < most_lead
 
     def is_drained(self, state: _Request) -> bool:
         return not state.segments
@@ -176,11 +182,13 @@ class LlmStage(Stage[_Request]):
     def _send(self, request: _Request, ends_segment: bool = False, truncated: bool = False) -> Tokens:
         tokens, request.progress.unsent = np.array(request.progress.unsent, np.int64), []
         request.sent_tokens += len(tokens)
+        segment = request.segments[0] if request.segments and not ends_segment else None
+        most_left = segment.max_tokens - len(request.progress.generated) if isinstance(segment, Segment) else 0
         if ends_segment:
             self.release(request)
             request.segments.popleft()
             request.progress = self._new_progress()
-        return Tokens(request.begin.request_id, tokens, ends_segment, truncated)
+        return Tokens(request.begin.request_id, tokens, ends_segment, truncated, most_left)
 
     def _new_progress(self) -> _Progress:
         return _Progress(SilenceFilter(frozenset(self._llm.silent_tokens)))

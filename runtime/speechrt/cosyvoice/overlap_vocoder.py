@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from speechrt.backends.graphs import ROW_BUCKETS, Graphed, Recorder, bucket
+from speechrt.backends.devices import upload
+from speechrt.backends.graphs import ROW_BUCKETS, Graphed, bucket
 from speechrt.cosyvoice.excitation import Excitation
 from speechrt.cosyvoice.hift import CentredHiftNetwork, reach_frames
 from speechrt.cosyvoice.vocoder import MAX_DECODE_FRAMES
@@ -32,17 +33,14 @@ class OverlapVocoder:
     """As `Vocoder`, but the audio depends on where the mel is cut. Rows of one length are batched."""
 
     def __init__(
-        self,
-        excitation: Excitation,
-        hift: CentredHiftNetwork,
-        block_frames: int,
-        recorder: Callable[[], Recorder | None],
+        self, excitation: Excitation, hift: CentredHiftNetwork, block_frames: int, uses_graphs: bool = False
     ) -> None:
         self.excitation, self.hift, self.config = excitation, hift, excitation.config
         self.device = excitation.noise.device
         self._overlap = OVERLAP_FRAMES * self.config.frame_samples
         self._fade = torch.hamming_window(2 * self._overlap, periodic=False, device=self.device).view(2, -1)
-        self._graphs, self._usual_frames = Graphed("vocoder", recorder), OVERLAP_FRAMES + block_frames
+        self.graphs = Graphed("vocoder", self.device, uses_graphs)
+        self.graph_frames = [OVERLAP_FRAMES + block_frames]
 
     def new_state(self) -> OverlapState:
         with self.device:
@@ -52,7 +50,7 @@ class OverlapVocoder:
     def feed(self, states: Sequence[OverlapState], mels: Sequence[Tensor], ends: Sequence[bool]) -> list[Tensor]:
         waves, by_length = [state.samples[:0] for state in states], defaultdict(list)
         for row, (state, mel) in enumerate(zip(states, mels, strict=True)):
-            state.mel = torch.cat([state.mel, mel.to(self.device)])
+            state.mel = torch.cat([state.mel, upload(mel, self.device)])
             if len(state.mel) >= (1 if ends[row] else 2 * OVERLAP_FRAMES):
                 by_length[len(state.mel)].append(row)
         for rows in by_length.values():
@@ -60,16 +58,16 @@ class OverlapVocoder:
             sources = self._source(mel, [states[row] for row in rows])
             for row, source, samples in zip(rows, sources, self.decode(mel, sources), strict=True):
                 waves[row] = self._join(states[row], source, samples, ends[row])
-        return waves
+        return list(torch.cat(waves).cpu().split([len(wave) for wave in waves]))
 
     def decode(self, mel: Tensor, source: Tensor) -> Tensor:
         """A long mel goes in windows, each with all that its samples look at, so the result is the same."""
         frames, size, margin = mel.shape[2], self.config.frame_samples, self.config.fft_size // 2
         source = pad(source, (margin, margin), mode="reflect")
-        if frames == self._usual_frames and self._graphs.is_on:
+        if frames in self.graph_frames and self.graphs.is_on:
             spare = bucket(len(mel), ROW_BUCKETS) - len(mel)
             padded = pad(mel, (0, 0, 0, 0, 0, spare)), pad(source, (0, 0, 0, spare))
-            return self._graphs.run(self.hift, *padded)[0][: len(mel)]
+            return self.graphs.run(self.hift, *padded)[0][: len(mel)].clone()
         reach = reach_frames(self.config) if frames > MAX_DECODE_FRAMES else 0
         pieces, step = [], MAX_DECODE_FRAMES - 2 * reach
         for start in range(0, frames, step):
@@ -81,7 +79,7 @@ class OverlapVocoder:
     def _source(self, mel: Tensor, states: list[OverlapState]) -> Tensor:
         """Phase starts again with each piece, as upstream's does."""
         f0 = self.excitation.f0(pad(mel, (1, 1)), Centred())
-        starts = torch.tensor([state.returned_frames for state in states], device=self.device)
+        starts = upload(torch.tensor([state.returned_frames for state in states]), self.device)
         source, _ = self.excitation(f0, f0.new_zeros(len(f0), self.config.harmonics, dtype=torch.float64), starts)
         for row, state in zip(source, states, strict=True):
             row[: len(state.source)] = state.source

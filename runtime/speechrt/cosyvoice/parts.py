@@ -4,27 +4,30 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from speechrt.backends.graphs import Recorder, recorder_for
+from speechrt.backends.graphs import Graphed
 from speechrt.backends.int8 import int8_product
-from speechrt.backends.products import ProductMaker, float_product, pack_convolutions
+from speechrt.backends.products import Product, ProductMaker, float_product, fp16_product, pack_convolutions
 from speechrt.backends.runner import Runner
 from speechrt.backends.trtllm_decoder import TrtLlmDecoder
 from speechrt.cosyvoice import networks
 from speechrt.cosyvoice.compiled import CompiledCentredHift, CompiledEstimator, CompiledHift, CompiledLlm
-from speechrt.cosyvoice.config import FLOW_FILE, LLM_FILE, VOCODER_FILE, Config
+from speechrt.cosyvoice.config import FLOW_FILE, LLM_FILE, MAX_LLM_TOKENS, VOCODER_FILE, Config
+from speechrt.cosyvoice.dit import Dit
 from speechrt.cosyvoice.estimator import Estimator, EstimatorNetwork, Timing
 from speechrt.cosyvoice.excitation import Excitation
 from speechrt.cosyvoice.flow_cache import FlowCache
 from speechrt.cosyvoice.flow_encoder import FlowEncoder
 from speechrt.cosyvoice.flow_solver import FlowSolver
-from speechrt.cosyvoice.fused_estimator import FusedEstimator
+from speechrt.cosyvoice.fused_estimator import FusedDit, FusedEstimator
+from speechrt.cosyvoice.fused_hift import fuse_hift
 from speechrt.cosyvoice.fused_qwen2 import FusedQwen2
-from speechrt.cosyvoice.graphed_hift import GraphedHift
 from speechrt.cosyvoice.hift import CentredHift, Hift
 from speechrt.cosyvoice.overlap_vocoder import OverlapVocoder
 from speechrt.cosyvoice.precision import FP32, Precision
@@ -33,13 +36,23 @@ from speechrt.cosyvoice.ragged_history import fastest_history
 from speechrt.cosyvoice.vocoder import Vocoder
 from speechrt.decoding import Decoder, Pick, RasPick, SteppedDecoder
 from speechrt.graphed_decoder import GraphedDecoder
-from speechrt.kv_slots import KvSlots
-from speechrt.llm_backend import SteppedLlm
+from speechrt.kernels.selection import TWINS, kernels_for
+from speechrt.kv_slots import KvSlots, SlotShape, cache_dtype
+from speechrt.llm_backend import MAX_BATCH, SteppedLlm
 from speechrt.model_folder import ModelFolder
 from speechrt.slotted_llm import SlottedLlm
 from speechrt.speculation.decoder import SpeculativeDecoder
-from speechrt.speculation.draft import Draft
+from speechrt.speculation.draft import Draft, DraftConfig
 from speechrt.speculation.round import Drafted
+
+#: The LLM's slots on a GPU where no memory plan sets them, as in a build.
+_DEFAULT_SLOTS = 4
+
+
+def _product(precision: Precision, site: str, weight: Tensor, bias: Tensor | None) -> Product:
+    if site in precision.int8_sites:
+        return int8_product(site, weight, bias)
+    return (fp16_product if site in precision.fp16_sites else float_product)(weight, bias)
 
 
 class Parts:
@@ -57,6 +70,7 @@ class Parts:
         guidance: float | None = None,
         sampling: Mapping[str, Any] | None = None,
         draft: Path | None = None,
+        kv_slots: int | None = None,
     ) -> None:
         """`runner` gives the compiled form of "llm", "estimator" or "hift"; or None, to run it in PyTorch.
 
@@ -69,10 +83,9 @@ class Parts:
         guidance = config.flow.guidance if guidance is None else guidance
         config = replace(config, llm=replace(config.llm, sampling=replace(config.llm.sampling, **sampling or {})))
         self.config = replace(config, flow=replace(config.flow, steps=steps or config.flow.steps, guidance=guidance))
-        self.recorder: Callable[[], Recorder | None] = lambda: None if eager else recorder_for(device)
-        self.product: ProductMaker = lambda site, weight, bias: (
-            int8_product(site, weight, bias) if site in precision.int8_sites else float_product(weight, bias)
-        )
+        self.kernels = TWINS if eager else kernels_for(device)
+        self.product: ProductMaker = partial(_product, precision)
+        self.kv_slots = kv_slots or (_DEFAULT_SLOTS if device.type == "cuda" else None)
         self._runner, self._eager, self._draft = runner, eager, draft
 
     def torch_llm(self) -> Qwen2:
@@ -96,69 +109,78 @@ class Parts:
     def flow_encoder(self) -> FlowEncoder:
         return self.model.network(lambda: networks.encoder(self.config.flow), FLOW_FILE, "encoder", self.device)
 
+    def slot_shape(self) -> SlotShape:
+        """A draft's keys and values are further layers of the LLM's slots."""
+        config, draft = self.config.llm, self._draft and DraftConfig.find(self._draft)
+        layers = config.layers + (len(draft.windows) if draft else 0)
+        dtype = cache_dtype(self.precision.fp16_sites)
+        return SlotShape(layers, config.kv_heads, config.head_dim, MAX_LLM_TOKENS, dtype)
+
+    def fused_llm(self) -> FusedQwen2:
+        plain = self.model.network(lambda: Qwen2(self.config.llm), LLM_FILE, "decoder", None)
+        return FusedQwen2(plain, self.config.llm, self.device, self.product, self.slot_shape().dtype, self.kernels)
+
     def llm(self) -> SteppedLlm | SlottedLlm:
         config, runner = self.config.llm, self._runner("llm")
         if runner is None and not self._eager:
-            slots = KvSlots(config.layers, config.kv_heads, config.head_dim, self.device)
-            return SlottedLlm(self._fused_llm(), self.embeddings(), slots)
-        network = self.torch_llm() if runner is None else CompiledLlm(runner, config)
-        return SteppedLlm(network, self.embeddings(), config.layers, config.kv_width, self.device)
+            network = self.fused_llm()
+            slots = KvSlots(replace(self.slot_shape(), layers=config.layers), self.device, self.kv_slots)
+            return SlottedLlm(network, self.embeddings(), slots, network.transformer.attention.has_free_length)
+        plain = self.torch_llm() if runner is None else CompiledLlm(runner, config)
+        return SteppedLlm(plain, self.embeddings(), config.layers, config.kv_width, self.device)
 
     def decoder(self, pick: Pick | None = None) -> Decoder:
         """Close it. It samples as the model was meant to, unless given another `pick`."""
-        config = self.config.llm
+        config, graphs = self.config.llm, Graphed("LLM", self.device, not self._eager)
         pick = pick or RasPick(config.sampling, config.speech_tokens)
         if self._draft is not None and isinstance(pick, RasPick) and not self._eager:
-            return self._speculative_decoder(Draft.load(self._draft, self.device), pick)
+            return self._speculative_decoder(Draft.load(self._draft, self.device), pick, graphs)
         if self.llm_engine is not None:
             return TrtLlmDecoder(self.llm_engine, self.embeddings(), pick, config.speech_tokens, self.device)
         backend = self.llm()
-        if (
-            isinstance(backend, SlottedLlm)
-            and isinstance(pick, RasPick)
-            and pick.config.penalty is None
-            and self.recorder()
-        ):
-            return GraphedDecoder(backend, pick, backend.embed(torch.arange(config.speech_vocab)), self.recorder)
-        return SteppedDecoder(backend, pick)
+        if not isinstance(backend, SlottedLlm):
+            return SteppedDecoder(backend, pick)
+        if graphs.is_on and isinstance(pick, RasPick):
+            return GraphedDecoder(backend, pick, backend.embed(torch.arange(config.speech_vocab)), graphs)
+        return SteppedDecoder(backend, pick, min(MAX_BATCH, self.kv_slots or MAX_BATCH))
 
-    def _fused_llm(self) -> FusedQwen2:
-        plain = self.model.network(lambda: Qwen2(self.config.llm), LLM_FILE, "decoder", None)
-        return FusedQwen2(plain, self.config.llm, self.device, self.product)
-
-    def _speculative_decoder(self, draft: Draft, pick: RasPick) -> SpeculativeDecoder:
-        config, embed = self.config.llm, self.embeddings()
-        network = Drafted(self._fused_llm(), draft, embed(torch.arange(config.speech_vocab)).to(self.device), pick)
-        slots = KvSlots(config.layers + len(draft.layers), config.kv_heads, config.head_dim, self.device)
-        return SpeculativeDecoder(SlottedLlm(network, embed, slots), network, self.recorder)
+    def _speculative_decoder(self, draft: Draft, pick: RasPick, graphs: Graphed) -> SpeculativeDecoder:
+        config, embed, target = self.config.llm, self.embeddings(), self.fused_llm()
+        network = Drafted(target, draft, embed(torch.arange(config.speech_vocab)).to(self.device), pick)
+        slots = KvSlots(self.slot_shape(), self.device, self.kv_slots)
+        backend = SlottedLlm(network, embed, slots, target.transformer.attention.has_free_length)
+        return SpeculativeDecoder(backend, network, graphs)
 
     def estimator(self) -> EstimatorNetwork:
         if runner := self._runner("estimator"):
             return CompiledEstimator(runner, self.config.flow)
         plain = self.torch_estimator()
-        return plain if self._eager else FusedEstimator(plain, self.config.flow, self.product)
+        if self._eager:
+            return plain
+        if isinstance(plain, Dit) and self.kernels.is_fused:
+            return FusedDit(plain, self.precision, self.product, self.kernels)
+        return FusedEstimator(plain, self.precision, self.product, self.kernels)
 
     def flow_solver(self, cache_bytes: int) -> FlowSolver:
         config, estimator = self.config.flow, self.estimator()
         cache = FlowCache(config, cache_bytes, self.precision, self.device)
         if not isinstance(estimator, FusedEstimator):
             return FlowSolver(estimator, self.timing(), cache)
-        history = fastest_history(config, self.precision, self.device)
-        return FlowSolver(estimator, self.timing(), cache, self.recorder, history)
+        history = fastest_history(config, self.precision, self.device, self.kernels)
+        return FlowSolver(estimator, self.timing(), cache, True, history, estimator.tails_dtype)
 
     def vocoder(self) -> Vocoder | OverlapVocoder:
-        config, runner = self.config.vocoder, self._runner("hift")
+        config, runner, block_frames = self.config.vocoder, self._runner("hift"), self.config.flow.block_frames
         excitation = self.model.network(
             lambda: Excitation(config, self.config.sample_rate), VOCODER_FILE, "excitation", self.device
         ).with_float64_f0()
-        block_frames, hift = self.config.flow.block_frames, None if runner else self.torch_hift()
-        if hift and not self._eager:
-            pack_convolutions(hift)
         if runner and config.is_causal:
-            return Vocoder(excitation, CompiledHift(runner, config))
+            return Vocoder(excitation, CompiledHift(runner, config), block_frames)
         if runner:
-            return OverlapVocoder(excitation, CompiledCentredHift(runner, config), block_frames, lambda: None)
-        assert hift is not None
-        if config.is_causal:
-            return Vocoder(excitation, GraphedHift(hift, config, block_frames, self.recorder))
-        return OverlapVocoder(excitation, hift, block_frames, self.recorder)
+            return OverlapVocoder(excitation, CompiledCentredHift(runner, config), block_frames)
+        hift = self.torch_hift()
+        if not self._eager:
+            if self.kernels.is_fused or self.precision.has_fp16("vocoder"):
+                fuse_hift(hift, self.precision, self.kernels)
+            pack_convolutions(hift)
+        return (Vocoder if config.is_causal else OverlapVocoder)(excitation, hift, block_frames, not self._eager)

@@ -1,4 +1,4 @@
-"""Which parts of the estimator round to FP16, and which products are INT8. Every network and the cache follow it."""
+"""Which parts of the networks round to FP16, and which products are INT8. Every network and the cache follow it."""
 
 from __future__ import annotations
 
@@ -13,8 +13,9 @@ import torch
 #: qk: the query and key projections, and the cached keys. scores, softmax: their results.
 #: values: the value and output projections, the cached values and their product with the attention weights.
 #: ff: both feed-forward projections. fused: one TensorRT attention kernel takes the place of scores and softmax.
-Part = Literal["position", "residual", "qk", "scores", "softmax", "values", "ff", "fused"]
-Network = Literal["llm", "estimator"]
+#: split: on a GPU, promoted query and key projections run as a `SplitProduct`, which loses almost nothing.
+Part = Literal["position", "residual", "qk", "scores", "softmax", "values", "ff", "fused", "split"]
+Network = Literal["llm", "estimator", "vocoder"]
 #: What `mixed` has in FP16 in a block, unless the audit promotes it.
 MIXED_BLOCK_PARTS: tuple[Part, ...] = ("qk", "values", "ff")
 
@@ -31,7 +32,7 @@ def product_site(network: Network, layer: int, product: str) -> str:
 
 @dataclass(frozen=True)
 class Precision:
-    """With no sites, FP32. Norms, activations, rotary and the input and output projections always compute in FP32."""
+    """With no sites, FP32. Norms, activations, rotary and each network's ends always compute in FP32."""
 
     fp16_sites: frozenset[str] = frozenset()
     #: Only for the fused PyTorch networks, on a CPU.
@@ -39,11 +40,16 @@ class Precision:
 
     @classmethod
     def mixed(cls, depth: int) -> Precision:
-        """Before the audit."""
+        """The estimator's sites, before the audit."""
         return cls().lowered([site("position"), *(site(p, layer) for layer in range(depth) for p in MIXED_BLOCK_PARTS)])
 
     def is_fp16(self, part: Part, layer: int | None = None) -> bool:
         return site(part, layer) in self.fp16_sites
+
+    def has_fp16(self, network: Network) -> bool:
+        """The estimator's sites are those that do not start with another network's name."""
+        prefixes = {name.partition(".")[0] for name in self.fp16_sites}
+        return bool(prefixes - {"llm", "vocoder"}) if network == "estimator" else network in prefixes
 
     def has_int8(self, network: Network) -> bool:
         return any(name.startswith(f"{network}.") for name in self.int8_sites)

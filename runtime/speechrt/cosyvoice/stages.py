@@ -5,19 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from speechrt.backends.devices import default_cache_bytes
 from speechrt.cosyvoice.config import Config
 from speechrt.cosyvoice.flow_stage import FlowStage
 from speechrt.cosyvoice.frontend_stage import ABILITIES, FrontendStage
 from speechrt.cosyvoice.llm_stage import LlmStage
+from speechrt.cosyvoice.memory import needs_of
 from speechrt.cosyvoice.parts import Parts
 from speechrt.cosyvoice.precision import Precision
 from speechrt.cosyvoice.vocoder_stage import VocoderStage
 from speechrt.deployment import Deployment
+from speechrt.memory_plan import MemoryNeeds
 from speechrt.model_folder import ModelFolder
 from speechrt.stage import Stage
 
-__all__ = ["ABILITIES", "NETWORK_REVISIONS", "STAGES", "parts_of", "tokens_per_second"]
+__all__ = ["ABILITIES", "NETWORK_REVISIONS", "STAGES", "memory_needs", "parts_of", "tokens_per_second"]
 
 #: Raise a backend's when its compiled networks' tensors or arithmetic change, so that older engines are built again.
 NETWORK_REVISIONS = {"torch": 1, "onnx": 1, "tensorrt": 2}
@@ -39,7 +40,12 @@ def parts_of(deployment: Deployment) -> Parts:
         guidance=deployment.guidance,
         sampling=deployment.sampling,
         draft=deployment.draft,
+        kv_slots=deployment.memory.kv_slots if deployment.memory else None,
     )
+
+
+def memory_needs(deployment: Deployment) -> MemoryNeeds:
+    return needs_of(deployment, parts_of(deployment))
 
 
 def _frontend(deployment: Deployment) -> FrontendStage:
@@ -52,14 +58,13 @@ def _llm(deployment: Deployment) -> LlmStage:
 
 
 def _flow(deployment: Deployment) -> FlowStage:
-    parts, budget = parts_of(deployment), deployment.cache_bytes
-    solver = parts.flow_solver(default_cache_bytes(parts.device) if budget is None else budget)
+    parts = parts_of(deployment)
+    solver = parts.flow_solver(deployment.memory_plan().cache_bytes)
     return FlowStage(parts.flow_encoder(), solver, parts.config.tokens_per_second)
 
 
 def _vocoder(deployment: Deployment) -> VocoderStage:
-    parts = parts_of(deployment)
-    return VocoderStage(parts.vocoder(), deployment.sample_rate, parts.config.flow.block_frames)
+    return VocoderStage(parts_of(deployment).vocoder(), deployment.sample_rate)
 
 
 STAGES: dict[str, Callable[[Deployment], Stage[Any]]] = {

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import mish
 
 from speechrt.cosyvoice.config import FlowConfig
-from speechrt.cosyvoice.estimator import Estimator, EstimatorInputs, Timing, in_own_type
+from speechrt.cosyvoice.estimator import Blocks, Estimator, EstimatorInputs, Timing, in_own_type
 
 
 class UnetTiming(Timing):
@@ -45,7 +43,7 @@ class Unet(Estimator):
         self.add_blocks()
         self.project = nn.Conv1d(dim, config.mel_bins, 1)
 
-    def around(self, inputs: EstimatorInputs, block: Callable[[int, Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+    def around(self, inputs: EstimatorInputs, blocks: Blocks) -> tuple[Tensor, Tensor]:
         config, signals = self.config, list[Tensor]()
         bins, levels, per_level = config.mel_bins, config.unet_levels, config.depth // config.unet_levels
 
@@ -63,8 +61,7 @@ class Unet(Estimator):
             h = mish(self.norms[2 * level](causal(3 * level, x))) + inputs.modulation[6 * config.depth + level]
             h = mish(self.norms[2 * level + 1](causal(3 * level + 1, h)))
             x = (h + convolve(3 * level + 2, x)).to(self._residual)
-            for layer in range(level * per_level, (level + 1) * per_level):
-                x = block(layer, x)
+            x = blocks(range(level * per_level, (level + 1) * per_level), x)
             if level == 0:
                 skip, x = x, causal(-3, x)
         x = mish(self.norms[-1](causal(-1, causal(-2, x))))

@@ -33,12 +33,12 @@ class _Request:
 
 class VocoderStage(Stage[_Request]):
     name = "vocoder"
+    drains_before_failing = True
 
-    def __init__(self, vocoder: AnyVocoder, sample_rate: int, block_frames: int) -> None:
+    def __init__(self, vocoder: AnyVocoder, sample_rate: int) -> None:
         super().__init__(MAX_BATCH)
         self._vocoder = vocoder
         self._sample_rate = sample_rate
-        self._block_frames = block_frames
 
     def open(self, message: Message) -> tuple[_Request, list[Message]]:
         assert isinstance(message, Begin)
@@ -56,12 +56,15 @@ class VocoderStage(Stage[_Request]):
         return not state.waiting
 
     def warm_up(self) -> None:
-        if self._vocoder.device.type == "cuda":
-            for rows in buckets_down_from(self.max_batch, ROW_BUCKETS):
-                states = [self._vocoder.new_state() for _ in range(rows)]
-                for blocks in (2, 1):
-                    mel = torch.zeros(blocks * self._block_frames, self._vocoder.config.mel_bins)
-                    self._vocoder.feed(states, [mel] * rows, [False] * rows)
+        """Decodes made-up mel at the level of speech, in every shape that has a graph, the largest first."""
+        vocoder, generator = self._vocoder, torch.Generator().manual_seed(0)
+        for rows in buckets_down_from(self.max_batch, ROW_BUCKETS) if vocoder.device.type == "cuda" else ():
+            for frames in reversed(vocoder.graph_frames):
+                mels = torch.randn(rows, frames, vocoder.config.mel_bins, generator=generator) - 5
+                vocoder.feed([vocoder.new_state() for _ in mels], list(mels), [True] * rows)
+
+    def close(self) -> None:
+        self._vocoder.graphs.close()
 
     def run(self, batch: list[_Request]) -> list[Message]:
         out: list[Message] = []
@@ -84,7 +87,6 @@ class VocoderStage(Stage[_Request]):
     def _audio(self, request: _Request, piece: Mel, wave: Tensor | Exception) -> Message:
         if isinstance(wave, Exception):
             return self.failure(piece.request_id, wave)
-        wave = wave.cpu()
         if not wave.isfinite().all():
             return non_finite(piece.request_id, "the vocoder's audio")
         tokens, mel = (piece.tokens, piece.mel.T.copy()) if request.begin.trace else (None, None)

@@ -31,9 +31,6 @@ def work_of(deployment: Deployment, seconds: float, prompt_seconds: float, segme
             read[self._key] += self._key[1].itemsize * self._weight.numel()
             return super().__call__(x)
 
-        def added_to(self, base: Tensor, x: Tensor) -> Tensor:
-            return base + self(x)
-
     kind: type[Loop] = family_module("speechrt", deployment.model.family, "stages").FAMILY.loop
     loop = kind(deployment.model, meta, Counted, steps=deployment.steps)
     (layers, heads, size), idle = loop.geometry.cache, loop.idle()

@@ -8,12 +8,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import conv2d
 
+from speechrt.kernels.selection import Kernels
+from speechrt.kernels.twins import Activation
 from speechrt.latent.weights import Weights, by_rows
 from speechrt.tails import Tails
 
 
-def _after(tails: Tails, x: Tensor, length: int, rate: int) -> Tensor:
-    return tails.prepend(x.transpose(1, 2), length, rate)
+def _after(kernels: Kernels, tails: Tails, x: Tensor, length: int, rate: int) -> Tensor:
+    """Puts the `length` positions that came before x in front of it."""
+    if kernels.is_fused:
+        return kernels.conv_input(x, Activation(), x.dtype, *tails.padding(x, length, rate))[0]
+    return tails.prepend(x.transpose(1, 2), length, rate).transpose(1, 2)
 
 
 class Convolution:
@@ -22,11 +27,13 @@ class Convolution:
     def __init__(self, weights: Weights, dilation: int = 1) -> None:
         self._weight, self._bias, self._dilation = weights["weight"][:, :, None], weights["bias"], dilation
         _, self._inputs, _, self._kernel = self._weight.shape
+        self._kernels = weights.kernels
 
     def __call__(self, x: Tensor, tails: Tails, rate: int) -> Tensor:
-        groups, x = int(x.shape[2]) // self._inputs, _after(tails, x, (self._kernel - 1) * self._dilation, rate)
+        groups = int(x.shape[2]) // self._inputs
+        x = _after(self._kernels, tails, x, (self._kernel - 1) * self._dilation, rate)
         # As an image of one row it stays channels-last, where conv1d would copy it both ways.
-        image = x.transpose(1, 2)[:, None].permute(0, 3, 1, 2)
+        image = x[:, None].permute(0, 3, 1, 2)
         return conv2d(image, self._weight, self._bias, 1, 0, (1, self._dilation), groups)[:, :, 0].transpose(1, 2)
 
 
@@ -35,11 +42,11 @@ class Resampling:
 
     def __init__(self, weights: Weights, name: str, up: int = 1, down: int = 1) -> None:
         self._product, self._up, self._down = weights.product(name), up, down
+        self._kernels = weights.kernels
 
     def __call__(self, x: Tensor, tails: Tails, rate: int) -> Tensor:
-        x = _after(tails, x.reshape(x.shape[0], -1, int(x.shape[2]) * self._down), 1, rate // self._down).transpose(
-            1, 2
-        )
+        x = x.reshape(x.shape[0], -1, int(x.shape[2]) * self._down)
+        x = _after(self._kernels, tails, x, 1, rate // self._down)
         y = by_rows(self._product, torch.cat([x[:, :-1], x[:, 1:]], 2))
         return y.reshape(x.shape[0], -1, int(y.shape[2]) // self._up)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import TYPE_CHECKING
@@ -14,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from speechrt.audio.loudness import Leveler
-from speechrt.backends.graphs import ROW_BUCKETS, Graphed, Outputs, Recorder, bucket, buckets_down_from
+from speechrt.backends.graphs import ROW_BUCKETS, Graphed, Joined, Outputs, bucket, buckets_down_from
 from speechrt.batching import similar_lengths, together_or_alone
 from speechrt.latent.loop import DECODER, Loop, padded
 from speechrt.messages import Audio, Begin, Latents, Message, Opened
@@ -44,12 +43,13 @@ class DecoderStage(Stage[_Request]):
     """When it has fallen behind it takes several of a request's steps at once. Each is still a chunk of its own."""
 
     name = "decoder"
+    drains_before_failing = True
     has_own_thread = True  # its audio feeds nothing back, so it overlaps the generator
 
-    def __init__(self, loop: Loop, recorder: Callable[[], Recorder | None]) -> None:
+    def __init__(self, loop: Loop, uses_graphs: bool = False) -> None:
         super().__init__(MAX_BATCH)
-        self._network, self._geometry, self._device = loop.network(DECODER), loop.geometry, loop.device
-        self._graphs = Graphed("decoder", recorder)
+        self._network, self._geometry = loop.network(DECODER), loop.geometry
+        self.graphs = Graphed("decoder", loop.device, uses_graphs)
         self._silence = torch.zeros(loop.tail_size, device=loop.device)
 
     def open(self, message: Message) -> tuple[_Request, list[Message]]:
@@ -68,11 +68,12 @@ class DecoderStage(Stage[_Request]):
         return not state.waiting
 
     def warm_up(self) -> None:
-        for size in buckets_down_from(self.max_batch, ROW_BUCKETS) if self._graphs.is_on else ():
-            self._call([torch.zeros(1, self._geometry.width)] * size, [self._silence] * size)
+        generator = torch.Generator().manual_seed(0)
+        for size in buckets_down_from(self.max_batch, ROW_BUCKETS) if self.graphs.is_on else ():
+            self._call(list(torch.randn(size, 1, self._geometry.width, generator=generator)), [self._silence] * size)
 
     def close(self) -> None:
-        self._graphs.forget()
+        self.graphs.close()
 
     def run(self, batch: list[_Request]) -> list[Message]:
         rows, out = [(request, _take(request)) for request in batch], list[Message]()
@@ -98,12 +99,11 @@ class DecoderStage(Stage[_Request]):
 
     @torch.inference_mode()
     def _call(self, latents: list[Tensor], tails: list[Tensor]) -> Outputs:
-        is_graphed = self._graphs.is_on and max(map(len, latents)) == 1
+        is_graphed = self.graphs.is_on and max(map(len, latents)) == 1
         spare = bucket(len(latents), ROW_BUCKETS) - len(latents) if is_graphed else 0
         latents, tails = latents + latents[:1] * spare, tails + [self._silence] * spare
-        steps = torch.tensor(list(map(len, latents)), device=self._device)
-        inputs = padded(latents).to(self._device), steps, torch.stack(tails)
-        return self._graphs.run(self._network, *inputs) if is_graphed else self._network(*inputs)
+        inputs = padded(latents), torch.tensor(list(map(len, latents))), Joined([row[None] for row in tails])
+        return (self.graphs.run if is_graphed else self.graphs.run_eagerly)(self._network, *inputs)
 
     def _audio(self, request: _Request, pieces: list[Latents], wave: Tensor) -> list[Message]:
         steps, out = wave.view(-1, self._geometry.samples).numpy(), list[Message]()

@@ -10,17 +10,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from speechrt.backends.devices import default_cache_bytes
-from speechrt.backends.graphs import Recorder, recorder_for
 from speechrt.backends.int8 import int8_product
 from speechrt.backends.products import Narrowed, Product, ProductMaker, float_product, has_bf16_kernels
 from speechrt.deployment import Deployment
 from speechrt.frontend import Frontend
+from speechrt.kernels.selection import TWINS, kernels_for
+from speechrt.kv_slots import cache_dtype
 from speechrt.latent.decoder import DecoderStage
 from speechrt.latent.generator import GeneratorStage
 from speechrt.latent.loop import Loop
+from speechrt.latent.weights import WEIGHTS_FILE
+from speechrt.memory_plan import MemoryNeeds
 from speechrt.model_folder import ModelFolder
 from speechrt.stage import Stage
+
+#: The graphs' pools, a prefill of the longest batch, and the decoder's largest call, at the published sizes.
+_WORKSPACE_BYTES = 2 << 30
 
 
 def products(fp16: Collection[str] = (), int8: Collection[str] = (), bf16: Collection[str] = ()) -> ProductMaker:
@@ -44,7 +49,7 @@ class Family:
         return {
             "frontend": lambda deployment: self.frontend(deployment.model),
             "generator": self._generator,
-            "decoder": lambda deployment: DecoderStage(self.loop_of(deployment), partial(_recorder, deployment)),
+            "decoder": lambda deployment: DecoderStage(self.loop_of(deployment), uses_graphs(deployment)),
         }
 
     def tokens_per_second(self, model: ModelFolder) -> float:
@@ -53,13 +58,25 @@ class Family:
     def loop_of(self, deployment: Deployment) -> Loop:
         manifest, runner = deployment.manifest, partial(deployment.runner, is_graphed=True)
         make = products(manifest.fp16_sites, manifest.int8_sites, manifest.bf16_sites)
-        return self.loop(deployment.model, deployment.device, make, runner, deployment.steps, deployment.guidance)
+        kernels = TWINS if deployment.eager else kernels_for(deployment.device)
+        solver = deployment.steps, deployment.guidance
+        dtype = cache_dtype(manifest.fp16_sites)
+        return self.loop(deployment.model, deployment.device, make, runner, *solver, kernels, dtype)
+
+    def memory_needs(self, deployment: Deployment) -> MemoryNeeds:
+        """The table of text embeddings stays on the host."""
+        tensors, fp16_sites = deployment.model.tensors(WEIGHTS_FILE, ""), set(deployment.manifest.fp16_sites)
+        weights = sum(
+            tensor.numel() * (2 if name.removesuffix(".weight") in fp16_sites else 4)
+            for name, tensor in tensors.items()
+            if name != "loop.text"
+        )
+        return MemoryNeeds(weights, _WORKSPACE_BYTES, self.loop_of(deployment).slot_shape.nbytes, has_flow_cache=False)
 
     def _generator(self, deployment: Deployment) -> GeneratorStage:
-        budget = default_cache_bytes(deployment.device) if deployment.cache_bytes is None else deployment.cache_bytes
-        return GeneratorStage(self.loop_of(deployment), partial(_recorder, deployment), budget)
+        return GeneratorStage(self.loop_of(deployment), deployment.memory_plan(), uses_graphs(deployment))
 
 
-def _recorder(deployment: Deployment) -> Recorder | None:
+def uses_graphs(deployment: Deployment) -> bool:
     """ONNX Runtime waits for the device, which a graph cannot."""
-    return None if deployment.eager or deployment.manifest.backend == "onnx" else recorder_for(deployment.device)
+    return not deployment.eager and deployment.manifest.backend != "onnx"

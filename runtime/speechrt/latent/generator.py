@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
-from speechrt.backends.graphs import ROW_BUCKETS, Graphed, Outputs, Recorder, bucket, buckets_down_from
+from speechrt.backends.graphs import ROW_BUCKETS, Graphed, Joined, Outputs, bucket, buckets_down_from
 from speechrt.batching import similar_lengths, together_or_alone
-from speechrt.kv_slots import LENGTH_STEP, KvSlots
+from speechrt.kv_slots import KvSlots
 from speechrt.latent.loop import DECODER, Loop, Row
 from speechrt.llm_backend import MAX_BATCH_TOKENS
+from speechrt.memory_plan import MemoryPlan
 from speechrt.messages import Begin, Credit, Latents, Message, Segment
 from speechrt.request import Conditioning
 from speechrt.scheduling import LEAD_SECONDS
 from speechrt.stage import Stage, non_finite
 
 MAX_BATCH = 32
-_WARM_LENGTH = 2 * LENGTH_STEP
 #: Of the cache, for a second of speech with its text and its share of the padding.
 _POSITIONS_PER_SECOND = 32
 
@@ -46,15 +45,16 @@ class _Request:
 class GeneratorStage(Stage[_Request]):
     name = "generator"
 
-    def __init__(self, loop: Loop, recorder: Callable[[], Recorder | None], cache_bytes: int) -> None:
-        super().__init__(MAX_BATCH)
-        self._loop, self._graphs = loop, Graphed("generator", recorder)
-        self._slots = KvSlots(*loop.geometry.cache, loop.device)
-        self._recorded_storage = self._slots.storage
-        layers, heads, head_dim = loop.geometry.cache
-        self._cache_seconds = cache_bytes / (8 * layers * heads * head_dim * _POSITIONS_PER_SECOND)
+    def __init__(self, loop: Loop, memory: MemoryPlan, uses_graphs: bool = False) -> None:
+        super().__init__(max(size for size in ROW_BUCKETS if size <= min(MAX_BATCH, memory.kv_slots or MAX_BATCH)))
         for name in set(loop.NETWORKS) - {DECODER}:
             loop.network(name)
+        # A graph holds the address of the slots, so they must not grow.
+        self._loop, self.graphs = loop, Graphed("generator", loop.device, uses_graphs and bool(memory.kv_slots))
+        self._slots = KvSlots(shape := loop.slot_shape, loop.device, memory.kv_slots)
+        self._lengths = self._slots.length_buckets(loop.has_free_length)
+        self._cache_seconds = memory.cache_bytes / shape.nbytes * shape.positions / _POSITIONS_PER_SECOND
+        self._idle = loop.idle()
 
     def open(self, message: Message) -> tuple[_Request, list[Message]]:
         assert isinstance(message, Begin)
@@ -83,15 +83,20 @@ class GeneratorStage(Stage[_Request]):
 
     @torch.inference_mode()
     def warm_up(self) -> None:
-        """The largest graph first, so that the others fit into its memory."""
-        if self._graphs.is_on:
-            self._slots.reserve(bucket(self.max_batch, ROW_BUCKETS), _WARM_LENGTH)
-            for size in buckets_down_from(self.max_batch, ROW_BUCKETS):
-                for length in range(_WARM_LENGTH, 0, -LENGTH_STEP):
-                    self._replay([], [], size, length)
+        """Captures every graph on made-up states, the largest first, so that the others fit into its memory."""
+        if not self.graphs.is_on:
+            return
+        assert self._idle.state is not None
+        generator, lengths = torch.Generator().manual_seed(0), [1] * len(self._idle.lengths)
+        for size in buckets_down_from(self.max_batch, ROW_BUCKETS):
+            states = torch.randn(size, *self._idle.state.shape, generator=generator).to(self._loop.device)
+            rows = [replace(self._idle, state=state, lengths=lengths) for state in states]
+            noises = torch.randn(size, self._loop.geometry.width, generator=generator)
+            for length in reversed(self._lengths):
+                self._replay(rows, list(noises), size, length)
 
     def close(self) -> None:
-        self._graphs.forget()
+        self.graphs.close()
 
     @torch.inference_mode()
     def run(self, batch: list[_Request]) -> list[Message]:
@@ -116,15 +121,16 @@ class GeneratorStage(Stage[_Request]):
 
     def _step(self, rows: list[tuple[_Request, Tensor]]) -> list[tuple[Tensor, bool]]:
         by_name = {request.id: (request.row, noise) for request, noise in rows}
-        names, is_graphed = self._slots.place(list(by_name), 0), self._graphs.is_on
-        size, unit = (bucket(len(names), ROW_BUCKETS), LENGTH_STEP) if is_graphed else (len(names), 1)
+        names = self._slots.place(list(by_name), 0)
+        size = bucket(len(names), ROW_BUCKETS) if self.graphs.is_on else len(names)
         self._slots.reserve(size, 0)
-        length = (max(map(self._slots.length_in, range(size))) // unit + 1) * unit
+        length = max(map(self._slots.length_in, range(size))) + 1
         self._slots.reserve(size, length)
+        length = bucket(length, self._lengths) if self.graphs.is_on else length
         placed, noises = zip(*map(by_name.__getitem__, names), strict=True)
         latents, states, stops = self._replay(list(placed), list(noises), size, length)
         results = dict(zip(names, zip(latents.cpu(), stops.tolist(), strict=True), strict=False))
-        for name, row, state in zip(names, placed, states, strict=False):
+        for name, row, state in zip(names, placed, states.clone(), strict=False):
             row.state, row.lengths = state, [own + 1 for own in row.lengths]
             self._slots.lengths[name] += 1
         self.count_batch(len(rows))
@@ -132,15 +138,11 @@ class GeneratorStage(Stage[_Request]):
 
     def _replay(self, rows: list[Row], noises: list[Tensor], size: int, length: int) -> Outputs:
         """A padding row writes past the length of whichever idle sequence has its slot."""
-        if self._recorded_storage is not self._slots.storage:
-            self._recorded_storage = self._slots.storage
-            self._graphs.forget()
-        device, idle, spare = self._loop.device, self._loop.idle(), range(len(rows), size)
-        rows += [replace(idle, lengths=[self._slots.length_in(slot)] * len(idle.lengths)) for slot in spare]
-        noise = torch.stack(noises + [torch.zeros(self._loop.geometry.width)] * len(spare)).to(device)
-        state = torch.stack([row.state for row in rows if row.state is not None])
-        positions = torch.tensor([row.lengths for row in rows], device=device)
-        return self._graphs.run(self._on_cache, length, state, noise, positions)
+        idle, padding = self._idle, range(len(rows), size)
+        rows = rows + [replace(idle, lengths=[self._slots.length_in(slot)] * len(idle.lengths)) for slot in padding]
+        noise = torch.stack(noises + [torch.zeros(self._loop.geometry.width)] * len(padding))
+        states = Joined([row.state[None] for row in rows if row.state is not None])
+        return self.graphs.run(self._on_cache, length, states, noise, torch.tensor([row.lengths for row in rows]))
 
     def _on_cache(self, length: int, state: Tensor, noise: Tensor, positions: Tensor) -> Outputs:
         return self._loop.step(state, noise, positions, self._slots.storage[:, : len(state), :, :length])

@@ -14,7 +14,9 @@ from torch import Tensor
 from speechrt.backends.graphs import Outputs
 from speechrt.backends.products import ProductMaker, float_product
 from speechrt.backends.runner import Runner
-from speechrt.kv_slots import KvSlots
+from speechrt.kernels.selection import TWINS, Kernels
+from speechrt.kv_slots import KvSlots, SlotShape
+from speechrt.latent.stacks import CausalStack
 from speechrt.latent.weights import WEIGHTS_FILE, Weights
 from speechrt.model_folder import ModelFolder
 from speechrt.request import Conditioning
@@ -38,6 +40,8 @@ class Geometry:
     condition: int
     #: Of the keys and values: layers, heads and head size.
     cache: tuple[int, int, int]
+    #: The most positions that a sequence can have.
+    context: int
 
     @property
     def per_second(self) -> float:
@@ -77,9 +81,11 @@ class Loop(ABC):
         runner: Callable[[str], Runner | None] = lambda network: None,
         steps: int | None = None,
         guidance: float | None = None,
+        kernels: Kernels = TWINS,
+        cache_dtype: torch.dtype = torch.float32,
     ) -> None:
         self.model, self.device, self.steps, self.guidance = model, device, steps, guidance
-        self._make, self._runner = make, runner
+        self._make, self._runner, self._kernels, self.cache_dtype = make, runner, kernels, cache_dtype
         #: As they serve. A build puts its observers here.
         self.loaded: dict[str, Network] = {}
 
@@ -89,7 +95,17 @@ class Loop(ABC):
 
     @cached_property
     def weights(self) -> Weights:
-        return Weights(self.model.tensors(WEIGHTS_FILE, ""), self.device, self._make)
+        return Weights(self.model.tensors(WEIGHTS_FILE, ""), self.device, self._make, self._kernels, self.cache_dtype)
+
+    @property
+    def slot_shape(self) -> SlotShape:
+        return SlotShape(*self.geometry.cache, self.geometry.context, self.cache_dtype)
+
+    @property
+    def has_free_length(self) -> bool:
+        """True if every LLM's attention stops at each row's own length."""
+        llms = (self.network(name) for name in self.NETWORKS if name.startswith("llm"))
+        return all(isinstance(llm, CausalStack) and llm.transformer.attention.has_free_length for llm in llms)
 
     @abstractmethod
     def in_torch(self, name: str) -> Network: ...

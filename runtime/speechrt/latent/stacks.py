@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from speechrt.kernels.twins import rms_norm
 from speechrt.latent.weights import Weights
-from speechrt.transformer import Layer, extend, rms_norm, signed
+from speechrt.transformer import Layer, Transformer
 
 
 @dataclass(frozen=True)
@@ -29,30 +30,33 @@ def with_stacks(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 class _Stack:
+    _has_cache: bool
+
     def __init__(self, weights: Weights, sizes: StackSizes, has_norm: bool = True) -> None:
-        self._layers = [
-            Layer(sizes, own["attention_norm"], own["mlp_norm"], *map(own.product, ("qkv", "out", "up", "down")))
+        layers = [
+            Layer(own["attention_norm"], own["mlp_norm"], *map(own.product, ("qkv", "out", "up", "down")))
             for own in (weights / index for index in range(sizes.layers))
         ]
-        self._frequencies, self._eps = signed(weights["frequencies"]), sizes.norm_eps
-        self._norm = weights["norm"] if has_norm else None
+        cache_dtype = weights.cache_dtype if self._has_cache else None
+        self.transformer = Transformer(sizes, layers, weights["frequencies"], cache_dtype, weights.kernels)
+        self._norm, self._eps = weights["norm"] if has_norm else None, sizes.norm_eps
 
-    def _normed(self, x: Tensor) -> Tensor:
+    def _run(self, embeds: Tensor, positions: Tensor, cache: Tensor | None) -> Tensor:
+        x, _ = self.transformer(embeds, positions, cache)
         return x if self._norm is None else rms_norm(x, self._norm, self._eps)
 
 
 class CausalStack(_Stack):
+    _has_cache = True
+
     def __call__(self, embeds: Tensor, positions: Tensor, cache: Tensor) -> Tensor:
         """[B, T, hidden] at positions [B, T]. It adds to the cache, [layers * 2, B, kv_heads, S, head_dim]."""
-        return self._normed(extend(self._layers, self._frequencies, embeds, positions, cache, [])[0])
+        return self._run(embeds, positions, cache)
 
 
 class LocalStack(_Stack):
+    _has_cache = False
+
     def __call__(self, embeds: Tensor) -> Tensor:
         """[B, T, hidden], of a few positions that all see each other."""
-        length, hidden = map(int, embeds.shape[1:])
-        angles = torch.arange(length, device=embeds.device)[:, None] * self._frequencies
-        x, cos, sin = embeds.flatten(0, 1), angles.cos(), angles.sin()
-        for layer in self._layers:
-            x = layer(x, length, cos, sin)
-        return self._normed(x).view(-1, length, hidden)
+        return self._run(embeds, torch.arange(int(embeds.shape[1]), device=embeds.device)[None], None)

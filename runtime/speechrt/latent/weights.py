@@ -10,6 +10,7 @@ from torch import Tensor
 
 from speechrt.backends.products import Product, ProductMaker, float_product
 from speechrt.errors import ModelError
+from speechrt.kernels.selection import TWINS, Kernels
 
 WEIGHTS_FILE = "weights.safetensors"
 
@@ -20,6 +21,9 @@ class Weights:
     tensors: Mapping[str, Tensor]
     device: torch.device
     make: ProductMaker
+    kernels: Kernels = TWINS
+    #: The type of the LLMs' keys and values.
+    cache_dtype: torch.dtype = torch.float32
     prefix: str = ""
 
     def __truediv__(self, name: str | int) -> Weights:

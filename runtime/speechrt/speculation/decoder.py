@@ -3,25 +3,30 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from torch import Tensor
-from torch.nn.functional import pad
 
-from speechrt.backends.graphs import Outputs, Recorder
+from speechrt.backends.graphs import Graphed, Outputs
 from speechrt.decoding import Decoding
 from speechrt.graphed_decoder import GraphedDecoder
 from speechrt.slotted_llm import SlottedLlm
 from speechrt.speculation.policy import Policy
 from speechrt.speculation.round import Drafted
 
+#: A draft gains nothing in larger batches, and each batch size takes a graph for every length and count of proposals.
+_MAX_BATCH = 32
+
 
 class SpeculativeDecoder(GraphedDecoder):
     """What a round writes for failed proposals lies past the sequence's length, and the next one writes over it."""
 
-    def __init__(self, backend: SlottedLlm, network: Drafted, recorder: Callable[[], Recorder | None]) -> None:
-        super().__init__(backend, network.pick, network.table, recorder)
+    def __init__(self, backend: SlottedLlm, network: Drafted, graphs: Graphed) -> None:
+        super().__init__(backend, network.pick, network.table, graphs)
+        self.max_batch = min(self.max_batch, _MAX_BATCH)
         self._network, self.policy = network, Policy(network.draft.config.proposals)
+        # In a round, the draft's attention runs in PyTorch, and reads all that it is given.
+        self._lengths = self._slots.length_buckets(has_free_length=False)
 
     def _burst(self, batch: Sequence[Decoding]) -> None:
         count, started = self.policy.choose(size := self._bucket(len(batch))), time.perf_counter()
@@ -31,21 +36,16 @@ class SpeculativeDecoder(GraphedDecoder):
         for row, own, stood in zip(rows, tokens, accepted, strict=True):
             self._take(row, own[: stood + 1])
 
-    def _warm(self, size: int, length: int) -> None:
+    def _warm(self, rows: Sequence[Decoding], length: int) -> None:
         for count in reversed(self.policy.counts):
-            self._round([], size, length, count)
+            self._round(rows, len(rows), length, count)
 
     def _round(self, rows: Sequence[Decoding], size: int, length: int, count: int) -> Outputs:
-        recent, positions, owed, temperature = self._state(rows, size)
-        vocab, spare = len(self._table), size - len(rows)
-        seen = self._pick.seen(rows, [self._sequences[row.name].generated for row in rows], vocab).to(self.device)
-        noise = self._table.new_ones(size, count + 1, vocab + 1)
-        for row, own in zip(rows, noise, strict=False):
-            own.exponential_(generator=row.generator)
-        inputs = recent, pad(seen, (0, 0, 0, spare)), positions, owed, temperature, noise
-        return self._graphs.run(self._on_cache, length, *inputs)
+        noise = self._table.new_ones(size, count + 1, len(self._table) + 1)
+        self._draw(rows, noise)
+        return self.graphs.run(self._round_step, length, noise, *self._state(rows, size, with_seen=True))
 
-    def _on_cache(self, length: int, recent: Tensor, *rest: Tensor) -> Outputs:
-        seen, positions, owed, temperature, noise = rest
+    def _round_step(self, length: int, noise: Tensor, *state: Tensor) -> Outputs:
+        temperature, recent, counters, seen = state
         cache = self._slots.storage[:, : len(recent), :, :length]
-        return self._network.round(recent, seen, positions, owed, temperature, noise, cache)
+        return self._network.round(recent, seen, counters[:, 0], counters[:, 1], temperature, noise, cache)

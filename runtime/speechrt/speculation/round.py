@@ -10,6 +10,7 @@ from torch.nn.functional import embedding, pad
 
 from speechrt.decoding import NOT_FINITE, RasPick
 from speechrt.distribution import BANNED, distribution, draw
+from speechrt.slotted_llm import states_at
 from speechrt.speculation.draft import Draft
 
 
@@ -30,9 +31,8 @@ class Drafted:
         self.target, self.draft, self.table, self.pick = target, draft, table, pick
         self._planes = 2 * len(draft.layers)
 
-    def __call__(self, embeds: Tensor, positions: Tensor, last: Tensor, cache: Tensor) -> Tensor:
-        states = self._read(embeds, positions, cache)
-        return self.target.logits(states.gather(1, last[:, None, None].expand(-1, 1, states.shape[2]))[:, 0])
+    def __call__(self, embeds: Tensor, positions: Tensor, last: Tensor | None, cache: Tensor) -> Tensor:
+        return self.target.logits(states_at(self._read(embeds, positions, cache), last))
 
     def round(
         self,
@@ -82,8 +82,10 @@ class Drafted:
     def _read(self, embeds: Tensor, positions: Tensor, cache: Tensor) -> Tensor:
         states, tapped = self.target.states(embeds, positions, cache[: -self._planes], self.draft.config.taps)
         # A draft that overflows must not spoil the slot for good: attention multiplies what is masked by zero.
-        context = self.draft.context(torch.cat(tapped, 2), positions).nan_to_num(0, 0, 0)
-        cache[-self._planes :].scatter_(3, positions[None, :, None, :, None].expand_as(context), context)
+        context = self.draft.context(torch.cat(tapped, 2), positions).to(cache.dtype).nan_to_num(0, 0, 0)
+        # Only padding can lie past the end of a slot.
+        places = positions.clamp(max=cache.shape[3] - 1)[None, :, None, :, None]
+        cache[-self._planes :].scatter_(3, places.expand_as(context), context)
         return states
 
 

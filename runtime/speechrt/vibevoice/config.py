@@ -42,7 +42,9 @@ class Config:
     def geometry(self) -> Geometry:
         """A slot has the heads of the guided row, and then those of the unguided one."""
         cache = self.text.layers + self.speech.layers, 2 * self.speech.kv_heads, self.speech.head_dim
-        return Geometry(self.latent_dim, math.prod(self.decoder_rates), self.sample_rate, self.speech.hidden, cache)
+        return Geometry(
+            self.latent_dim, math.prod(self.decoder_rates), self.sample_rate, self.speech.hidden, cache, self.context
+        )
 
     @property
     def preset_kind(self) -> str:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from torch import Tensor
 from torch.nn.functional import gelu
 
+from speechrt.kernels.twins import rms_norm
 from speechrt.latent.causal import CausalDecoder, Convolution, Resampling
 from speechrt.latent.weights import Weights, by_rows
 from speechrt.tails import Tails
-from speechrt.transformer import rms_norm
 from speechrt.vibevoice.config import Config
 
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
+from speechrt.kernels.twins import rms_norm
 from speechrt.latent.loop import Network
 from speechrt.latent.weights import Weights
-from speechrt.transformer import rms_norm
 from speechrt.vibevoice.config import TIME_DIM, Config
 
 #: Those of the makers' demos.
@@ -22,6 +22,7 @@ class Head:
     def __init__(self, weights: Weights, config: Config) -> None:
         self._noisy, self._modulation, self._out = map(weights.product, ("noisy", "modulation", "out"))
         self._hidden, self._eps = config.speech.hidden, config.head_eps
+        self._kernels = weights.kernels
         layers = (weights / index for index in range(config.head_layers))
         self._layers = [(own["norm"], own.product("up"), own.product("down")) for own in layers]
 
@@ -33,8 +34,8 @@ class Head:
             return torch.addcmul(next(terms), rms_norm(x, norm, self._eps), 1 + next(terms))
 
         for norm, up, down in self._layers:
-            gate, value = up(modulated(norm)).chunk(2, 1)
-            x = torch.addcmul(x, next(terms), down(silu(gate) * value))
+            gated = self._kernels.swiglu(up.unwidened(modulated(norm)), down.input_dtype)
+            x = torch.addcmul(x, next(terms), down.unwidened(gated))
         return self._out(modulated(None))
 
 

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import relu
 
+from speechrt.backends.devices import upload
 from speechrt.backends.graphs import Outputs
 from speechrt.backends.products import Product
+from speechrt.kernels.twins import rms_norm
 from speechrt.kv_slots import KvSlots
 from speechrt.latent.loop import DECODER, HEAD, Geometry, Loop, Network, Row, last_of, padded
 from speechrt.latent.stacks import CausalStack
 from speechrt.request import Conditioning
-from speechrt.transformer import rms_norm
 from speechrt.vibevoice.config import Config
 from speechrt.vibevoice.decoder import Decoder
 from speechrt.vibevoice.head import GUIDANCE, STEPS, Head, Solver
@@ -87,8 +88,8 @@ class VibeLoop(Loop):
         return self.weights["loop.connect.norm"], self.weights["loop.kinds"]
 
     def _read_text(self, ids: Tensor, starts: list[tuple[int, int]], cache: Tensor) -> Tensor:
-        embeds, planes = self.weights.mapped("loop.text")[ids].to(cache), 2 * self.config.text.layers
-        positions = (torch.tensor(starts).T[:, :, None] + torch.arange(ids.shape[1])).to(self.device)
+        embeds, planes = upload(self.weights.mapped("loop.text")[ids].float(), self.device), 2 * self.config.text.layers
+        positions = upload(torch.tensor(starts).T[:, :, None] + torch.arange(ids.shape[1]), self.device)
         read = self.network("llm_text")(embeds, positions[0], cache[:planes])
         return self.network("llm_speech")(read + self._vectors[1][1], positions[1], cache[planes:])
 
@@ -106,7 +107,7 @@ class VibeLoop(Loop):
     def _no_voice(self) -> dict[str, Tensor]:
         """The guided row has read nothing, and the unguided one what it has in a preset."""
         (layers, heads, size), planes = self.geometry.cache, 2 * self.config.text.layers
-        cache = torch.zeros(2 * layers, 1, heads // 2, 1, size, device=self.device)
+        cache = torch.zeros(2 * layers, 1, heads // 2, 1, size, dtype=self.cache_dtype, device=self.device)
         state = self._read_text(torch.tensor([[self.config.blank_id]]), [(0, 0)], cache)[0, 0]
         text, unguided = cache[:planes, 0], cache[planes:, 0]
         return {"text": text[:, :, :0], "speech": unguided[:, :, :0], "unguided": unguided, "state": state}

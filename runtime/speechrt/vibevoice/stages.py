@@ -4,8 +4,8 @@ from speechrt.latent.family import Family
 from speechrt.vibevoice.frontend_stage import ABILITIES, FrontendStage
 from speechrt.vibevoice.loop import VibeLoop
 
-__all__ = ["ABILITIES", "FAMILY", "NETWORK_REVISIONS", "STAGES", "tokens_per_second"]
+__all__ = ["ABILITIES", "FAMILY", "NETWORK_REVISIONS", "STAGES", "memory_needs", "tokens_per_second"]
 
 NETWORK_REVISIONS = {"torch": 1, "onnx": 1, "tensorrt": 1}
 FAMILY = Family(VibeLoop, FrontendStage)
-STAGES, tokens_per_second = FAMILY.stages, FAMILY.tokens_per_second
+STAGES, memory_needs, tokens_per_second = FAMILY.stages, FAMILY.memory_needs, FAMILY.tokens_per_second

@@ -48,4 +48,4 @@ class Config:
     def geometry(self) -> Geometry:
         width, samples = self.patch_frames * self.latent_dim, self.patch_frames * math.prod(self.vae_decoder_rates)
         cache = self.base.layers + self.residual.layers, self.base.kv_heads, self.base.head_dim
-        return Geometry(width, samples, self.sample_rate, 3 * self.dit.hidden + width, cache)
+        return Geometry(width, samples, self.sample_rate, 3 * self.dit.hidden + width, cache, self.context)

@@ -7,6 +7,7 @@ import math
 import torch
 from torch import Tensor
 
+from speechrt.kernels.twins import Activation
 from speechrt.latent.causal import CausalDecoder, Convolution, Resampling
 from speechrt.latent.weights import Weights, by_rows
 from speechrt.tails import Tails
@@ -14,18 +15,18 @@ from speechrt.voxcpm.config import DILATIONS, Config
 
 
 class _Snake:
-    def __init__(self, alpha: Tensor) -> None:
-        self._alpha, self._gain = alpha, (alpha + 1e-9).reciprocal()
+    def __init__(self, weights: Weights, name: str) -> None:
+        alpha = weights[name]
+        self._activation, self._kernels = Activation(snake=(alpha, (alpha + 1e-9).reciprocal())), weights.kernels
 
     def __call__(self, x: Tensor) -> Tensor:
-        wave = (x * self._alpha).sin()
-        return torch.addcmul(x, wave * wave, self._gain)
+        return self._kernels.conv_input(x, self._activation, torch.float32, None, (0, 0))[0]
 
 
 class _Units:
     def __init__(self, weights: Weights) -> None:
         self._units = [
-            (_Snake(own["first"]), Convolution(own / "mix", dilation), _Snake(own["second"]), own.product("out"))
+            (_Snake(own, "first"), Convolution(own / "mix", dilation), _Snake(own, "second"), own.product("out"))
             for own, dilation in ((weights / index, dilation) for index, dilation in enumerate(DILATIONS))
         ]
 
@@ -39,10 +40,10 @@ class Decoder(CausalDecoder):
     def __init__(self, weights: Weights, config: Config) -> None:
         self._config, self._mix, self._widen = config, Convolution(weights / "mix"), weights.product("widen")
         self._levels = [
-            (own["scale"], own["shift"], _Snake(own["snake"]), Resampling(own, "up", up=stride), _Units(own))
+            (own["scale"], own["shift"], _Snake(own, "snake"), Resampling(own, "up", up=stride), _Units(own))
             for own, stride in ((weights / index, stride) for index, stride in enumerate(config.vae_decoder_rates))
         ]
-        self._snake, self._last = _Snake(weights["snake"]), Convolution(weights / "last")
+        self._snake, self._last = _Snake(weights, "snake"), Convolution(weights / "last")
 
     def decode(self, latents: Tensor, tails: Tails) -> Tensor:
         x, rate = latents.reshape(latents.shape[0], -1, self._config.latent_dim), self._config.patch_frames
@@ -56,7 +57,7 @@ class Encoder:
     def __init__(self, weights: Weights, config: Config) -> None:
         self._first, self._last = Convolution(weights / "first"), Convolution(weights / "last")
         self._levels = [
-            (_Units(own), _Snake(own["snake"]), Resampling(own, "down", down=stride))
+            (_Units(own), _Snake(own, "snake"), Resampling(own, "down", down=stride))
             for own, stride in ((weights / index, stride) for index, stride in enumerate(config.vae_encoder_rates))
         ]
         self.patch_samples = config.patch_frames * math.prod(config.vae_encoder_rates)

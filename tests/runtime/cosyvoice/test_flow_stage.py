@@ -126,7 +126,19 @@ def test_one_step_at_any_guidance_is_the_noise_plus_one_guided_velocity(seeded_m
     solver = Parts(seeded_model, CPU, steps=1, guidance=guidance).flow_solver(0)
     solver.estimator = lambda inputs, history: (
         inputs.context[..., :80] + 1,
-        inputs.tails.new_zeros(2, 4, inputs.tails.shape[2]),
+        inputs.tails.new_zeros(2 if guidance else 1, 4, inputs.tails.shape[2]),
     )
     (mel,) = solver.solve([Span(BlockTable(), torch.full((4, 240), 2.0), chunked=True, keep=False)])
     assert_close(mel, fixed_noise(80)[:4] + 3 + 2 * guidance, 1e-5)
+
+
+def test_without_guidance_a_span_is_one_row_and_a_block_half_the_size(seeded_model):
+    unguided, barely = (Parts(seeded_model, CPU, steps=2, guidance=guidance) for guidance in (0, 1e-9))
+    voice = made_up_voice(unguided.config.flow, 40)
+    assert_close(*(mel_of(run_flow(flow_stage(parts), "a", voice, TOKENS)) for parts in (unguided, barely)), 2e-5)
+    assert 2 * block_bytes(unguided.config.flow, FP32) == block_bytes(barely.config.flow, FP32)
+
+
+def test_the_voice_goes_no_further(parts, config):
+    (begin,) = flow_stage(parts).receive(flow_messages("a", made_up_voice(config, 78), TOKENS)[:1])
+    assert begin.stream and not begin.voice.nbytes

@@ -6,7 +6,7 @@ from speechrt.cosyvoice.llm_stage import LlmStage
 from speechrt.decoding import RasPick, SteppedDecoder
 from speechrt.llm_backend import Capabilities
 from speechrt.messages import Begin, Cancel, Credit, Done, Failed, Segment, Tokens
-from tests.support import CPU, assert_close, drive, made_up_voice, tokens_of
+from tests.support import CPU, CUDA, assert_close, drive, made_up_voice, tokens_of
 
 STOP = 6562
 
@@ -80,6 +80,20 @@ def test_it_waits_for_playback_credit(parts):
     assert len(tokens_of(drive(stage, request(parts, most=900)))) == 750
     assert len(tokens_of(drive(stage, [Credit("a", 50)]))) == 50
     assert isinstance(drive(stage, [Credit("a", 800)])[-1], Done)
+
+
+def test_tokens_say_how_many_more_their_segment_can_have(parts):
+    out = drive(stage_on(ScriptedLlm(lambda step: 7), parts.config), request(parts, most=60, prompt=76))
+    assert [m.most_left for m in out if isinstance(m, Tokens)] == [58, 33, 8, 0]
+
+
+def test_on_a_gpu_a_segment_starts_only_when_the_listener_has_under_ten_seconds(parts, pretend_gpu):
+    backend = ScriptedLlm(lambda step: 7)
+    backend.device, backend.extend = CUDA, lambda ids, extend=backend.extend: extend(ids).to(CUDA)
+    stage, (begin, segment, done) = stage_on(backend, parts.config), request(parts, most=130)
+    assert len(tokens_of(drive(stage, [begin, segment, segment, segment, done]))) == 260
+    assert tokens_of(drive(stage, [Credit("a", 10)])) == []
+    assert len(tokens_of(drive(stage, [Credit("a", 11)]))) == 130
 
 
 def test_tokens_depend_on_the_seed_and_not_on_the_batch(parts):

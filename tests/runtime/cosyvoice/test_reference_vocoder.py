@@ -46,7 +46,7 @@ def test_wave_from_the_recorded_source_in_windows(vocoder, vectors, monkeypatch,
 
 @only("cosyvoice3")
 def test_wave_from_the_recorded_source(vocoder, vectors):
-    tails = vocoder.new_state().hift_tails[None]
+    tails = vocoder.new_state().carried.hift_tails[None]
     source = pad(vectors["hift.source"][0], (8, 8), mode="reflect")
     inputs = pad(vectors["flow.offline.mel"], (0, 4)), source, torch.tensor([220]), torch.tensor([True])
     samples, _ = vocoder.hift(*(tensor.to(tails.device) for tensor in inputs), tails)
@@ -69,7 +69,7 @@ def tokens_to_wave(deployment, vocoder, vectors, count=110, stream=False, speed=
     begin, *rest = flow_messages("a", reference_voice(vectors), vectors["flow.tokens"][0, :count], stream)
     mels = drive(flow_stage(parts_of(deployment)), [replace(begin, speed=speed), *rest])
     return np.concatenate(
-        [m.speech.samples for m in drive(VocoderStage(vocoder, 24_000, 50), mels) if isinstance(m, Audio)]
+        [m.speech.samples for m in drive(VocoderStage(vocoder, 24_000), mels) if isinstance(m, Audio)]
     )
 
 

@@ -1,10 +1,13 @@
 import random
 
+import numpy as np
 import pytest
 import torch
 
 from speechrt.cosyvoice.vocoder import Vocoder
-from tests.support import assert_close
+from speechrt.cosyvoice.vocoder_stage import VocoderStage
+from speechrt.messages import Audio, Begin, Failed, Mel, Opened
+from tests.support import assert_close, drive
 
 
 def mel(frames, seed):
@@ -56,3 +59,10 @@ def test_a_late_chunk_is_the_same_work_as_an_early_one(parts):
     for seed in range(6):
         watched.feed([state], [mel(20, seed)], [False])
     assert sizes[1:] == [sizes[1]] * 5
+
+
+def test_mel_that_came_before_a_failure_is_still_heard(parts):
+    pieces = [Mel("a", mel(20, seed).numpy(), np.zeros(10, np.int64), False) for seed in range(2)]
+    messages = [Begin("a", None, stream=True), *pieces, Failed("a", "internal", "the flow failed")]
+    out = drive(VocoderStage(parts.vocoder(), 24_000), messages)
+    assert [type(message) for message in out] == [Opened, Audio, Audio, Failed]

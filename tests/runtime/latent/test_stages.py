@@ -1,34 +1,37 @@
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from speechrt import InputError, Speech, Voice
 from speechrt.deployment import family_module
+from speechrt.kernels.selection import kernels_for
 from speechrt.latent.decoder import DecoderStage
 from speechrt.latent.generator import GeneratorStage
 from speechrt.latent.loop import DECODER, HEAD
+from speechrt.memory_plan import MemoryPlan
 from speechrt.messages import AppendText, Audio, Cancel, Credit, Done, EndText, Failed, Latents, Segment, Start
 from speechrt.request import Request
 from speechrt_app import load
 from speechrt_app.loading import converted
 from tests.audio import tone
-from tests.graph_double import CpuRecorder, Kernels
 from tests.makers import LONG_TEXT, clip
-from tests.support import CPU, LATENT, VIBE, VOX, assert_close, drive
+from tests.support import CPU, CUDA, LATENT, VIBE, VOX, assert_close, drive
 
 CLIP = Voice(clip(), 24_000, "A hum.")
 each_family = pytest.mark.parametrize("name", LATENT)
 
 
 class Stages:
-    def __init__(self, name, recorder=None):
+    def __init__(self, name, device=CPU, slots=None):
         model = converted(name, False, None)
         family = family_module("speechrt", model.family, "stages").FAMILY
-        self.loop, self.frontend = family.loop(model, CPU, steps=3), family.frontend(model)
-        self.generator, self.decoder = (
-            GeneratorStage(self.loop, lambda: recorder, 0),
-            DecoderStage(self.loop, lambda: recorder),
+        self.loop, self.frontend = (
+            family.loop(model, device, steps=3, kernels=kernels_for(device)),
+            family.frontend(model),
         )
+        self.generator = GeneratorStage(self.loop, MemoryPlan(0, slots), uses_graphs=True)
+        self.decoder = DecoderStage(self.loop, uses_graphs=True)
 
     def prompts(self, key, text="Hello.", **options):
         return drive(self.frontend, [Start(key, Request(text, **{"normalize": False, "seed": 0} | options))])
@@ -37,14 +40,31 @@ class Stages:
         return speech_of(drive(self.decoder, drive(self.generator, self.prompts(key, *text, **options))), key)
 
 
+class Operators(TorchDispatchMode):
+    """Notes each operator that runs, with the shape of its result."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **kwargs or {})
+        self.calls.append((operator, getattr(result, "shape", None)))
+        return result
+
+
 def speech_of(messages, key):
     return Speech.join(m.speech for m in messages if isinstance(m, Audio) and m.request_id == key)
 
 
 @each_family
 @pytest.mark.parametrize("is_graphed", [False, True])
-def test_eight_requests_that_join_and_leave_each_equal_their_solo_result(name, is_graphed, preset, caplog):
-    alone, stages, out = Stages(name), Stages(name, recorder := CpuRecorder() if is_graphed else None), []
+def test_eight_requests_that_join_and_leave_each_equal_their_solo_result(
+    request, monkeypatch, name, is_graphed, preset
+):
+    alone, graphs, out = Stages(name), request.getfixturevalue("gpu") if is_graphed else None, []
+    monkeypatch.setattr("speechrt.latent.decoder.MAX_BATCH", 16)
+    stages = Stages(name, CUDA, slots=12) if is_graphed else Stages(name)
     voice = CLIP if name == VOX else preset
     asked = {
         str(n): {
@@ -70,7 +90,7 @@ def test_eight_requests_that_join_and_leave_each_equal_their_solo_result(name, i
         assert_close(speech_of(out, key).samples, alone.say(key, **options).samples, 2e-5)
     assert stages.generator.stats.largest_batch >= 8 and stages.decoder.stats.largest_batch >= 7
     assert not stages.generator._slots.lengths and not stages.decoder.gauges()["requests"]
-    assert not is_graphed or (recorder.replayed > 2 * recorder.recorded > 0 and "CUDA graphs" not in caplog.text)
+    assert not is_graphed or graphs.replayed > graphs.captured > 0
 
 
 @each_family
@@ -81,10 +101,10 @@ def test_chunked_decoding_equals_whole_decoding_and_the_100th_step_does_what_the
     latents = torch.randn(1, 100, loop.geometry.width, generator=torch.Generator().manual_seed(0))
     for piece in latents.split([1] * 5 + [2, 7, 30, 55, 1], 1):
         steps = torch.tensor([piece.shape[1]])
-        with Kernels() as kernels:
+        with Operators() as operators:
             audio, tails = decoder(piece, steps, tails)
         pieces.append(audio)
-        work.append([(kernel, getattr(result, "shape", None)) for kernel, _, _, result in kernels.calls])
+        work.append(operators.calls)
     assert_close(torch.cat(pieces, 1), decoder(latents, torch.tensor([100]), None)[0], 1e-5)
     assert work[4] == work[-1] != work[-2]
 

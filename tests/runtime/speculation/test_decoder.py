@@ -12,8 +12,7 @@ from speechrt.request import Request
 from speechrt_app import load
 from speechrt_app.loading import converted
 from speechrt_convert.drafting import converted_draft
-from tests.graph_double import CpuRecorder
-from tests.support import CPU, SEEDED_V2, drive, tokens_of
+from tests.support import CPU, CUDA, SEEDED_V2, drive, tokens_of
 
 TEXTS = ["Your order number is four two seven one.", "Hello.", "Please hold, we will call you again tomorrow morning."]
 
@@ -35,9 +34,8 @@ def prompts(mini):
     return prompts
 
 
-def stage_of(mini, count=None, recorder=None, **options):
-    parts = Parts(mini, CPU, draft=converted_draft("mini", mini), **options)
-    parts.recorder = lambda: recorder
+def stage_of(mini, count=None, device=CPU, **options):
+    parts = Parts(mini, device, draft=converted_draft("mini", mini), **options)
     stage = LlmStage(parts.decoder(), parts.config)
     if count is not None:
         stage._decoder.policy.choose = lambda rows: count
@@ -52,14 +50,14 @@ def greedy(mini, prompts):
 
 
 @pytest.mark.parametrize(("count", "graphed"), [(0, False), (1, False), (7, False), (None, False), (4, True)])
-def test_greedy_output_is_the_same_while_requests_join_pause_and_leave(mini, prompts, greedy, count, graphed):
-    (requests, expected), recorder = greedy, CpuRecorder() if graphed else None
-    stage, out = stage_of(mini, count, recorder), []
+def test_greedy_output_is_the_same_while_requests_join_pause_and_leave(request, mini, prompts, greedy, count, graphed):
+    (requests, expected), graphs = greedy, request.getfixturevalue("gpu") if graphed else None
+    stage, out = stage_of(mini, count, CUDA if graphed else CPU), []
     for own in (prompts(f"leaves {count}", TEXTS[0]), *requests):
         out += stage.receive(own) + [message for _ in range(5) for message in stage.step()]
     out += drive(stage, [Cancel(f"leaves {count}")])
     assert all(tokens_of(out, str(n)) == tokens_of(expected, str(n)) != [] for n in range(4))
-    assert not stage._decoder._slots.lengths and (not graphed or recorder.replayed > 2 * recorder.recorded > 0)
+    assert not stage._decoder._slots.lengths and (not graphed or graphs.replayed > 2 * graphs.captured > 0)
     assert count == 0 or stage.gauges()["acceptance_length"] > 1.3
 
 

@@ -1,20 +1,22 @@
-"""Each fast path against its eager twin. Graphs are recorded and replayed by a stand-in."""
+"""Each fast path against its eager twin, on the GPU or the pretend device."""
 
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
 from speechrt.cosyvoice.llm_stage import LlmStage
-from speechrt.cosyvoice.paged_history import PagedHistory
 from speechrt.cosyvoice.parts import Parts
 from speechrt.cosyvoice.precision import FP32, Precision
 from speechrt.graphed_decoder import GraphedDecoder
 from speechrt.messages import Begin, Done, Failed, Segment
-from tests.graph_double import CpuRecorder
+from speechrt_app.loading import converted
 from tests.support import (
     CPU,
+    CUDA,
+    SEEDED_V2,
     assert_close,
     drive,
     flow_messages,
@@ -27,33 +29,32 @@ from tests.support import (
 
 
 @pytest.fixture
-def twins(odd_model, caplog, monkeypatch):
-    monkeypatch.setattr("speechrt.cosyvoice.parts.fastest_history", lambda *_: PagedHistory)  # shapes must be static
+def twins(odd_model, gpu):
+    def make(precision=FP32, model=odd_model, **options):
+        fast, plain = (Parts(model, CUDA, precision, steps=2, eager=eager, **options) for eager in (False, True))
+        return fast, plain, gpu
 
-    def make(precision=FP32):
-        fast, recorder = Parts(odd_model, CPU, precision, steps=2), CpuRecorder()
-        fast.recorder = lambda: recorder
-        return fast, Parts(odd_model, CPU, precision, steps=2, eager=True), recorder
-
-    yield make
-    assert not [record for record in caplog.get_records("call") if "CUDA graphs" in record.message]
+    return make
 
 
-def test_the_slotted_llm_under_any_order_of_extending_idling_and_truncating(twins):
-    (fast, plain), draw = (parts.llm() for parts in twins()[:2]), random.Random(0)
+@pytest.mark.parametrize("device", [CPU, CUDA], ids=["slots that grow", "six slots for seven sequences"])
+def test_the_slotted_llm_under_any_order_of_extending_idling_and_truncating(odd_model, gpu, device):
+    fast, plain = Parts(odd_model, device, kv_slots=6 if device == CUDA else None), Parts(odd_model, CPU, eager=True)
+    fast, plain, draw, was_on_host = fast.llm(), plain.llm(), random.Random(0), False
     for _ in range(80):
+        was_on_host |= bool(fast.slots._on_host)
         names = draw.sample("abcdefg", draw.randint(1, 6))
         ids = {name: draw.choices(range(3000), k=draw.choice((1, 1, 1, 2, 9, 70))) for name in names}
-        assert_close(fast.extend(ids), plain.extend(ids), 1e-4)
+        assert_close(fast.extend(ids).cpu(), plain.extend(ids), 1e-4)
         name, length = draw.choice(names), draw.choice((0, 0, 5, 10_000))
         for backend in (fast, plain):
             backend.truncate(name, length)
-    assert fast.slots.storage.shape[3] > 256
+    assert fast.slots.storage.shape[3] > 256 and was_on_host == (device == CUDA)
 
 
 @torch.inference_mode()
-def test_a_sequence_that_overflowed_leaves_nothing_in_its_slot(twins):
-    fast, plain = (parts.llm() for parts in twins()[:2])
+def test_a_sequence_that_overflowed_leaves_nothing_in_its_slot(odd_model):
+    fast, plain = (Parts(odd_model, CPU, eager=eager).llm() for eager in (False, True))
     for backend in (fast, plain):
         backend.extend({"long": list(range(30)), "broken": list(range(30))})
     fast.slots.storage[:, 1] = torch.nan
@@ -67,8 +68,12 @@ def llm_request(parts, seed, segments=1):
     return [begin, *[segment] * segments, Done(begin.request_id)]
 
 
-def test_graphed_decoding_as_requests_come_idle_and_go(twins):
-    fast, plain, recorder = twins()
+@pytest.mark.parametrize(
+    ("sampling", "kernels"), [({}, "1"), ({"penalty": 1.5}, "1"), ({}, "0")], ids=["ras", "penalty", "no kernels"]
+)
+def test_graphed_decoding_as_requests_come_idle_and_go(twins, monkeypatch, sampling, kernels):
+    monkeypatch.setenv("SPEECHRT_KERNELS", kernels)
+    fast, plain, graphs = twins(sampling=sampling, kv_slots=6)
     stages = [LlmStage(parts.decoder(), parts.config) for parts in (fast, plain)]
     assert isinstance(stages[0]._decoder, GraphedDecoder)
     outputs = [[], []]
@@ -79,14 +84,14 @@ def test_graphed_decoding_as_requests_come_idle_and_go(twins):
         out += drive(stage, [])
     for name in (f"r{seed}" for seed in range(7)):
         assert tokens_of(outputs[0], name) == tokens_of(outputs[1], name) != []
-    assert recorder.replayed > 2 * recorder.recorded and not stages[0]._decoder._slots.lengths
+    assert graphs.replayed > 2 * graphs.captured and not stages[0]._decoder._slots.lengths
 
 
 def test_graphed_decoding_bans_stop_ids_for_exactly_the_minimum(twins):
     fast = twins()[0]
     stage, config = LlmStage(fast.decoder(), fast.config), fast.config.llm
     network = stage._decoder._backend.network
-    eagerness = 1e3 * (torch.arange(config.speech_vocab) == config.speech_tokens + 1)
+    eagerness = 1e3 * (torch.arange(config.speech_vocab, device=CUDA) == config.speech_tokens + 1)
     stage._decoder._backend.network = lambda *inputs: network(*inputs) + eagerness
     out = drive(stage, [message for seed in (0, 1, 3) for message in llm_request(fast, seed)])
     assert [len(tokens_of(out, f"r{seed}")) for seed in (0, 1, 3)] == [5, 6, 8]
@@ -117,18 +122,35 @@ def test_graphed_turns_of_live_text_beside_another_request(twins):
 
 
 def test_a_warm_decoder_records_nothing_more(twins):
-    fast, _, recorder = twins()
+    fast, _, graphs = twins()
     stage = LlmStage(fast.decoder(), fast.config)
     stage.max_batch = 2
     stage.warm_up()
-    assert recorder.recorded == 8
-    drive(stage, llm_request(fast, 1) + llm_request(fast, 2))
-    assert recorder.recorded == 8 < recorder.replayed
+    assert graphs.captured == 4 + 2
+    storage = stage._decoder._slots.storage
+    begin, segment, done = llm_request(fast, 0)
+    long = [begin, replace(segment, prompt_ids=np.arange(1100)), done]
+    drive(stage, long + [message for seed in range(1, 7) for message in llm_request(fast, seed)])
+    assert graphs.captured == 6 < graphs.replayed and stage._decoder._slots.storage is storage
 
 
-@pytest.mark.parametrize("precision", [FP32, Precision.mixed(4)])
-def test_the_graphed_flow_on_ragged_streams(twins, precision):
-    *both, recorder = twins(precision)
+def test_a_prompt_that_no_slot_can_hold_fails_alone(twins, monkeypatch):
+    monkeypatch.setattr("speechrt.cosyvoice.parts.MAX_LLM_TOKENS", 100)
+    fast, plain, _ = twins()
+    messages = llm_request(fast, 2) + llm_request(fast, 3)
+    out, expected = (drive(LlmStage(parts.decoder(), parts.config), messages) for parts in (fast, plain))
+    assert [(m.request_id, m.kind) for m in out if isinstance(m, Failed)] == [("r2", "input")]
+    assert tokens_of(out, "r3") == tokens_of(expected, "r3")
+
+
+@pytest.mark.parametrize(
+    ("precision", "guidance", "kernels"),
+    [(FP32, None, "1"), (Precision.mixed(4), None, "1"), (FP32, 0, "1"), (FP32, None, "0")],
+    ids=["fp32", "mixed", "no guidance", "no kernels"],
+)
+def test_the_graphed_flow_on_ragged_streams(twins, monkeypatch, precision, guidance, kernels):
+    monkeypatch.setenv("SPEECHRT_KERNELS", kernels)
+    *both, graphs = twins(precision, guidance=guidance)
     config, outputs = both[0].config.flow, []
 
     def streams(seeds):
@@ -142,32 +164,38 @@ def test_the_graphed_flow_on_ragged_streams(twins, precision):
         assert not stage.gauges()["stream_blocks"] and not any(isinstance(m, Failed) for m in outputs[-1])
     for seed in range(10):
         assert_close(*(mel_of(out, f"r{seed}") for out in outputs), 2e-4 if precision == FP32 else 2e-2)
-    assert recorder.replayed > recorder.recorded
+    assert graphs.replayed > graphs.captured
 
 
-@pytest.mark.parametrize("prompt", [20, 22, 25])
+@pytest.mark.parametrize("prompt", [20, 22, 25, 29])
 def test_a_cached_voices_chunks_all_come_from_graphs(twins, prompt):
-    fast, plain, recorder = twins()
+    fast, plain, _ = twins()
     stage, voice = flow_stage(fast), made_up_voice(fast.config.flow, prompt)
     drive(stage, flow_messages("first", voice, range(12)))
-    before = recorder.replayed, stage.stats.steps
+    before = stage.stats.steps
     actual, expected = (mel_of(run_flow(s, "a", voice, range(25), piece=3)) for s in (stage, flow_stage(plain)))
     assert_close(actual, expected, 2e-4)
-    assert recorder.replayed - before[0] == stage.stats.steps - before[1] >= 3
+    assert stage.stats.steps - before >= 2 and not stage.gauges()["eager_solves"]
 
 
-def test_a_warm_flow_records_nothing_more(twins):
-    fast, plain, recorder = twins()
-    stage = flow_stage(fast)
-    stage.max_batch = 1
+def test_a_warm_flow_takes_new_voices_and_long_streams_from_its_graphs(twins):
+    fast, _, graphs = twins()
+    stage, config = flow_stage(fast), fast.config.flow
+    stage.max_batch = 2
     stage.warm_up()
-    messages = flow_messages("a", made_up_voice(fast.config.flow, 25), range(45))
-    assert_close(mel_of(drive(stage, messages)), mel_of(drive(flow_stage(plain), messages)), 2e-4)
-    assert (recorder.recorded, recorder.replayed) == (4, 4 + 5)
+    assert graphs.captured == 5
+    # The first stream passes 32 blocks.
+    messages = flow_messages("a", made_up_voice(config, 25), range(340)) + flow_messages(
+        "b", made_up_voice(config, 45), range(30)
+    )
+    actual, expected = drive(stage, messages), drive(flow_stage(Parts(fast.model, CPU, steps=2)), messages)
+    for name in "ab":
+        assert_close(mel_of(actual, name), mel_of(expected, name), 2e-4)
+    assert graphs.captured == 5 and not stage.gauges()["eager_solves"]
 
 
 def test_the_graphed_vocoder_on_ragged_chunks(twins):
-    *both, recorder = twins()
+    *both, graphs = twins()
     mel, outputs = torch.randn(5, 90, 80, generator=torch.Generator().manual_seed(0)) - 4, []
     for vocoder in (parts.vocoder() for parts in both):
         states, waves = [vocoder.new_state() for _ in mel], []
@@ -176,4 +204,18 @@ def test_the_graphed_vocoder_on_ragged_chunks(twins):
             waves += vocoder.feed(states, chunks, [turn == 2] * len(mel))
         outputs.append(torch.cat(waves))
     assert_close(*outputs, 2e-5)
-    assert (recorder.recorded, recorder.replayed) == (2, 3)
+    assert (graphs.captured, graphs.replayed) == (2, 1)
+
+
+def test_cosyvoice2s_graphed_flow_and_vocoder(twins):
+    fast, plain, graphs = twins(model=converted(SEEDED_V2, False, None))
+    voice, waves = made_up_voice(fast.config.flow, 28), []
+    mels = [mel_of(run_flow(flow_stage(parts), "a", voice, range(80))) for parts in (fast, plain)]
+    assert_close(*mels, 2e-4)
+    by_flow = graphs.captured
+    for vocoder in (fast.vocoder(), plain.vocoder()):
+        states = [vocoder.new_state() for _ in range(5)]
+        pieces = [vocoder.feed(states, [mel + row for row in range(5)], [False] * 5) for mel in mels[1].split(50)]
+        waves.append(torch.cat([wave for piece in pieces for wave in piece]))
+    assert_close(*waves, 1e-5)
+    assert 0 < by_flow < graphs.captured and graphs.replayed > 2

@@ -1,0 +1,125 @@
+"""Verifies the CUDA graphs that will serve: each is captured as at warm-up, and replayed on the probes against FP32.
+
+A stage without graphs gives no check.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from speechrt.backends.graphs import ROW_BUCKETS, buckets_down_from
+from speechrt.cosyvoice import flow_stage
+from speechrt.cosyvoice.flow_cache import BlockTable, block_bytes
+from speechrt.cosyvoice.flow_solver import Span
+from speechrt.cosyvoice.parts import Parts
+from speechrt.cosyvoice.vocoder import AnyVocoder
+from speechrt.cosyvoice.vocoder_stage import VocoderStage
+from speechrt.decoding import Decoding
+from speechrt.graphed_decoder import BURST, PREFILL_TOKENS, GraphedDecoder
+from speechrt_build.checks import Check, relative_error, worst
+from speechrt_build.cosyvoice.probes import Probes
+
+#: The rows of a batch take turns among this many inputs, so that neighbours differ and FP32 has little to compute.
+_VARIANTS = 3
+
+
+def check_llm_graphs(candidate: Parts, probes: Probes, limit: float) -> Iterator[Check]:
+    """Compares the logits of every prefill graph and every decode graph with those of a plain FP32 pass."""
+    if candidate.llm_engine is not None:
+        return
+    with closing(candidate.decoder()) as decoder:
+        if not isinstance(decoder, GraphedDecoder):
+            return
+        decoder.warm_up(decoder.max_batch)
+        plain, utterance = probes.fp32.llm(), probes.utterances[-1]
+        ids = (utterance.prompt_ids + utterance.tokens) * PREFILL_TOKENS[-1]
+
+        @cache
+        def expected(read: tuple[int, ...]) -> Tensor:
+            logits = plain.extend({"probe": read})[0].cpu()
+            plain.truncate("probe", 0)
+            return logits
+
+        prefills = [(rows, tokens, 1) for rows, tokens in decoder.prefill_shapes(decoder.max_batch)]
+        bursts = [(rows, PREFILL_TOKENS[0], 1 + BURST) for rows in buckets_down_from(decoder.max_batch, ROW_BUCKETS)]
+        errors = []
+        for rows, tokens, count in prefills + bursts:
+            prompts = [ids[row % _VARIANTS : tokens] for row in range(rows)]
+            reads, logits = zip(*_decode(decoder, prompts, count), strict=True)
+            errors.append(relative_error(torch.stack(logits), torch.stack(list(map(expected, reads)))))
+        if decoder.graphs.is_on:
+            yield Check("llm logits from graphs", worst(errors), limit)
+
+
+def _decode(decoder: GraphedDecoder, prompts: list[list[int]], count: int) -> list[tuple[tuple[int, ...], Tensor]]:
+    """Decodes `count` tokens greedily after each prompt. For each token it gives the ids before it, and its logits."""
+    rows = [Decoding(str(n), ids, count, count, 0, torch.Generator(decoder.device)) for n, ids in enumerate(prompts)]
+    logits: dict[Decoding, list[Tensor]] = defaultdict(list)
+
+    def note(placed: Sequence[Decoding], scores: Tensor) -> None:
+        for row, row_scores in zip(placed, scores.cpu(), strict=False):
+            logits[row].append(row_scores)
+
+    decoder.on_logits = note
+    steps, results = [decoder.next_tokens(rows) for _ in range(count)], []
+    for row in rows:
+        decoder.drop(row.name)
+        tokens = [max(0, step[row.name]) for step in steps]  # logits that are not finite give -1
+        results += [((*row.prompt_ids, *tokens[:index]), scores) for index, scores in enumerate(logits[row])]
+    return results
+
+
+def check_flow_graphs(candidate: Parts, probes: Probes, limit: float) -> Iterator[Check]:
+    """Streams the long probe block by block, and then fills each graph with pieces of it that start at other blocks."""
+    probe, size = probes.flow[-2], candidate.config.flow.block_frames
+    total = len(probe.context) // size
+    solver = candidate.flow_solver(total * block_bytes(candidate.config.flow, candidate.precision))
+    solver.warm_up(flow_stage.MAX_BATCH)
+    if not solver.graphs.is_on:
+        return
+
+    def error(tables: list[BlockTable], blocks: int, keep: bool) -> float:
+        pieces = [slice(len(table.blocks) * size, (len(table.blocks) + blocks) * size) for table in tables]
+        mels = solver.solve([Span(t, probe.context[at], True, keep) for t, at in zip(tables, pieces, strict=True)])
+        return relative_error(torch.cat(mels), torch.cat([probe.expected.mel[at] for at in pieces]))
+
+    table, earlier, errors = BlockTable(), [], []
+    for _ in range(total):
+        earlier.append(replace(table, blocks=list(table.blocks)))
+        errors.append(error([table], 1, keep=True))
+    for count, blocks in solver.graph_shapes(flow_stage.MAX_BATCH):
+        starts = range(max(0, total - blocks), -1, -1)
+        errors.append(error([replace(earlier[starts[row % len(starts)]]) for row in range(count)], blocks, keep=False))
+    yield Check("mel from graphs", worst(errors), limit)
+
+
+def check_vocoder_graphs(candidate: Parts, probes: Probes, limit: float) -> Iterator[Check]:
+    """Feeds each graph two pieces of the probe's mel, so that the second reads what the first has carried."""
+    vocoder, plain = candidate.vocoder(), probes.fp32.vocoder()
+    stage = VocoderStage(vocoder, candidate.config.sample_rate)
+    stage.warm_up()
+    if not vocoder.graphs.is_on:
+        return
+    errors = []
+    for frames in vocoder.graph_frames:
+        mels = [probes.vocoder_mels[-1].roll(-first, 0)[: 2 * frames] for first in range(_VARIANTS)]
+        expected = _in_two_pieces(plain, mels, frames)
+        for rows in buckets_down_from(stage.max_batch, ROW_BUCKETS):
+            variants = [row % _VARIANTS for row in range(rows)]
+            actual = _in_two_pieces(vocoder, [mels[variant] for variant in variants], frames)
+            errors.append(relative_error(actual, expected[variants]))
+    yield Check("vocoder audio from graphs", worst(errors), limit)
+
+
+def _in_two_pieces(vocoder: AnyVocoder, mels: list[Tensor], frames: int) -> Tensor:
+    states = [vocoder.new_state() for _ in mels]
+    first = vocoder.feed(states, [mel[:frames] for mel in mels], [False] * len(mels))
+    second = vocoder.feed(states, [mel[frames:] for mel in mels], [True] * len(mels))
+    return torch.cat([torch.stack(first), torch.stack(second)], 1)
