@@ -4,7 +4,7 @@ export SPEECHRT_HOME ?= $(CURDIR)/engines
 override MODEL := $(value MODEL)
 export MODEL
 
-.PHONY: setup demo engines serve test trials test-slow test-gpu mini
+.PHONY: setup demo engines serve test trials test-slow gpu-budgets test-gpu mini
 
 setup: .venv/.installed
 
@@ -44,17 +44,12 @@ mini: setup
 	$(BIN)/pip install --quiet --requirement training/requirements.txt
 	$(BIN)/python -m training $(ARGS)
 
-# Installs nothing, so that it also runs on a bare GPU machine.
+# Counts what the GPU path launches, on the pretend device. It hides a real GPU, which it does not need.
+gpu-budgets: setup
+	@CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/python -m tests.gpu_budgets
+
+# Installs nothing, so that it also runs on a bare GPU machine. PHASE picks one phase, and OUT the folder for results.
 test-gpu: PYTHON := $(if $(wildcard $(BIN)/python),$(BIN)/python,python3)
-test-gpu: export PYTHONPATH := app:model_repo:client:build:convert:runtime
+test-gpu: export PYTHONPATH := app:model_repo:client:build:convert:runtime$(if $(PYTHONPATH),:$(PYTHONPATH))
 test-gpu:
-	$(PYTHON) -m pytest tests/gpu tests/runtime/cosyvoice/test_ragged_history.py; tests=$$?; \
-	$(PYTHON) -m speechrt_app doctor --check --model "$${MODEL:-random:cosyvoice3}" && exit $$tests
-	$(PYTHON) -m speechrt_app bench --model random:cosyvoice3 --seconds 22
-	for streams in 1 16 64; do \
-		$(PYTHON) -m speechrt_app bench --model random:cosyvoice3 --prompt-seconds 5 --seconds 5 \
-			--concurrency $$streams --requests $$((4 * streams)) || exit; \
-	done
-	for model in cosyvoice2 vibevoice voxcpm2; do \
-		$(PYTHON) -m speechrt_app bench --model random:$$model --concurrency 16 --requests 32 || exit; \
-	done
+	@$(PYTHON) -m tests.gpu.phases --phase="$${PHASE:-}" --out="$${OUT:-}" --model="$${MODEL:-}" $(ARGS)

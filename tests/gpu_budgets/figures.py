@@ -1,0 +1,85 @@
+"""Takes every figure of `make gpu-budgets`. Each function needs the pretend device, and gives its figures by key."""
+
+import math
+import random
+import statistics
+
+from speechrt.graphed_decoder import BURST
+from tests import stage_calls
+from tests.gpu_budgets.virtual_clock import VirtualServer
+from tests.stage_calls import load_stage, voice_of
+
+STREAMS = 16
+
+
+def _counted(device, deployment, stage, call, streams=STREAMS):
+    """Counts a call whose graphs have been captured already, by the same call on other requests."""
+    for _ in range(2):
+        with call(stage, deployment, streams) as run:
+            before = device.counts.copy()
+            run()
+            counts = device.counts - before
+    assert not counts["captures"]
+    return counts
+
+
+def of_llm(device, deployment):
+    stage = load_stage(deployment, "llm")
+    many, one = (_counted(device, deployment, stage, stage_calls.llm_burst, streams) for streams in (STREAMS, 1))
+    return {
+        "llm_step_kernels": math.ceil((many["eager_kernels"] + many["graph_kernels"]) / BURST),
+        "llm_step_gb": one["bytes"] / BURST / 1e9,
+        "llm_prefill_eager_kernels": _counted(device, deployment, stage, stage_calls.llm_prefill, 1)["eager_kernels"],
+    }
+
+
+def of_stages(device, deployment, names, prefix=""):
+    found = {}
+    for name in names:
+        counts = _counted(device, deployment, load_stage(deployment, name), stage_calls.CALLS[name])
+        found |= {
+            f"{prefix}{name}_kernels": counts["eager_kernels"] + counts["graph_kernels"],
+            f"{prefix}{name}_gb": counts["bytes"] / 1e9,
+            f"{prefix}{name}_blocking_copies": counts["blocking_copies"],
+        }
+    return found
+
+
+def _of_goals(server, voice, prefix="", rounds=1):
+    """Runs the goals' workloads: a cached 5 s voice, and 5 s of speech. Only the last round counts."""
+    server.run([(voice, 1)], 1)
+    alone, sixteen, many = (
+        [server.run([(voice, 5)] * streams, streams) for _ in range(rounds)][-1] for streams in (1, STREAMS, 64)
+    )
+    return {
+        f"{prefix}modelled_first_audio_ms": alone.first_audio_ms,
+        f"{prefix}modelled_real_time_16": sixteen.times_real_time,
+        f"{prefix}modelled_real_time_64": many.times_real_time,
+        f"{prefix}modelled_underruns_64": many.underruns,
+    }
+
+
+def of_loads(device, deployment):
+    server, voice, draw = VirtualServer(deployment, device), voice_of(deployment, 5), random.Random(0)
+    figures = _of_goals(server, voice)
+    mixed = server.run([(voice, draw.uniform(2.5, 7.5)) for _ in range(4 * STREAMS)], STREAMS)
+    # Every fourth stream brings a new voice of up to 30 s. All of them together need five times the flow cache.
+    voices = [voice_of(deployment, draw.uniform(3, 30), f"new {n}") if n % 4 == 3 else voice for n in range(128)]
+    seconds = [1, 40, *(draw.uniform(1, 40) for _ in voices[2:])]
+    heavy = server.run(list(zip(voices, seconds, strict=True)), len(voices))
+    return figures | {
+        "mixed_flow_batch": statistics.mean(mixed.flow_batches),
+        "mixed_modelled_first_audio_ms": mixed.first_audio_ms,
+        "mixed_modelled_real_time": mixed.times_real_time,
+        "mixed_modelled_underruns": mixed.underruns,
+        "captures_after_warm_up": mixed.captures + heavy.captures,
+        "eager_solves": mixed.eager_solves + heavy.eager_solves,
+        "streams_finished": len(heavy.timelines),
+        "most_waiting_for_cache": heavy.most_waiting,
+        "solves_per_generated_frame": heavy.solves_per_frame,
+        "heavy_modelled_underruns": heavy.underruns,
+    }
+
+
+def of_promoted_goals(device, deployment):
+    return _of_goals(VirtualServer(deployment, device, is_warm=False), voice_of(deployment, 5), "promoted_", rounds=2)
