@@ -34,7 +34,7 @@ test: setup
 # The production trials and the property tests at full size, held to their targets. It takes half an hour or more.
 trials: export SPEECHRT_FULL_TRIALS := 1
 trials: setup
-	OMP_NUM_THREADS=1 $(BIN)/pytest -s tests/trials tests/*/test_*properties.py $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -s tests/trials $$(find tests -name "test_*properties.py") $(ARGS)
 
 test-slow: setup
 	$(BIN)/pytest -m slow -s $(ARGS)

@@ -12,8 +12,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from speechrt.backends.graphs import Graphed
-from speechrt.cosyvoice.parts import Parts
+from speechrt.backends.cuda_graph import Graphed
+from speechrt.models.cosyvoice.loader import Parts
 from speechrt.voices.store import VoiceStore
 from speechrt_app import cli, load
 from speechrt_app.evaluation import recognizer
@@ -23,8 +23,8 @@ from speechrt_convert.cosyvoice.seeded import TINY, write_checkpoint
 from speechrt_convert.vibevoice.speakers import read_speakers
 from tests import pretend_cuda
 from tests.gpu.small_limits import use_small_limits
-from tests.listening import Parrot
-from tests.makers import write_preset
+from tests.helpers.listening import Parrot
+from tests.helpers.makers import write_preset
 from tests.support import CPU, FEW_STEPS, ODD, QUICK, REFERENCE, ROOT, SEEDED, VIBE
 
 if not torch.cuda.is_available():

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 import torch
 
-from speechrt.cosyvoice.flow_stage import FlowStage
-from speechrt.cosyvoice.prompt import Prompt
-from speechrt.messages import Begin, Done, Mel, Tokens
+from speechrt.models.cosyvoice.flow.stage import FlowStage
+from speechrt.models.cosyvoice.frontend.prompt import Prompt
+from speechrt.pipeline.messages import Begin, Done, Mel, Tokens
 from speechrt.request import Conditioning
 from speechrt_app.loading import converted
 from speechrt_convert.cosyvoice.seeded import TINY

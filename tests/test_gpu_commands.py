@@ -98,7 +98,7 @@ def test_it_says_why_it_cannot_start(arguments, cause):
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", [80, 89, 90])
 def test_every_kernel_compiles_without_spills_and_fp32_has_no_tf32(capability):
-    command = [sys.executable, "-m", "tests.compile_kernels", str(capability)]
+    command = [sys.executable, "-m", "tests.gpu.compile_kernels", str(capability)]
     output = subprocess.check_output(command, cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "0"})
     variants = list(map(json.loads, output.splitlines()))
     assert len({variant["kernel"] for variant in variants}) == 4

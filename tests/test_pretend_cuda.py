@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from speechrt.kernels import twins
+from speechrt.layers.kernels import twins
 from tests import pretend_cuda
 from tests.support import CUDA, needs_no_gpu
 
@@ -27,7 +27,7 @@ def captured(step, pool=None):
 
 
 def launch_on_the_host(x):
-    from speechrt.kernels.gating import swiglu
+    from speechrt.layers.kernels.gating import swiglu
 
     swiglu(x.cpu()[None], torch.float32)
 
@@ -104,7 +104,7 @@ def test_graphs_of_one_pool_overwrite_each_others_results_and_the_pool_ends_with
 
 @pytest.mark.parametrize("has_values", [True, False])
 def test_it_counts_known_work(has_values):
-    from speechrt.kernels import gating
+    from speechrt.layers.kernels import gating
 
     with pretend_cuda.installed(has_values=has_values) as device, torch.inference_mode():
         x, weight = (torch.ones(shape, dtype=torch.float16, device=CUDA) for shape in ((8, 64), (32, 64)))

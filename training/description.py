@@ -8,8 +8,8 @@ from pathlib import Path
 import yaml
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
-from speechrt.cosyvoice.config import Config
-from speechrt.cosyvoice.prompt import END_OF_PROMPT, SYSTEM_PROMPT
+from speechrt.models.cosyvoice.config import Config
+from speechrt.models.cosyvoice.frontend.prompt import END_OF_PROMPT, SYSTEM_PROMPT
 from speechrt_convert.cosyvoice.read_config import QWEN_FOLDER, V3, marker_file, read_config
 from speechrt_convert.cosyvoice.seeded import Sizes, write_configs
 from speechrt_convert.cosyvoice.tokenizer import added_tokens, build_tokenizer

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from speechrt.cosyvoice.fused_qwen2 import FusedQwen2
-from speechrt.cosyvoice.parts import Parts
-from speechrt.cosyvoice.prompt import PromptBuilder
-from speechrt.cosyvoice.voice_encoder import VoiceEncoder
-from speechrt.decoding import Decoding
-from speechrt.speculation.draft import Draft
+from speechrt.llm.speculation.draft import Draft
+from speechrt.llm.token_decoder import Decoding
+from speechrt.models.cosyvoice.frontend.prompt import PromptBuilder
+from speechrt.models.cosyvoice.frontend.voice_encoder import VoiceEncoder
+from speechrt.models.cosyvoice.llm.qwen2_fused import FusedQwen2
+from speechrt.models.cosyvoice.loader import Parts
 from speechrt.text.tokenizer import TOKENIZER_FILE, TextTokenizer
 from speechrt_app.loading import converted
 from speechrt_convert.cosyvoice.drafts import draft_for, write_published

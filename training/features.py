@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from speechrt.audio.features import log_mel
-from speechrt.cosyvoice.config import Config
+from speechrt.models.cosyvoice.config import Config
 from training import corpus, description, pitch
 from training.sounds import Sounds
 

@@ -8,10 +8,10 @@ from random import Random
 import torch
 from torch import Tensor, nn
 
-from speechrt.cosyvoice.attention import attend
-from speechrt.cosyvoice.dit import Dit, DitTiming
-from speechrt.cosyvoice.estimator import EstimatorInputs
-from speechrt.cosyvoice.flow_encoder import FlowEncoder
+from speechrt.layers.attention import attend
+from speechrt.models.cosyvoice.flow.dit import Dit, DitTiming
+from speechrt.models.cosyvoice.flow.encoder import FlowEncoder
+from speechrt.models.cosyvoice.flow.estimator import EstimatorInputs
 from training import description, features
 from training.loop import Run
 

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
-from speechrt.cosyvoice.attention import rotate
-from speechrt.cosyvoice.config import LlmConfig
-from speechrt.cosyvoice.prompt import PromptBuilder
-from speechrt.cosyvoice.qwen2 import Embeddings, Qwen2
+from speechrt.layers.attention import rotate
+from speechrt.models.cosyvoice.config import LlmConfig
+from speechrt.models.cosyvoice.frontend.prompt import PromptBuilder
+from speechrt.models.cosyvoice.llm.qwen2 import Embeddings, Qwen2
 from speechrt.text.tokenizer import TOKENIZER_FILE, TextTokenizer
 from speechrt_convert.cosyvoice.read_config import QWEN_FOLDER
 from speechrt_convert.cosyvoice.tokenizer import build_tokenizer

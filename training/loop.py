@@ -12,7 +12,7 @@ from random import Random
 import torch
 from torch import Tensor, nn
 
-from speechrt.files import replacing
+from speechrt.formats.files import replacing
 
 log = logging.getLogger(__name__)
 

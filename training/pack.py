@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from speechrt.model_folder import VOICES_FOLDER
+from speechrt.formats.model_folder import VOICES_FOLDER
 from speechrt.speech import Speech
 from speechrt.text.vocabulary import VOCABULARY_FILE
 from speechrt_convert.cosyvoice.converter import is_rotated

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from speechrt.files import replacing
+from speechrt.formats.files import replacing
 from speechrt_convert.sources import SHIPPED
 from training import corpus, encoders, features, flow, holdout, llm, pack, vocoder
 from training.loop import Run

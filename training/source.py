@@ -12,8 +12,8 @@ import math
 
 import torch
 
-from speechrt.cosyvoice.excitation import Excitation
-from speechrt.cosyvoice.hift import Hift
+from speechrt.models.cosyvoice.vocoder.hift import Hift
+from speechrt.models.cosyvoice.vocoder.source import Excitation
 
 _LEVEL_PER_RADIAN = 0.05  # where tanh is all but linear
 _MULTIPLES = 16

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import leaky_relu, pad, smooth_l1_loss
 
-from speechrt.cosyvoice.excitation import F0_LOOKAHEAD_FRAMES, Excitation
-from speechrt.cosyvoice.hift import Hift
-from speechrt.tails import CausalConv, Tails
+from speechrt.layers.conv_state import CausalConv, Tails
+from speechrt.models.cosyvoice.vocoder.hift import Hift
+from speechrt.models.cosyvoice.vocoder.source import F0_LOOKAHEAD_FRAMES, Excitation
 from training import description, features
 from training.loop import Run
 from training.source import set_source

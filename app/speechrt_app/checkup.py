@@ -7,7 +7,7 @@ import logging
 
 from speechrt.deployment import Deployment
 from speechrt.errors import ModelError, SpeechError
-from speechrt.model_folder import ModelFolder
+from speechrt.formats.model_folder import ModelFolder
 from speechrt_app.bench import Workload, measure
 from speechrt_build.builder import build
 from speechrt_build.recipe import QUANTISED, NotOffered, Recipe, choose_recipes

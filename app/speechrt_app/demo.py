@@ -6,8 +6,8 @@ import sys
 
 from speechrt_app.cli import set_up_process
 from speechrt_app.commands.model_flags import add_run_flags, deployment_from
-from speechrt_app.triton.addresses import Addresses
-from speechrt_app.triton.server import TritonServer
+from speechrt_app.serving.triton.addresses import Addresses
+from speechrt_app.serving.triton.server import TritonServer
 from speechrt_client import stream_script
 from speechrt_client.command_line import Parser, exit_code
 

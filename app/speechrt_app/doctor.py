@@ -11,8 +11,8 @@ from pathlib import Path
 
 import torch
 
+from speechrt.backends.libraries import TENSORRT_LLM, library_version
 from speechrt.errors import ModelError
-from speechrt.libraries import TENSORRT_LLM, library_version
 from speechrt_build.recipe import RTX, Recipe, choose_recipes, why_no_tensorrt_llm
 
 _LIBRARIES = {

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from speechrt.errors import InputError
-from speechrt.files import file_stem, read_text
+from speechrt.formats.files import file_stem, read_text
 from speechrt.request import Request, Voice, clean_text
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from pathlib import Path
 from speechrt.deployment import Deployment, family_module
 from speechrt.engine import Engine
 from speechrt.errors import InputError, ModelError
-from speechrt.model_folder import ModelFolder
+from speechrt.formats.model_folder import ModelFolder
 from speechrt_convert.conversion import convert
 from speechrt_convert.drafting import converted_draft
 from speechrt_convert.sources import resolve

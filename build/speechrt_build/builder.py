@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
+from speechrt.backends.libraries import library_version
 from speechrt.deployment import Deployment, family_module, network_revision
 from speechrt.errors import ModelError, SpeechError
-from speechrt.libraries import library_version
-from speechrt.manifest import Manifest
-from speechrt.model_folder import ModelFolder, file_sizes
+from speechrt.formats.manifest import Manifest
+from speechrt.formats.model_folder import ModelFolder, file_sizes
 from speechrt_build.failures import Failures
 from speechrt_build.recipe import QUANTISED, NotOffered, Recipe
 from speechrt_build.report import REPORT_FILE, Report

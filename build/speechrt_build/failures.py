@@ -5,10 +5,10 @@ from __future__ import annotations
 import shutil
 from typing import Any
 
+from speechrt.backends.libraries import library_version
 from speechrt.deployment import network_revision
-from speechrt.libraries import library_version
-from speechrt.model_folder import ModelFolder
-from speechrt.records import read_record, write_record
+from speechrt.formats.model_folder import ModelFolder
+from speechrt.formats.records import read_record, write_record
 from speechrt_build.recipe import Recipe
 
 _FORMAT = "speechrt-failure"

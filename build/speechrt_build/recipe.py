@@ -10,10 +10,10 @@ from dataclasses import dataclass
 import torch
 
 from speechrt.backends.devices import device_for, gpu_name
-from speechrt.backends.products import has_x86_kernels
+from speechrt.backends.libraries import TENSORRT_LLM, import_library, library_version
 from speechrt.backends.tensorrt_runner import LIBRARIES
 from speechrt.errors import ModelError
-from speechrt.libraries import TENSORRT_LLM, import_library, library_version
+from speechrt.layers.linear import has_x86_kernels
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from speechrt.errors import InputError, SpeechError, SynthesisError
-from speechrt.files import check_writable, read_text
+from speechrt.formats.files import check_writable, read_text
 from speechrt.request import Options, Voice
 from speechrt.voices.advice import warnings_about
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from speechrt.request import Options, Request
 from speechrt.speech import Speech
 from speechrt_client import contract
-from speechrt_client.patience import Patience
+from speechrt_client.retry import Patience
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -14,7 +14,7 @@ from types import ModuleType
 
 from speechrt.deployment import FAMILY_PACKAGES, family_module
 from speechrt.errors import ModelError
-from speechrt.model_folder import INCOMING_FOLDER, VOICES_FOLDER, ModelFolder, transcript_of
+from speechrt.formats.model_folder import INCOMING_FOLDER, VOICES_FOLDER, ModelFolder, transcript_of
 from speechrt_convert import hub
 from speechrt_convert.sources import SEEDED, Source
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from speechrt.deployment import family_module
 from speechrt.errors import ModelError
-from speechrt.model_folder import ModelFolder
+from speechrt.formats.model_folder import ModelFolder
 from speechrt_convert import hub
 from speechrt_convert.conversion import scratch_folder, stamp_of
 from speechrt_convert.sources import SHIPPED, is_hub_id
@@ -22,7 +22,7 @@ _SEEDED = "random:dspark"
 
 def converted_draft(name: str | os.PathLike[str], model: ModelFolder) -> Path:
     """Does nothing if it is current. A folder wins over a name that it shadows."""
-    from speechrt.speculation.draft import DraftConfig
+    from speechrt.llm.speculation.draft import DraftConfig
 
     drafts, text = family_module(__package__, model.family, "drafts"), os.fspath(name)
     source: Path | None = Path(text).expanduser().resolve()

@@ -9,8 +9,8 @@ from typing import Any
 
 from speechrt.deployment import family_module
 from speechrt.errors import ModelError
-from speechrt.model_folder import ModelFolder, damaged_files, file_sizes
-from speechrt.records import read_record, write_record
+from speechrt.formats.model_folder import ModelFolder, damaged_files, file_sizes
+from speechrt.formats.records import read_record, write_record
 from speechrt_convert.conversion import scratch_folder
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from speechrt.errors import ModelError
-from speechrt.model_folder import ModelFolder
+from speechrt.formats.model_folder import ModelFolder
 
 ALIASES = {
     "cosyvoice3": "FunAudioLLM/Fun-CosyVoice3-0.5B-2512",

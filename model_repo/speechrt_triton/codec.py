@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import load, save
 
-from speechrt import messages
-from speechrt.messages import Message
+from speechrt.pipeline import messages
+from speechrt.pipeline.messages import Message
 from speechrt.request import Voice
 from speechrt_triton import settings
 

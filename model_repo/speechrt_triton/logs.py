@@ -11,7 +11,7 @@ import traceback
 from datetime import datetime, timezone
 
 from speechrt.errors import BusyError, DeadlineError, InputError, SpeechError, SynthesisError, UnavailableError
-from speechrt_triton.admission import Ticket
+from speechrt_triton.front.admission import Ticket
 
 log = logging.getLogger(__name__)
 

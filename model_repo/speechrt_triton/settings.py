@@ -10,9 +10,9 @@ from pathlib import Path
 
 from speechrt.deployment import Deployment
 from speechrt.errors import ModelError
-from speechrt.memory_plan import MemoryPlan
-from speechrt_triton.board import Board
+from speechrt.kv_cache.memory_plan import MemoryPlan
 from speechrt_triton.limits import Limits
+from speechrt_triton.status_table import Board
 
 _ENGINES = "SPEECHRT_ENGINES"
 _MEMORY = "SPEECHRT_MEMORY"

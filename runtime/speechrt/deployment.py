@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING, Any
 
 from speechrt.engine import Engine
 from speechrt.errors import ModelError
-from speechrt.manifest import Manifest
-from speechrt.memory_plan import MemoryPlan, plan_for_cpu, plan_for_gpu
-from speechrt.model_folder import ModelFolder, damaged_files
-from speechrt.stage import Stage
-from speechrt.worker import Pipeline, Sink
+from speechrt.formats.manifest import Manifest
+from speechrt.formats.model_folder import ModelFolder, damaged_files
+from speechrt.kv_cache.memory_plan import MemoryPlan, plan_for_cpu, plan_for_gpu
+from speechrt.pipeline.stage import Stage
+from speechrt.pipeline.worker import Pipeline, Sink
 
 if TYPE_CHECKING:
     import torch

@@ -9,12 +9,12 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from speechrt.errors import SynthesisError
-from speechrt.messages import Cancel, Done, Failed, Message, Opened, Start
+from speechrt.pipeline.messages import Cancel, Done, Failed, Message, Opened, Start
+from speechrt.pipeline.worker import Pipeline, Sink
 from speechrt.request import Options, Request
 from speechrt.speech import Speech
 from speechrt.stream import Mailbox, Stream
 from speechrt.text.live import Granularity
-from speechrt.worker import Pipeline, Sink
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from speechrt.errors import InputError
-from speechrt.files import replacing
+from speechrt.formats.files import replacing
 
 MAX_SOURCE_SECONDS = 300
 #: Of any recording that is read, whatever its rate.

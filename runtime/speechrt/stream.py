@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable
 
 from speechrt.errors import InputError
-from speechrt.messages import AppendText, Audio, Cancel, Control, Credit, Done, EndText, Failed, Message
+from speechrt.pipeline.messages import AppendText, Audio, Cancel, Control, Credit, Done, EndText, Failed, Message
 from speechrt.request import clean_text
 from speechrt.speech import Speech
 

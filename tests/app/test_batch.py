@@ -1,4 +1,4 @@
-"""With a stand-in for the engine whose audio names its request. tests/gateway has a batch through Triton."""
+"""With a stand-in for the engine whose audio names its request. tests/app/gateway has a batch through Triton."""
 
 import json
 import shutil

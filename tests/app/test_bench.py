@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 
 import pytest
 
-from speechrt.cosyvoice.bench_work import work_of
+from speechrt.models.cosyvoice.bench import work_of
 from speechrt_app.loading import deploy
 from speechrt_client.load_generator import poisson_times
 from speechrt_convert.cosyvoice.read_config import read_config

@@ -8,14 +8,14 @@ import pytest
 import torch
 
 from speechrt import Speech
-from speechrt.cosyvoice.interleaving import Interleaver
-from speechrt.cosyvoice.parts import Parts
-from speechrt.cosyvoice.prompt import Prompt
+from speechrt.models.cosyvoice.frontend.interleave import Interleaver
+from speechrt.models.cosyvoice.frontend.prompt import Prompt
+from speechrt.models.cosyvoice.loader import Parts
 from speechrt_app import load
 from speechrt_app.loading import converted
 from speechrt_client import GrpcClient, HttpClient
-from tests.audio import tone
-from tests.serving import gauges, http, serve_command
+from tests.helpers.audio import tone
+from tests.helpers.serving import gauges, http, serve_command
 from tests.support import CPU, SEEDED_V2, assert_close, eventually, flow_stage, made_up_voice, mel_of, run_flow
 
 

@@ -6,7 +6,7 @@ import torch
 from speechrt import ModelError
 from speechrt_app import checkup, doctor
 from speechrt_build.recipe import Recipe
-from tests.machines import pretend
+from tests.helpers.machines import pretend
 from tests.support import needs_no_gpu
 
 

@@ -11,8 +11,8 @@ import pytest
 from speechrt import Speech, Voice
 from speechrt_app import load
 from speechrt_client import GrpcClient, HttpClient
-from tests.makers import clip, write_preset
-from tests.serving import gauges, http, serve_command
+from tests.helpers.makers import clip, write_preset
+from tests.helpers.serving import gauges, http, serve_command
 from tests.support import LATENT, VIBE, VOX, assert_close, eventually, slow
 
 

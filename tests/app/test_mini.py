@@ -9,17 +9,17 @@ import numpy as np
 import pytest
 
 from speechrt import Engine, InputError, ModelError, Speech, Voice
-from speechrt.manifest import Manifest
+from speechrt.formats.manifest import Manifest
 from speechrt_app import demo, load
 from speechrt_app.evaluation import recognizer
-from speechrt_app.evaluation.likeness import Likeness
-from speechrt_app.evaluation.wording import compare
+from speechrt_app.evaluation.similarity import Likeness
+from speechrt_app.evaluation.wer import compare
 from speechrt_app.lists import Item
 from speechrt_app.loading import converted
-from speechrt_build import product_trials
+from speechrt_build import linear_trials
 from speechrt_convert.cosyvoice import read_config
 from speechrt_convert.sources import SHIPPED
-from tests.listening import configurations, load_whisper, write_list
+from tests.helpers.listening import configurations, load_whisper, write_list
 
 VOICES = SHIPPED["mini"] / "voices"
 # One word is two points here, so these are mostly digits. Whisper's guess at "the" or "gate" turns on any rounding.
@@ -83,7 +83,7 @@ def test_streamed_onnx_and_mixed_are_within_two_points_of_fp32(evaluate):
 
 @pytest.mark.slow
 def test_int8_is_within_two_points_of_fp32(evaluate, monkeypatch):
-    monkeypatch.setattr(product_trials, "faster_sites", list)  # its products are too small to be faster
+    monkeypatch.setattr(linear_trials, "faster_sites", list)  # its products are too small to be faster
     fp32, int8 = evaluate(LINES, "--vs", "--stream", "--precision", "int8")
     assert Manifest.find(converted("mini", False, None).path / "torch-int8").int8_sites
     assert abs(int8["wer"] - fp32["wer"]) <= 2 and found(int8) == {}

@@ -5,7 +5,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from speechrt import Speech
-from speechrt_app.triton.addresses import Addresses
+from speechrt_app.serving.triton.addresses import Addresses
 from tests.support import MODES, SEEDED
 
 VOICE_FLAGS = {

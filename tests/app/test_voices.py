@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from speechrt import InputError, Voice
-from speechrt.cosyvoice.frontend_stage import FrontendStage, encoder_name
-from speechrt.messages import Start
+from speechrt.models.cosyvoice.frontend.stage import FrontendStage, encoder_name
+from speechrt.pipeline.messages import Start
 from speechrt.request import Request
 from speechrt.voices.lookup import VoiceLookup
 from tests.support import SEEDED, drive

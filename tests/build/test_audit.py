@@ -5,14 +5,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from speechrt.cosyvoice.parts import Parts
-from speechrt.cosyvoice.precision import FP32, Precision, site
-from speechrt_build.cosyvoice.audit import _promote, audit, with_fused_attention
+from speechrt.models.cosyvoice.loader import Parts
+from speechrt.models.cosyvoice.precision import FP32, Precision, site
+from speechrt_build.cosyvoice.audit.estimator import _promote, audit, with_fused_attention
 from speechrt_build.cosyvoice.flow_trace import first_fault
 from speechrt_build.cosyvoice.probes import Probes
 from speechrt_build.cosyvoice.verification import MIXED_LIMITS, check_vocoder, compare_flow, verify_flow
 from speechrt_convert.cosyvoice.seeded import write_checkpoint
-from tests.reference_flow import call_estimator, evaluated, reference_voice
+from tests.helpers.reference_flow import call_estimator, evaluated, reference_voice
 from tests.support import CPU, QUICK, flow_stage, mel_of, relative_error, run_flow, scaled
 
 LAYERS = range(QUICK.dit_depth)

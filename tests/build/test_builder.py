@@ -8,10 +8,11 @@ import torch
 
 from speechrt import ModelError
 from speechrt.deployment import Deployment
-from speechrt.manifest import Manifest
+from speechrt.formats.manifest import Manifest
 from speechrt_app import loading
 from speechrt_build import builder
-from speechrt_build.cosyvoice import engines, onnx_networks
+from speechrt_build.cosyvoice import family
+from speechrt_build.cosyvoice.export import onnx_networks
 from speechrt_build.recipe import Recipe
 from tests.support import ROOT, needs_no_gpu, scaled
 
@@ -117,7 +118,7 @@ def test_mixed_engines_from_the_earlier_audit_still_serve_and_a_build_replaces_t
 
 def test_a_failed_build_names_the_block_and_auto_does_not_repeat_it(quick_checkpoint, monkeypatch, caplog):
     model, audits = scaled(quick_checkpoint, OVERFLOW), []
-    monkeypatch.setattr(engines, "audit", lambda probes: audits.append(1) or engines.Precision.mixed(3))
+    monkeypatch.setattr(family, "audit", lambda probes: audits.append(1) or family.Precision.mixed(3))
     monkeypatch.setattr("speechrt_build.recipe.choose_recipes", lambda *flags: [MIXED, TORCH])
     with pytest.raises(ModelError, match=r"NaN or infinity, starting in block 1 at step 1.*--precision fp32"):
         builder.build(model, MIXED)

@@ -6,17 +6,17 @@ import pytest
 import torch
 
 from speechrt import ModelError
-from speechrt.backends.int8 import Int8Product
-from speechrt.backends.products import has_x86_kernels
-from speechrt.cosyvoice.precision import FP32
 from speechrt.deployment import Deployment
+from speechrt.layers.linear import has_x86_kernels
+from speechrt.layers.linear_int8 import Int8Product
+from speechrt.models.cosyvoice.precision import FP32
 from speechrt_app.loading import converted
-from speechrt_build import product_trials
+from speechrt_build import linear_trials
 from speechrt_build.builder import build
-from speechrt_build.cosyvoice import engines
-from speechrt_build.cosyvoice.int8_choice import choose_int8
+from speechrt_build.cosyvoice import family
+from speechrt_build.cosyvoice.audit.int8_choice import choose_int8
 from speechrt_build.cosyvoice.probes import Probes
-from speechrt_build.product_trials import faster_sites
+from speechrt_build.linear_trials import faster_sites
 from speechrt_build.recipe import choose_recipes
 from tests.support import CPU, scaled
 
@@ -28,8 +28,8 @@ LLM = {f"llm.{layer}.{name}" for layer in range(2) for name in ("qkv", "out", "u
 
 @pytest.fixture(autouse=True)
 def all_are_faster(monkeypatch):
-    monkeypatch.setattr(product_trials, "faster_sites", list)
-    monkeypatch.setattr(engines, "Probes", lambda model, device, with_long: Probes(model, device, False))
+    monkeypatch.setattr(linear_trials, "faster_sites", list)
+    monkeypatch.setattr(family, "Probes", lambda model, device, with_long: Probes(model, device, False))
 
 
 def test_a_build_verifies_and_serves_its_int8_products(quick_checkpoint):
@@ -56,12 +56,12 @@ def test_sharp_attention_and_a_product_that_outliers_ruin_stay_in_fp32(quick_che
 
 
 def test_with_nothing_faster_it_says_that_all_is_fp32(quick_model, monkeypatch, caplog):
-    monkeypatch.setattr(product_trials, "faster_sites", lambda trials: [])
+    monkeypatch.setattr(linear_trials, "faster_sites", lambda trials: [])
     assert choose_int8(Probes(quick_model, CPU, False)) == FP32 and "all FP32" in caplog.text
 
 
 def test_a_wrong_int8_kernel_fails_the_build(quick_checkpoint, monkeypatch):
-    monkeypatch.setattr(engines, "choose_int8", lambda probes: engines.Precision(int8_sites=frozenset(ESTIMATOR)))
+    monkeypatch.setattr(family, "choose_int8", lambda probes: family.Precision(int8_sites=frozenset(ESTIMATOR)))
     monkeypatch.setattr(Int8Product, "__call__", lambda self, x, right=Int8Product.__call__: 1.3 * right(self, x))
     with pytest.raises(ModelError, match=r"failed verification.*--precision fp32"):
         build(converted(quick_checkpoint, False, None), *choose_recipes("torch", "int8"))

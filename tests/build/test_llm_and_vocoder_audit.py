@@ -5,15 +5,15 @@ from dataclasses import replace
 import pytest
 import torch
 
-from speechrt.backends.graphs import Graphed
-from speechrt.cosyvoice.parts import Parts
-from speechrt.cosyvoice.precision import FP32
+from speechrt.backends.cuda_graph import Graphed
+from speechrt.models.cosyvoice.loader import Parts
+from speechrt.models.cosyvoice.precision import FP32
 from speechrt_app.loading import converted
 from speechrt_build.cosyvoice import graph_checks
-from speechrt_build.cosyvoice.llm_audit import audit_llm
+from speechrt_build.cosyvoice.audit.llm import audit_llm
+from speechrt_build.cosyvoice.audit.vocoder import audit_vocoder
 from speechrt_build.cosyvoice.probes import Probes
 from speechrt_build.cosyvoice.verification import LLM_LIMITS, check_llm, check_vocoder
-from speechrt_build.cosyvoice.vocoder_audit import audit_vocoder
 from tests.support import CPU, CUDA
 
 pytestmark = pytest.mark.usefixtures("few_steps")

@@ -4,7 +4,7 @@ import pytest
 
 from speechrt import ModelError
 from speechrt_build.recipe import choose_recipes
-from tests.machines import pretend
+from tests.helpers.machines import pretend
 from tests.support import needs_no_gpu
 
 TORCH = ["torch-mixed", "torch-fp32"]

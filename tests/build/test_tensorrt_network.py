@@ -3,16 +3,16 @@
 import pytest
 import torch
 
-from speechrt.cosyvoice.parts import Parts
-from speechrt.cosyvoice.precision import FP32, Precision
+from speechrt.models.cosyvoice.loader import Parts
+from speechrt.models.cosyvoice.precision import FP32, Precision
 from speechrt_app.loading import converted
-from speechrt_build.cosyvoice.audit import with_fused_attention
-from speechrt_build.cosyvoice.plans import estimator_network, estimator_profiles
+from speechrt_build.cosyvoice.audit.estimator import with_fused_attention
+from speechrt_build.cosyvoice.export.plans import estimator_network, estimator_profiles
 from speechrt_build.cosyvoice.probes import Probes
 from speechrt_build.cosyvoice.verification import compare_flow
-from speechrt_build.tensorrt_evaluator import NetworkEvaluator
-from speechrt_build.tensorrt_network import TensorRTNetwork
-from tests.reference_flow import call_estimator, evaluated, reference_voice
+from speechrt_build.tensorrt.evaluator import NetworkEvaluator
+from speechrt_build.tensorrt.network import TensorRTNetwork
+from tests.helpers.reference_flow import call_estimator, evaluated, reference_voice
 from tests.support import CPU, SEEDED, SEEDED_V2, assert_close, flow_stage, mel_of, relative_error, run_flow
 
 trt = pytest.importorskip("tensorrt_rtx")

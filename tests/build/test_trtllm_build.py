@@ -10,17 +10,18 @@ import torch
 from speechrt import ModelError, Speech
 from speechrt.backends import devices, tensorrt_runner
 from speechrt.backends.onnx_runner import OnnxRunner
-from speechrt.cosyvoice.bench_request import bench_request
-from speechrt.cosyvoice.parts import Parts
-from speechrt.cosyvoice.precision import FP32, Precision
 from speechrt.deployment import Deployment
-from speechrt.manifest import Manifest
+from speechrt.formats.manifest import Manifest
+from speechrt.models.cosyvoice.bench_request import bench_request
+from speechrt.models.cosyvoice.loader import Parts
+from speechrt.models.cosyvoice.precision import FP32, Precision
 from speechrt_build import builder
-from speechrt_build.cosyvoice import engines, plans
-from speechrt_build.cosyvoice.audit import with_fused_attention
-from speechrt_build.cosyvoice.llm_engine import why_no_llm_engine
+from speechrt_build.cosyvoice import family
+from speechrt_build.cosyvoice.audit.estimator import with_fused_attention
+from speechrt_build.cosyvoice.export import plans
+from speechrt_build.cosyvoice.export.llm_engine import why_no_llm_engine
 from speechrt_build.recipe import Recipe
-from tests.reference_flow import call_estimator
+from tests.helpers.reference_flow import call_estimator
 from tests.support import CPU, assert_close, relative_error, scaled
 
 MIXED = Precision.mixed(3)
@@ -50,7 +51,7 @@ def test_the_binding_meets_the_estimator_vectors(trtllm_double, reference_model,
 @pytest.fixture(scope="module")
 def hift_onnx(quick_model, tmp_path_factory):
     path = tmp_path_factory.mktemp("hift") / "hift.onnx"
-    engines.export_hift(Parts(quick_model, CPU), path)
+    family.export_hift(Parts(quick_model, CPU), path)
     return path
 
 
@@ -62,9 +63,9 @@ def model(trtllm_double, monkeypatch, hift_onnx, quick_checkpoint, few_steps):
         assert library == "tensorrt"
         return OnnxRunner(plan, CPU) if plan.name == "hift.plan" else trtllm_double.ENGINES[plan.read_bytes()]
 
-    for module in (tensorrt_runner, engines):
+    for module in (tensorrt_runner, family):
         monkeypatch.setattr(module, "TensorRTRunner", load_plan)
-    monkeypatch.setattr(engines, "export_hift", lambda parts, path: shutil.copy(hift_onnx, path))
+    monkeypatch.setattr(family, "export_hift", lambda parts, path: shutil.copy(hift_onnx, path))
     monkeypatch.setattr(plans, "build_vocoder", lambda onnx, config, recipe, plan: shutil.copy(onnx, plan))
     monkeypatch.setattr(devices, "gpu_name", lambda device: "a GPU")
     return scaled(quick_checkpoint, {})

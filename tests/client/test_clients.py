@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from speechrt import Speech, SynthesisError
-from speechrt_app.triton.addresses import Addresses
+from speechrt_app.serving.triton.addresses import Addresses
 from speechrt_client import GrpcClient, HttpClient, stream_script
 
 

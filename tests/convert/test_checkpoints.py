@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from speechrt import ModelError
-from speechrt.cosyvoice.config import Config
+from speechrt.models.cosyvoice.config import Config
 from speechrt_app.loading import converted
 from speechrt_convert.cosyvoice.read_config import read_config
 from speechrt_convert.cosyvoice.seeded import FULL_V2, Sizes, published_shapes, write_configs

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from speechrt import ModelError
 from speechrt_convert.cosyvoice.read_config import QWEN_FOLDER, V3, marker_file, read_config
 from speechrt_convert.hyperyaml import HyperYaml
-from tests.properties import cut
+from tests.helpers.properties import cut
 
 QWEN_FILE = f"{QWEN_FOLDER}/config.json"
 ODD = [

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from speechrt import ModelError
-from speechrt.model_folder import ModelFolder
+from speechrt.formats.model_folder import ModelFolder
 from speechrt_app.loading import converted
 from speechrt_convert.sources import resolve
 from tests.support import SEEDED

@@ -9,12 +9,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from speechrt import ModelError
-from speechrt.backends.trtllm_decoder import HEAD_BIAS_FILE
-from speechrt.cosyvoice.parts import Parts
-from speechrt_build.cosyvoice.llm_engine import input_peaks
+from speechrt.llm.trtllm_decoder import HEAD_BIAS_FILE
+from speechrt.models.cosyvoice.loader import Parts
+from speechrt_build.cosyvoice.export.llm_engine import input_peaks
 from speechrt_build.cosyvoice.probes import Probes
-from speechrt_convert.cosyvoice.hf_export import write_hf_folder
-from speechrt_convert.cosyvoice.trtllm_export import write_trtllm_checkpoint
+from speechrt_convert.cosyvoice.export.huggingface import write_hf_folder
+from speechrt_convert.cosyvoice.export.trtllm import write_trtllm_checkpoint
 from tests.support import CPU, MODES, SEEDED, assert_close, recorded_prompt, relative_error
 
 IDS = [6561, *range(6800, 6820), 6563, *range(100, 130)]

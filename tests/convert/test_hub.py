@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from speechrt.model_folder import ModelFolder
+from speechrt.formats.model_folder import ModelFolder
 
 COMMIT = "a" * 40
 UNNEEDED = ["llm.rl.pt", "flow.decoder.estimator.fp32.onnx", "CosyVoice-BlankEN/model.safetensors"]

@@ -12,12 +12,12 @@ from tokenizers import Tokenizer, models, normalizers
 
 from speechrt import ModelError
 from speechrt.deployment import family_module
+from speechrt.models.vibevoice.frontend_stage import FrontendStage as VibeFrontend
+from speechrt.models.voxcpm.frontend_stage import FrontendStage as VoxFrontend
 from speechrt.request import Request
-from speechrt.vibevoice.frontend_stage import FrontendStage as VibeFrontend
-from speechrt.voxcpm.frontend_stage import FrontendStage as VoxFrontend
 from speechrt_app.loading import converted
 from speechrt_convert import hub
-from tests.makers import preset_tensors, write_preset
+from tests.helpers.makers import preset_tensors, write_preset
 from tests.support import VIBE, VOX
 
 

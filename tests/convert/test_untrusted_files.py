@@ -9,8 +9,8 @@ import pytest
 from onnx.external_data_helper import set_external_data
 
 from speechrt import InputError, ModelError, Voice
-from speechrt.cosyvoice.config import SPEAKER_ENCODER_FILE
-from speechrt.cosyvoice.voice_encoder import SpeakerEncoder
+from speechrt.models.cosyvoice.config import SPEAKER_ENCODER_FILE
+from speechrt.models.cosyvoice.frontend.voice_encoder import SpeakerEncoder
 from speechrt.voices.store import MAX_CLIP_BYTES, VoiceRecord
 from speechrt_app.loading import converted
 

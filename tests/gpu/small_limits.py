@@ -1,15 +1,15 @@
 """Fewer and smaller graphs, and shorter probes, so that a test's builds and warm-ups take seconds."""
 
 _LIMITS = {
-    "speechrt.memory_plan._MAX_SLOTS": 3,
-    "speechrt.graphed_decoder.PREFILL_TOKENS": (32, 128),
-    "speechrt.cosyvoice.flow_stage.MAX_BATCH": 3,
-    "speechrt.cosyvoice.flow_solver._LONG_SPAN_BLOCKS": (4,),
-    "speechrt.cosyvoice.vocoder_stage.MAX_BATCH": 2,
-    "speechrt.latent.decoder.MAX_BATCH": 2,
+    "speechrt.kv_cache.memory_plan._MAX_SLOTS": 3,
+    "speechrt.llm.graph_decoder.PREFILL_TOKENS": (32, 128),
+    "speechrt.models.cosyvoice.flow.stage.MAX_BATCH": 3,
+    "speechrt.models.cosyvoice.flow.solver._LONG_SPAN_BLOCKS": (4,),
+    "speechrt.models.cosyvoice.vocoder.stage.MAX_BATCH": 2,
+    "speechrt.models.latent.decoder_stage.MAX_BATCH": 2,
     "speechrt_build.cosyvoice.graph_checks.PREFILL_TOKENS": (32, 128),
     "speechrt_build.cosyvoice.probes._LONG_BLOCKS": {"cuda": 5, "cpu": 5},
-    "speechrt_build.latent.engines._PROBE_STEPS": {"cuda": 3, "cpu": 3},
+    "speechrt_build.latent.family._PROBE_STEPS": {"cuda": 3, "cpu": 3},
     "speechrt_convert.cosyvoice.read_config._EULER_STEPS": 2,
     "speechrt_app.bench.floor._SIZES": {"cuda": (64, 1 << 16)},
     "speechrt_app.checkup._SECONDS": 0.4,

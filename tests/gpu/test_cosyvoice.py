@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 from speechrt import Speech
-from speechrt.cosyvoice.bench_request import bench_request
-from speechrt.cosyvoice.stages import parts_of
 from speechrt.deployment import Deployment
+from speechrt.models.cosyvoice.bench_request import bench_request
+from speechrt.models.cosyvoice.family import parts_of
 from speechrt_app import load
 from speechrt_app.loading import converted
 from speechrt_build.builder import build

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import torch
 
-from speechrt.cosyvoice.llm_stage import LlmStage
-from speechrt.cosyvoice.parts import Parts
-from speechrt.cosyvoice.precision import FP32, Precision
-from speechrt.graphed_decoder import GraphedDecoder
-from speechrt.messages import Begin, Done, Failed, Segment
+from speechrt.llm.graph_decoder import GraphedDecoder
+from speechrt.models.cosyvoice.llm.stage import LlmStage
+from speechrt.models.cosyvoice.loader import Parts
+from speechrt.models.cosyvoice.precision import FP32, Precision
+from speechrt.pipeline.messages import Begin, Done, Failed, Segment
 from speechrt_app.loading import converted
 from tests.support import (
     CPU,
@@ -135,7 +135,7 @@ def test_a_warm_decoder_records_nothing_more(twins):
 
 
 def test_a_prompt_that_no_slot_can_hold_fails_alone(twins, monkeypatch):
-    monkeypatch.setattr("speechrt.cosyvoice.parts.MAX_LLM_TOKENS", 100)
+    monkeypatch.setattr("speechrt.models.cosyvoice.loader.MAX_LLM_TOKENS", 100)
     fast, plain, _ = twins()
     messages = llm_request(fast, 2) + llm_request(fast, 3)
     out, expected = (drive(LlmStage(parts.decoder(), parts.config), messages) for parts in (fast, plain))

@@ -6,15 +6,15 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from speechrt import slot_attention
-from speechrt.backends.products import SplitProduct
-from speechrt.cosyvoice import ragged_history
-from speechrt.cosyvoice.flow_cache import BlockTable, block_bytes
-from speechrt.cosyvoice.flow_solver import Span
-from speechrt.cosyvoice.parts import Parts
-from speechrt.cosyvoice.precision import FP32, Precision
-from speechrt.kernels import twins
-from speechrt.kernels.twins import Activation, Carry, Norm, Update
+from speechrt.layers import slot_attention
+from speechrt.layers.kernels import twins
+from speechrt.layers.kernels.twins import Activation, Carry, Norm, Update
+from speechrt.layers.linear import SplitProduct
+from speechrt.models.cosyvoice.flow import ragged_attention
+from speechrt.models.cosyvoice.flow.cache import BlockTable, block_bytes
+from speechrt.models.cosyvoice.flow.solver import Span
+from speechrt.models.cosyvoice.loader import Parts
+from speechrt.models.cosyvoice.precision import FP32, Precision
 from tests.pretend_cuda import state
 from tests.support import CPU, CUDA, assert_close, relative_error, slow_without_gpu
 
@@ -47,7 +47,7 @@ def assert_same_results(actual, expected):
 @pytest.mark.parametrize("count", [0, 1, 2])
 @pytest.mark.parametrize(("is_layer_norm", "dtype"), [(False, HALF), (True, HALF), (True, FLOAT)])
 def test_add_norm(width, count, is_layer_norm, dtype):
-    from speechrt.kernels.norm import add_norm
+    from speechrt.layers.kernels.norm import add_norm
 
     gates = [drawn(width, seed=seed) if is_layer_norm else None for seed in range(count)]
     updates = [Update(drawn(3, width, dtype=dtype, seed=seed + 1), gate) for seed, gate in enumerate(gates)]
@@ -66,7 +66,7 @@ def test_add_norm(width, count, is_layer_norm, dtype):
 
 @pytest.mark.parametrize("scale", [1e-4, 1, 1e4])
 def test_a_split_product_has_almost_fp32s_precision(scale):
-    from speechrt.kernels.norm import add_norm
+    from speechrt.layers.kernels.norm import add_norm
 
     x, norm, weight, bias = drawn(5, 256), Norm(drawn(256), drawn(256), 1e-6), scale * drawn(64, 256), scale * drawn(64)
     expected = torch.nn.functional.linear(twins.add_norm(x, [], norm, FLOAT, False, False)[0].double(), weight.double())
@@ -77,7 +77,7 @@ def test_a_split_product_has_almost_fp32s_precision(scale):
 
 @pytest.mark.parametrize(("width", "dtype"), [(100, FLOAT), (4864, HALF)])
 def test_swiglu(width, dtype):
-    from speechrt.kernels.gating import swiglu
+    from speechrt.layers.kernels.gating import swiglu
 
     x = 10 * drawn(3, 2 * width, dtype=dtype)
     assert_same_results([swiglu(x, dtype)], [twins.swiglu(x, dtype)])
@@ -88,7 +88,7 @@ def test_swiglu(width, dtype):
 @pytest.mark.parametrize("kind", ["snake", "mish", "sum"])
 @pytest.mark.parametrize("is_causal", [True, False])
 def test_conv_input(channels, steps, length, dtype, kind, is_causal):
-    from speechrt.kernels.convolution import conv_input
+    from speechrt.layers.kernels.convolution import conv_input
 
     x, bias, residual = 8 * drawn(3, steps, channels, dtype=dtype), drawn(channels), drawn(3, steps, channels, seed=1)
     snake = drawn(channels, seed=2), drawn(channels, seed=3)
@@ -107,7 +107,7 @@ def test_conv_input(channels, steps, length, dtype, kind, is_causal):
 
 
 def test_the_snakes_sine_holds_at_large_angles():
-    from speechrt.kernels.convolution import conv_input
+    from speechrt.layers.kernels.convolution import conv_input
 
     angles, one = torch.linspace(-1e4, 1e4, 1024, device=CUDA), torch.ones(1024, device=CUDA)
     # An input of 2 ** -20 leaves the sine all of the result's digits, and a power of two changes none of the angle's.
@@ -140,7 +140,7 @@ def test_padding_past_the_end_of_a_slot_reaches_no_other():
 @pytest.mark.parametrize("guidance", [0.7, 0])
 def test_paged_attention_at_the_published_head_and_block_size(parts, guidance):
     config = replace(parts.config.flow, heads=2, head_dim=64, depth=3 if guidance else 1, guidance=guidance)
-    ragged_history.check_kernel(config, PROMOTED, CUDA)
+    ragged_attention.check_kernel(config, PROMOTED, CUDA)
 
 
 @pytest.mark.parametrize(
@@ -150,7 +150,7 @@ def test_paged_attention_at_the_published_head_and_block_size(parts, guidance):
 )
 def test_ragged_batches_in_a_scattered_pool(odd_model, monkeypatch, device, precision, tolerance):
     monkeypatch.setenv("SPEECHRT_CUDA_GRAPHS", "0")
-    monkeypatch.setattr(ragged_history, "check_kernel", lambda *_: None)
+    monkeypatch.setattr(ragged_attention, "check_kernel", lambda *_: None)
     results = []
     for eager in (False, True):
         parts = Parts(odd_model, device, precision, steps=1, eager=eager)

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from speechrt_build.report import table
 from tests import pretend_cuda
-from tests.drawn_models import drawn_deployment
 from tests.gpu_budgets import figures
 from tests.gpu_budgets.budgets import BUDGETS, faults
-from tests.stage_calls import with_memory_plan
+from tests.helpers.drawn_models import drawn_deployment
+from tests.helpers.stage_calls import with_memory_plan
 
 
 def count():

@@ -4,10 +4,10 @@ import math
 import random
 import statistics
 
-from speechrt.graphed_decoder import BURST
-from tests import stage_calls
+from speechrt.llm.graph_decoder import BURST
 from tests.gpu_budgets.virtual_clock import VirtualServer
-from tests.stage_calls import load_stage, voice_of
+from tests.helpers import stage_calls
+from tests.helpers.stage_calls import load_stage, voice_of
 
 STREAMS = 16
 

@@ -12,9 +12,9 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from speechrt.messages import Audio, Begin, Credit, Done, Failed, Mel, Segment
+from speechrt.pipeline.messages import Audio, Begin, Credit, Done, Failed, Mel, Segment
 from speechrt_client.load_generator import Timeline
-from tests.stage_calls import load_stage
+from tests.helpers.stage_calls import load_stage
 
 _TEXT_TOKENS = 40
 _TOKENS_PER_SECOND = 25

@@ -1,8 +1,8 @@
 import pytest
 
 from speechrt_app.loading import deploy
-from speechrt_app.triton.addresses import Addresses
-from speechrt_app.triton.server import TritonServer
+from speechrt_app.serving.triton.addresses import Addresses
+from speechrt_app.serving.triton.server import TritonServer
 from speechrt_triton.limits import Limits
 from tests.support import FEW_STEPS, SEEDED
 

@@ -8,7 +8,7 @@ import pytest
 
 from speechrt import BusyError, Speech
 from speechrt.request import Request
-from speechrt_triton.admission import Admission
+from speechrt_triton.front.admission import Admission
 from speechrt_triton.limits import Limits
 
 STREAM = Request("Ten words or so, which take about four seconds to say.", stream=True)

@@ -10,11 +10,11 @@ import torch
 
 from speechrt import InputError, Speech, SynthesisError, Voice
 from speechrt_app.loading import deploy
-from speechrt_app.triton.addresses import Addresses
-from speechrt_app.triton.server import TritonServer
+from speechrt_app.serving.triton.addresses import Addresses
+from speechrt_app.serving.triton.server import TritonServer
 from speechrt_client import GrpcClient, HttpClient, stream_script
-from tests.listening import configurations, write_list
-from tests.serving import STAGES, gauges, holds_nothing, http
+from tests.helpers.listening import configurations, write_list
+from tests.helpers.serving import STAGES, gauges, holds_nothing, http
 from tests.support import FEW_STEPS, SEEDED, assert_close, eventually
 
 TEXT = "A sentence that is long enough for several chunks."

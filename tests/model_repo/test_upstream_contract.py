@@ -9,7 +9,7 @@ import tritonclient.grpc as triton
 from tritonclient.utils import np_to_triton_dtype
 
 from speechrt import Speech, Voice
-from tests.serving import http
+from tests.helpers.serving import http
 from tests.support import assert_close
 
 CLIP = np.random.default_rng(0).normal(0, 0.1, 32_000).astype(np.float32)

@@ -7,8 +7,8 @@ import threading
 
 import torch
 
-from speechrt.kernels import twins
-from tests import attention_oracle
+from speechrt.layers.kernels import twins
+from tests.helpers import attention_oracle
 from tests.pretend_cuda import state
 from tests.pretend_cuda.costs import Cost, size_of
 from tests.pretend_cuda.tensors import CudaTensor, note_uses, tensors_in, unwrapped
@@ -18,7 +18,7 @@ _INTERPRETER = threading.Lock()
 
 
 def install(patch):
-    from speechrt.kernels import attention, convolution, gating, norm
+    from speechrt.layers.kernels import attention, convolution, gating, norm
 
     for module, kernel in [
         (attention, "attention_kernel"),

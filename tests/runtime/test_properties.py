@@ -9,12 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from speechrt import InputError
-from speechrt.cosyvoice.frontend_stage import FrontendStage
-from speechrt.cosyvoice.stretch import Stretcher
-from speechrt.messages import AppendText, Begin, Done, EndText, Failed, Segment, Start, Tokens
+from speechrt.models.cosyvoice.frontend.stage import FrontendStage
+from speechrt.models.cosyvoice.vocoder.speed import Stretcher
+from speechrt.pipeline.messages import AppendText, Begin, Done, EndText, Failed, Segment, Start, Tokens
 from speechrt.request import Request
 from speechrt.text.live import LiveText
-from tests.properties import cut
+from tests.helpers.properties import cut
 from tests.support import assert_close, drive, flow_stage, made_up_voice, mel_of, run_flow
 
 AWKWARD = [

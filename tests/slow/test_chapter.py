@@ -10,10 +10,10 @@ from speechrt import Speech
 from speechrt.audio.loudness import frame_powers
 from speechrt.request import Request
 from speechrt_app import load
-from speechrt_app.evaluation.likeness import Likeness
+from speechrt_app.evaluation.similarity import Likeness
 from speechrt_app.lists import Item
 from speechrt_app.loading import converted
-from tests.listening import load_whisper
+from tests.helpers.listening import load_whisper
 
 pytestmark = pytest.mark.slow
 

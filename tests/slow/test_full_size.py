@@ -13,17 +13,17 @@ import pytest
 import torch
 
 from speechrt import Speech, Voice
-from speechrt.cosyvoice.parts import Parts
-from speechrt.cosyvoice.precision import Precision
 from speechrt.deployment import family_module
+from speechrt.models.cosyvoice.loader import Parts
+from speechrt.models.cosyvoice.precision import Precision
 from speechrt.request import Request
 from speechrt_app.loading import converted
-from speechrt_build.cosyvoice import plans
-from speechrt_build.cosyvoice.onnx_networks import export_hift
+from speechrt_build.cosyvoice.export import plans
+from speechrt_build.cosyvoice.export.onnx_networks import export_hift
 from speechrt_build.recipe import choose_recipes
 from speechrt_client import GrpcClient
 from speechrt_convert.checkpoint import read_checkpoint, read_safetensors
-from tests.serving import descendants, gauges, serve_command
+from tests.helpers.serving import descendants, gauges, serve_command
 from tests.support import CPU
 
 pytestmark = pytest.mark.slow

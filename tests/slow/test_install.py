@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from speechrt import Voice
-from tests.serving import serve_command
+from tests.helpers.serving import serve_command
 from tests.support import ROOT
 
 pytestmark = pytest.mark.slow

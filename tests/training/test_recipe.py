@@ -5,12 +5,12 @@ import pytest
 import torch
 from torch import nn
 
-from speechrt.cosyvoice.config import Config
-from speechrt.cosyvoice.excitation import Excitation
-from speechrt.cosyvoice.hift import Hift
-from speechrt.cosyvoice.parts import Parts
-from speechrt.speculation.draft import Draft
-from speechrt.tails import Tails
+from speechrt.layers.conv_state import Tails
+from speechrt.llm.speculation.draft import Draft
+from speechrt.models.cosyvoice.config import Config
+from speechrt.models.cosyvoice.loader import Parts
+from speechrt.models.cosyvoice.vocoder.hift import Hift
+from speechrt.models.cosyvoice.vocoder.source import Excitation
 from speechrt_app.loading import converted
 from speechrt_convert.cosyvoice.converter import _half_split
 from speechrt_convert.cosyvoice.read_config import QWEN_FOLDER, V3, marker_file

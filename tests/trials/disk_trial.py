@@ -15,11 +15,11 @@ import torch
 
 from speechrt import Speech
 from speechrt.deployment import Deployment
-from speechrt.model_folder import ModelFolder
+from speechrt.formats.model_folder import ModelFolder
 from speechrt.voices.store import VoiceStore
 from speechrt_app import cli
 from speechrt_convert.cosyvoice.seeded import write_checkpoint
-from tests.audio import tone
+from tests.helpers.audio import tone
 from tests.support import FULL, QUICK
 
 DISK, SOURCES = map(Path, sys.argv[1:])

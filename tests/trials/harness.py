@@ -10,7 +10,7 @@ from contextlib import ExitStack, closing, contextmanager
 from http.client import HTTPConnection
 from pathlib import Path
 
-from tests.serving import descendants, holds_nothing, http, serve_command
+from tests.helpers.serving import descendants, holds_nothing, http, serve_command
 from tests.support import FULL, SEEDED
 
 KEY = "sk-trial"

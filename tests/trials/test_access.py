@@ -15,12 +15,12 @@ from openai import AuthenticationError, OpenAI
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
-from speechrt.messages import Start
+from speechrt.pipeline.messages import Start
 from speechrt.request import Request
 from speechrt_client import contract
 from speechrt_triton import codec
-from tests.browser import chromium
-from tests.serving import http
+from tests.helpers.browser import chromium
+from tests.helpers.serving import http
 from tests.support import FULL, ROOT, eventually
 from tests.trials.callers import STREAMING, UNARY
 from tests.trials.harness import AUTH, KEY

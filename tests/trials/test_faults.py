@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from speechrt import Speech
-from speechrt_app.triton.watchdog import is_running
-from tests.serving import STAGES
+from speechrt_app.serving.triton.watchdog import is_running
+from tests.helpers.serving import STAGES
 from tests.support import FULL, eventually
 from tests.trials.callers import STREAMING, UNARY, Cut, assert_is, raw
 from tests.trials.harness import SENTENCE, figure

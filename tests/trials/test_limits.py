@@ -18,8 +18,8 @@ from websockets.sync.client import connect
 
 from speechrt import InputError, Speech
 from speechrt_client import GrpcClient, HttpClient, contract
-from tests.audio import tone
-from tests.serving import http
+from tests.helpers.audio import tone
+from tests.helpers.serving import http
 from tests.support import eventually
 from tests.trials.callers import raw
 from tests.trials.harness import AUTH, MAX_CONNECTIONS, MAX_VOICES, figure, stopwatch

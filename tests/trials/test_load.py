@@ -7,7 +7,7 @@ import pytest
 
 from speechrt import BusyError, Speech
 from speechrt_client import GrpcClient, HttpClient
-from tests.serving import gauges
+from tests.helpers.serving import gauges
 from tests.support import FULL, eventually
 from tests.trials.callers import assert_is, grpc_stream, raw, websocket
 from tests.trials.harness import CAPACITY, SENTENCE, STEADY, figure

@@ -5,8 +5,8 @@ from contextlib import closing
 import pytest
 
 from speechrt import Speech
-from speechrt_app.triton.watchdog import is_running
-from tests.audio import tone
+from speechrt_app.serving.triton.watchdog import is_running
+from tests.helpers.audio import tone
 from tests.support import eventually, program
 from tests.trials.callers import Cut, assert_is, events, grpc_stream, raw, samples, websocket
 from tests.trials.harness import SENTENCE, Server, Site, free_port

@@ -12,7 +12,7 @@ import pytest
 
 from speechrt import InputError, Speech, Voice
 from speechrt_client import GrpcClient
-from tests.audio import tone
+from tests.helpers.audio import tone
 from tests.support import FULL, eventually
 from tests.trials import callers
 from tests.trials.callers import STREAMING, UNARY, assert_is

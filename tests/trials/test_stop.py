@@ -4,9 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from speechrt import Speech, SynthesisError
-from speechrt_app.triton.watchdog import is_running
+from speechrt_app.serving.triton.watchdog import is_running
 from speechrt_client import GrpcClient
-from tests.serving import http
+from tests.helpers.serving import http
 from tests.support import FULL, eventually
 from tests.trials.callers import STREAMING, assert_is, raw, websocket
 from tests.trials.harness import STEADY

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from speechrt.audio.encode import Written
 from speechrt.errors import InputError
-from speechrt.files import replacing
-from speechrt.records import read_record, write_record
+from speechrt.formats.files import replacing
+from speechrt.formats.records import read_record, write_record
 from speechrt_app.batch.shard import Shard
 
 FORMAT = "speechrt-batch"

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from speechrt.errors import InputError
-from speechrt.files import read_text
+from speechrt.formats.files import read_text
 from speechrt_app.lists import KEYS, Item, item_from, json_fields, numbered_lines, warn_of_ignored
 
 log = logging.getLogger(__name__)

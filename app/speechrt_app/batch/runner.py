@@ -18,7 +18,7 @@ from speechrt.speech import Speech
 from speechrt.voices.store import VoiceStore
 from speechrt_app.batch.progress import Finished, OutputFolder
 from speechrt_app.batch.rows import Job, Row
-from speechrt_app.speakers import Speaker, chunks_of
+from speechrt_app.synthesizers import Speaker, chunks_of
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from speechrt.backends.int8 import Int8Product
-from speechrt.backends.products import float_product
 from speechrt.deployment import Deployment, family_module
+from speechrt.layers.linear import float_product
+from speechrt.layers.linear_int8 import Int8Product
 from speechrt_app.bench.workload import Workload
 
 #: The side of a matrix product, and the bytes read. Neither fits a cache.

@@ -11,7 +11,7 @@ from typing import Any
 
 from speechrt.deployment import Deployment, family_module
 from speechrt.engine import Engine
-from speechrt.model_folder import ModelFolder
+from speechrt.formats.model_folder import ModelFolder
 from speechrt.speech import Speech
 from speechrt_app.bench.figures import playback_figures, stage_figures
 from speechrt_app.bench.workload import WARM_UP_SECONDS, Workload

@@ -11,14 +11,14 @@ from pathlib import Path
 
 from speechrt.audio.encode import FORMATS, output_rate
 from speechrt.errors import InputError, SynthesisError
-from speechrt.files import replacing
+from speechrt.formats.files import replacing
 from speechrt.request import Request
 from speechrt_app.batch.progress import Finished, OutputFolder
 from speechrt_app.batch.rows import read_rows
 from speechrt_app.batch.runner import Outcome, Plan, Runner
 from speechrt_app.batch.shard import Shard
 from speechrt_app.commands.model_flags import add_run_flags, deployment_from
-from speechrt_app.speakers import Speaker, client_for
+from speechrt_app.synthesizers import Speaker, client_for
 from speechrt_client import command_line
 
 log = logging.getLogger(__name__)

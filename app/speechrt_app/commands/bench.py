@@ -8,13 +8,13 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from speechrt.errors import InputError
-from speechrt.files import replacing
+from speechrt.formats.files import replacing
 from speechrt_app.bench import Workload, measure
 from speechrt_app.bench.figures import describe
 from speechrt_app.bench.gateway import measure_gateway
 from speechrt_app.bench.remote import measure_server
 from speechrt_app.commands.model_flags import add_run_flags, deployment_from
-from speechrt_app.speakers import client_for
+from speechrt_app.synthesizers import client_for
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

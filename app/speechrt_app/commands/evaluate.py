@@ -93,10 +93,10 @@ def _setups(args: argparse.Namespace) -> list[tuple[str, Setup]]:
 
 
 def _evaluate(args: argparse.Namespace, setups: list[tuple[str, Setup]], items: list[Item]) -> None:
-    from speechrt_app.evaluation.judge import Judge
-    from speechrt_app.evaluation.likeness import Likeness
     from speechrt_app.evaluation.recognizer import Recognizer
     from speechrt_app.evaluation.report_folder import AUDIO_FOLDER, PAGE_FILE, replacing_report, write_report
+    from speechrt_app.evaluation.scorer import Judge
+    from speechrt_app.evaluation.similarity import Likeness
     from speechrt_app.evaluation.summary import Outcome, rows, summarize
     from speechrt_build.report import table
 

@@ -10,11 +10,11 @@ from safetensors.numpy import save
 
 from speechrt.audio.encode import write_chunks
 from speechrt.errors import InputError
-from speechrt.files import replacing
+from speechrt.formats.files import replacing
 from speechrt.request import Request
 from speechrt.speech import Speech
 from speechrt_app.commands.model_flags import add_run_flags, deployment_from
-from speechrt_app.speakers import Speaker, chunks_of, client_for
+from speechrt_app.synthesizers import Speaker, chunks_of, client_for
 from speechrt_client import command_line
 
 

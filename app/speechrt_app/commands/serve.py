@@ -14,7 +14,7 @@ from pathlib import Path
 from speechrt.errors import InputError
 from speechrt_app.commands.model_flags import add_run_flags, deployment_from
 from speechrt_app.serving.keys import KEY_VARIABLE, api_keys
-from speechrt_app.triton.addresses import PROTOCOLS, Addresses, listen
+from speechrt_app.serving.triton.addresses import PROTOCOLS, Addresses, listen
 from speechrt_triton.limits import Limits
 from speechrt_triton.logs import LOG_TEXT
 

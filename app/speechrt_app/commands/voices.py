@@ -9,7 +9,7 @@ from pathlib import Path
 
 from speechrt.deployment import family_module
 from speechrt.errors import InputError
-from speechrt.files import replacing
+from speechrt.formats.files import replacing
 from speechrt.voices.store import MAX_CLIP_BYTES, VoiceRecord, VoiceStore, voice_name
 from speechrt_app.commands.model_flags import add_model_flags
 from speechrt_app.loading import converted

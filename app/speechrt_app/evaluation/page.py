@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from html import escape
 from urllib.parse import quote
 
+from speechrt_app.evaluation.samples import FAULTS, Result
 from speechrt_app.evaluation.summary import Outcome, rows
-from speechrt_app.evaluation.takes import FAULTS, Result
 
 _STYLE = """
 :root { color-scheme: light dark; font: 15px/1.45 system-ui, sans-serif }

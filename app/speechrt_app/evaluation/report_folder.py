@@ -10,7 +10,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from speechrt.errors import InputError
-from speechrt.records import read_record, write_record
+from speechrt.formats.records import read_record, write_record
 from speechrt_app.evaluation import page
 from speechrt_app.evaluation.summary import Outcome
 

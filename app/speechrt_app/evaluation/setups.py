@@ -12,7 +12,7 @@ from speechrt.request import Options, Request
 from speechrt.speech import Speech
 from speechrt_app.lists import Item
 from speechrt_app.loading import check_solver, deploy, sampling_from
-from speechrt_app.speakers import chunks_from, client_for
+from speechrt_app.synthesizers import chunks_from, client_for
 
 #: (item, its place in the list) -> the chunks as they arrived
 Say = Callable[[Item, int], list[Speech]]

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from speechrt_app.evaluation.takes import FAULTS, Result
+from speechrt_app.evaluation.samples import FAULTS, Result
 
 _RATES = {"word": "wer", "character": "cer"}
 _RESAMPLES = 2000

@@ -13,11 +13,14 @@ from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 
 from speechrt.errors import SpeechError
-from speechrt_app.gateway import health_routes, session, speech_routes, voice_routes
 from speechrt_app.gateway.errors import error_response
-from speechrt_app.gateway.gate import Gate
-from speechrt_app.gateway.intake import Intake
+from speechrt_app.gateway.middleware.auth import Gate
+from speechrt_app.gateway.middleware.body_limit import Intake
+from speechrt_app.gateway.routes import health as health_routes
+from speechrt_app.gateway.routes import speech as speech_routes
+from speechrt_app.gateway.routes import voices as voice_routes
 from speechrt_app.gateway.service import Service
+from speechrt_app.gateway.websocket import session
 from speechrt_client.async_client import AsyncClient
 
 _PAGE = Path(__file__).parent / "page"

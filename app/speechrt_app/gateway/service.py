@@ -16,7 +16,7 @@ from starlette.requests import HTTPConnection
 
 from speechrt.audio.encode import Encoder, output_rate
 from speechrt.errors import InputError
-from speechrt.model_folder import ModelFolder
+from speechrt.formats.model_folder import ModelFolder
 from speechrt.request import Options, Request, Voice, voice_from_bytes
 from speechrt.text.language import language_code
 from speechrt.voices.store import VoiceStore, unknown_voice

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from speechrt.deployment import family_module
-from speechrt.model_folder import ModelFolder
+from speechrt.formats.model_folder import ModelFolder
 from speechrt.request import Request
 from speechrt.text.tokenizer import TOKENIZER_FILE, TextTokenizer
 

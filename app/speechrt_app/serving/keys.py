@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 from speechrt.errors import InputError
-from speechrt.files import read_text
+from speechrt.formats.files import read_text
 
 KEY_VARIABLE = "SPEECHRT_API_KEY"
 

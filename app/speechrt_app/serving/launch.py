@@ -18,8 +18,8 @@ from speechrt_app.serving.metrics import Metrics, exporting
 from speechrt_app.serving.relay import relaying
 from speechrt_app.serving.status import Status
 from speechrt_app.serving.supervisor import Supervisor
-from speechrt_app.triton.addresses import Addresses, tune
-from speechrt_app.triton.server import TritonServer
+from speechrt_app.serving.triton.addresses import Addresses, tune
+from speechrt_app.serving.triton.server import TritonServer
 from speechrt_client.contract import STREAM_SUFFIX
 from speechrt_triton.limits import Limits
 

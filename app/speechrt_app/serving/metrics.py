@@ -14,8 +14,8 @@ from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
 
 from speechrt_app.serving.status import Status
-from speechrt_app.triton.addresses import Addresses
-from speechrt_triton.admission import Load
+from speechrt_app.serving.triton.addresses import Addresses
+from speechrt_triton.front.admission import Load
 from speechrt_triton.logs import OUTCOMES
 
 _FIRST_AUDIO_SECONDS = (0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.5, 0.75, 1, 2, 5, 15, 60)

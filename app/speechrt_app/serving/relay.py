@@ -12,7 +12,7 @@ from functools import partial
 
 from speechrt_app.serving.guards import GrpcGuard, HttpGuard, Refusal
 from speechrt_app.serving.status import Status
-from speechrt_app.triton.addresses import Addresses
+from speechrt_app.serving.triton.addresses import Addresses
 
 _GUARDS: dict[str, type[HttpGuard | GrpcGuard]] = {"http": HttpGuard, "grpc": GrpcGuard}
 _READ_BYTES = 1 << 18

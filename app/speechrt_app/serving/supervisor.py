@@ -10,8 +10,8 @@ from collections.abc import Callable
 from speechrt.errors import ModelError, SynthesisError
 from speechrt_app.serving.metrics import Metrics
 from speechrt_app.serving.status import Status
-from speechrt_app.triton.server import TritonServer
-from speechrt_app.triton.watchdog import Watchdog
+from speechrt_app.serving.triton.server import TritonServer
+from speechrt_app.serving.triton.watchdog import Watchdog
 from speechrt_triton.limits import Limits
 
 log = logging.getLogger(__name__)

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from speechrt.cosyvoice.attention import rotate
-from speechrt.cosyvoice.estimator import EstimatorInputs, FusedHistory, Rotary
-from speechrt.cosyvoice.flow_solver import FlowSolver, Span
-from speechrt.kernels.twins import Carry
+from speechrt.layers.attention import rotate
+from speechrt.layers.kernels.twins import Carry
+from speechrt.models.cosyvoice.flow.estimator import EstimatorInputs, FusedHistory, Rotary
+from speechrt.models.cosyvoice.flow.solver import FlowSolver, Span
 
 #: (layer, queries, keys), in the layouts of `History.attend`
 OnAttend = Callable[[int, Tensor, Tensor], None]

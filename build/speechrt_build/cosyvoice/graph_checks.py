@@ -14,15 +14,15 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from speechrt.backends.graphs import ROW_BUCKETS, buckets_down_from
-from speechrt.cosyvoice import flow_stage
-from speechrt.cosyvoice.flow_cache import BlockTable, block_bytes
-from speechrt.cosyvoice.flow_solver import Span
-from speechrt.cosyvoice.parts import Parts
-from speechrt.cosyvoice.vocoder import AnyVocoder
-from speechrt.cosyvoice.vocoder_stage import VocoderStage
-from speechrt.decoding import Decoding
-from speechrt.graphed_decoder import BURST, PREFILL_TOKENS, GraphedDecoder
+from speechrt.backends.cuda_graph import ROW_BUCKETS, buckets_down_from
+from speechrt.llm.graph_decoder import BURST, PREFILL_TOKENS, GraphedDecoder
+from speechrt.llm.token_decoder import Decoding
+from speechrt.models.cosyvoice.flow import stage as flow_stage
+from speechrt.models.cosyvoice.flow.cache import BlockTable, block_bytes
+from speechrt.models.cosyvoice.flow.solver import Span
+from speechrt.models.cosyvoice.loader import Parts
+from speechrt.models.cosyvoice.vocoder.causal import AnyVocoder
+from speechrt.models.cosyvoice.vocoder.stage import VocoderStage
 from speechrt_build.checks import Check, relative_error, worst
 from speechrt_build.cosyvoice.probes import Probes
 

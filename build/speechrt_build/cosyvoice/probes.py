@@ -9,13 +9,13 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from speechrt.cosyvoice.flow_cache import BlockTable
-from speechrt.cosyvoice.flow_solver import Span
-from speechrt.cosyvoice.parts import Parts
-from speechrt.cosyvoice.prompt import PromptBuilder
-from speechrt.decoding import NOT_FINITE, Decoding
 from speechrt.errors import ModelError
-from speechrt.model_folder import ModelFolder
+from speechrt.formats.model_folder import ModelFolder
+from speechrt.llm.token_decoder import NOT_FINITE, Decoding
+from speechrt.models.cosyvoice.flow.cache import BlockTable
+from speechrt.models.cosyvoice.flow.solver import Span
+from speechrt.models.cosyvoice.frontend.prompt import PromptBuilder
+from speechrt.models.cosyvoice.loader import Parts
 from speechrt.text.tokenizer import TOKENIZER_FILE, TextTokenizer
 from speechrt_build.cosyvoice.flow_trace import FlowTracer, Trace
 from speechrt_build.cosyvoice.ranges import Ranges

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from speechrt.cosyvoice.attention import split_heads
-from speechrt.cosyvoice.estimator import PROJECTION_PARTS, Estimator
-from speechrt.cosyvoice.precision import site
+from speechrt.layers.attention import split_heads
+from speechrt.models.cosyvoice.flow.estimator import PROJECTION_PARTS, Estimator
+from speechrt.models.cosyvoice.precision import site
 
 
 class Ranges:

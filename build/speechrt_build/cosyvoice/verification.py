@@ -13,13 +13,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from speechrt.cosyvoice.flow_cache import BlockTable, block_bytes
-from speechrt.cosyvoice.flow_solver import Span
-from speechrt.cosyvoice.parts import Parts
-from speechrt.cosyvoice.precision import Precision
-from speechrt.cosyvoice.vocoder import AnyVocoder
-from speechrt.decoding import Decoding
 from speechrt.errors import SynthesisError
+from speechrt.llm.token_decoder import Decoding
+from speechrt.models.cosyvoice.flow.cache import BlockTable, block_bytes
+from speechrt.models.cosyvoice.flow.solver import Span
+from speechrt.models.cosyvoice.loader import Parts
+from speechrt.models.cosyvoice.precision import Precision
+from speechrt.models.cosyvoice.vocoder.causal import AnyVocoder
 from speechrt_build.checks import Check, relative_error, worst
 from speechrt_build.cosyvoice.flow_trace import FlowTracer, Trace, first_fault
 from speechrt_build.cosyvoice.probes import Probe, Probes

@@ -9,19 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from speechrt.backends.products import Narrowed, Product
-from speechrt.latent import decoder, generator
-from speechrt.latent.loop import DECODER_INPUTS, DECODER_OUTPUTS, HEAD, HEAD_INPUTS, HEAD_OUTPUT, Loop, Network
-from speechrt.model_folder import ModelFolder
+from speechrt.formats.model_folder import ModelFolder
+from speechrt.layers.linear import Narrowed, Product
+from speechrt.models.latent import decoder_stage, generator_stage
+from speechrt.models.latent.model import DECODER_INPUTS, DECODER_OUTPUTS, HEAD, HEAD_INPUTS, HEAD_OUTPUT, Loop, Network
 from speechrt_build.onnx_export import export_onnx
 from speechrt_build.recipe import Recipe
-from speechrt_build.tensorrt_builder import PlanBuilder
+from speechrt_build.tensorrt.plan_builder import PlanBuilder
 
 #: Least, usual and most.
 HEAD_ROWS, DECODER_ROWS, DECODER_STEPS = (
-    (2, 8, 2 * generator.MAX_BATCH),
-    (1, 4, decoder.MAX_BATCH),
-    (1, 1, decoder.MAX_STEPS),
+    (2, 8, 2 * generator_stage.MAX_BATCH),
+    (1, 4, decoder_stage.MAX_BATCH),
+    (1, 1, decoder_stage.MAX_STEPS),
 )
 _EXAMPLE = 3
 

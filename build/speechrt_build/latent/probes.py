@@ -15,18 +15,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from speechrt.backends.graphs import ROW_BUCKETS, buckets_down_from
-from speechrt.backends.products import Product
+from speechrt.backends.cuda_graph import ROW_BUCKETS, buckets_down_from
 from speechrt.errors import ModelError
-from speechrt.latent.decoder import DecoderStage
-from speechrt.latent.family import Family
-from speechrt.latent.generator import GeneratorStage
-from speechrt.latent.loop import Loop, Network
-from speechrt.memory_plan import MemoryPlan
-from speechrt.messages import Audio, Failed, Message, Start
-from speechrt.model_folder import ModelFolder
+from speechrt.formats.model_folder import ModelFolder
+from speechrt.kv_cache.memory_plan import MemoryPlan
+from speechrt.layers.linear import Product
+from speechrt.models.latent.decoder_stage import DecoderStage
+from speechrt.models.latent.family import Family
+from speechrt.models.latent.generator_stage import GeneratorStage
+from speechrt.models.latent.model import Loop, Network
+from speechrt.pipeline.messages import Audio, Failed, Message, Start
+from speechrt.pipeline.stage import Stage
 from speechrt.request import BENCH_TEXT, Request
-from speechrt.stage import Stage
 from speechrt_build.checks import relative_error, worst
 
 

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from speechrt.backends.onnx_runner import open_session
-from speechrt.cosyvoice.config import SPEAKER_ENCODER_FILE, SPEECH_TOKENIZER_FILE, Config
-from speechrt.cosyvoice.prompt import END_OF_PROMPT
 from speechrt.errors import ModelError
-from speechrt.files import read_text
+from speechrt.formats.files import read_text
+from speechrt.models.cosyvoice.config import SPEAKER_ENCODER_FILE, SPEECH_TOKENIZER_FILE, Config
+from speechrt.models.cosyvoice.frontend.prompt import END_OF_PROMPT
 from speechrt.text.vocabulary import VOCABULARY_FILE
 from speechrt_convert.checkpoint import check_tensors, fold_weight_norm, read_checkpoint
 from speechrt_convert.cosyvoice.layout import PROMPT_EMBEDDINGS, Layout, layouts

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from speechrt.cosyvoice.config import LLM_FILE, Config, LlmConfig
-from speechrt.distribution import BANNED
 from speechrt.errors import ModelError
-from speechrt.model_folder import ModelFolder
-from speechrt.speculation.draft import TENSORS_FILE, Draft, DraftConfig
+from speechrt.formats.model_folder import ModelFolder
+from speechrt.llm.distribution import BANNED
+from speechrt.llm.speculation.draft import TENSORS_FILE, Draft, DraftConfig
+from speechrt.models.cosyvoice.config import LLM_FILE, Config, LlmConfig
 from speechrt.text.tokenizer import TOKENIZER_FILE, TextTokenizer
 from speechrt_convert.checkpoint import check_tensors, read_safetensors
 from speechrt_convert.fields import read_json

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from pathlib import Path
 
-from speechrt.model_folder import ModelFolder
-from speechrt_convert.cosyvoice.hf_export import write_hf_folder
-from speechrt_convert.cosyvoice.trtllm_export import write_trtllm_checkpoint
+from speechrt.formats.model_folder import ModelFolder
+from speechrt_convert.cosyvoice.export.huggingface import write_hf_folder
+from speechrt_convert.cosyvoice.export.trtllm import write_trtllm_checkpoint
 
 WRITERS: dict[str, Callable[[ModelFolder, Path], None]] = {
     "huggingface": write_hf_folder,

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from speechrt.cosyvoice import networks
-from speechrt.cosyvoice.config import FLOW_FILE, LLM_FILE, VOCODER_FILE, Config
-from speechrt.cosyvoice.excitation import Excitation
-from speechrt.cosyvoice.qwen2 import Embeddings, Qwen2
+from speechrt.models.cosyvoice import networks
+from speechrt.models.cosyvoice.config import FLOW_FILE, LLM_FILE, VOCODER_FILE, Config
+from speechrt.models.cosyvoice.llm.qwen2 import Embeddings, Qwen2
+from speechrt.models.cosyvoice.vocoder.source import Excitation
 from speechrt_convert.cosyvoice.unet_names import unet_flow_prefixes
 
 #: CosyVoice2's start and task embeddings.

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from speechrt.audio.features import MelConfig
-from speechrt.cosyvoice.config import Config, ConformerConfig, FlowConfig, LlmConfig, VocoderConfig
 from speechrt.errors import ModelError
-from speechrt.sampling import RasConfig
+from speechrt.llm.sampler import RasConfig
+from speechrt.models.cosyvoice.config import Config, ConformerConfig, FlowConfig, LlmConfig, VocoderConfig
 from speechrt_convert.fields import MAX_SIZE, read_json
 from speechrt_convert.hyperyaml import HyperYaml
 

@@ -12,8 +12,8 @@ import yaml
 from tokenizers.pre_tokenizers import ByteLevel
 from torch import Tensor
 
-from speechrt.cosyvoice.config import Config
-from speechrt.model_folder import VOICES_FOLDER
+from speechrt.formats.model_folder import VOICES_FOLDER
+from speechrt.models.cosyvoice.config import Config
 from speechrt.speech import Speech
 from speechrt_convert.checkpoint import WEIGHT_NORM_SPELLINGS
 from speechrt_convert.cosyvoice.converter import encoder_files

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from speechrt.cosyvoice.config import MAX_SEGMENT_FRAMES, Config
-from speechrt.cosyvoice.frontend_stage import encoder_name
-from speechrt.cosyvoice.prompt import END_OF_PROMPT
 from speechrt.errors import InputError
-from speechrt.model_folder import ModelFolder
+from speechrt.formats.model_folder import ModelFolder
+from speechrt.models.cosyvoice.config import MAX_SEGMENT_FRAMES, Config
+from speechrt.models.cosyvoice.frontend.prompt import END_OF_PROMPT
+from speechrt.models.cosyvoice.frontend.stage import encoder_name
 from speechrt.request import Conditioning
 from speechrt.text.tokenizer import TOKENIZER_FILE, TextTokenizer
 from speechrt.voices.store import EncodedVoice

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from speechrt.cosyvoice.config import FlowConfig
+from speechrt.models.cosyvoice.config import FlowConfig
 
 _ENCODER = {
     "tokens": "input_embedding.weight",

@@ -7,7 +7,7 @@ from pathlib import Path
 from tokenizers import AddedToken, Tokenizer
 
 from speechrt.errors import ModelError, first_line
-from speechrt.latent.stacks import StackSizes
+from speechrt.models.latent.stacks import StackSizes
 from speechrt_convert.fields import Fields, read_json
 from speechrt_convert.folder_files import write_tokenizer
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from speechrt.latent.stacks import StackSizes
+from speechrt.models.latent.stacks import StackSizes
 from speechrt_convert.checkpoint import check_tensors
 
 Rule = Callable[..., Tensor]

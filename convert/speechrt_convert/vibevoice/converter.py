@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from speechrt.errors import ModelError
-from speechrt.latent.stacks import StackSizes
-from speechrt.latent.weights import WEIGHTS_FILE
+from speechrt.models.latent.stacks import StackSizes
+from speechrt.models.latent.weights import WEIGHTS_FILE
+from speechrt.models.vibevoice.config import SAMPLE_RATE, Config
 from speechrt.text.tokenizer import TOKENIZER_FILE
-from speechrt.vibevoice.config import SAMPLE_RATE, Config
 from speechrt_convert import hub
 from speechrt_convert.checkpoint import read_safetensors
 from speechrt_convert.folder_files import write_tensors

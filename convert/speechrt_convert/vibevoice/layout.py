@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from speechrt.vibevoice.config import TIME_DIM, Config
+from speechrt.models.vibevoice.config import TIME_DIM, Config
 from speechrt_convert.latent.layout import Layout
 
 _KERNEL = 7

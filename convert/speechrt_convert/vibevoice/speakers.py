@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from speechrt.errors import InputError
-from speechrt.files import stem_of
-from speechrt.latent.stacks import StackSizes
-from speechrt.model_folder import ModelFolder
+from speechrt.formats.files import stem_of
+from speechrt.formats.model_folder import ModelFolder
+from speechrt.models.latent.stacks import StackSizes
+from speechrt.models.vibevoice.config import Config
 from speechrt.request import Conditioning
-from speechrt.vibevoice.config import Config
 from speechrt.voices.store import MAX_CLIP_BYTES, EncodedVoice
 
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from speechrt.errors import ModelError
-from speechrt.latent.stacks import StackSizes
-from speechrt.latent.weights import WEIGHTS_FILE
+from speechrt.models.latent.stacks import StackSizes
+from speechrt.models.latent.weights import WEIGHTS_FILE
+from speechrt.models.voxcpm.config import Config
 from speechrt.text.tokenizer import TOKENIZER_FILE
-from speechrt.voxcpm.config import Config
 from speechrt_convert.checkpoint import fold_weight_norm, read_checkpoint, read_safetensors
 from speechrt_convert.folder_files import write_tensors
 from speechrt_convert.latent import files

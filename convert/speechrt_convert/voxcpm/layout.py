@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from speechrt.voxcpm.config import DILATIONS, Config
+from speechrt.models.voxcpm.config import DILATIONS, Config
 from speechrt_convert.latent.layout import Layout
 
 _KERNEL = 7

@@ -6,7 +6,7 @@ import logging
 import re
 from pathlib import Path
 
-from speechrt.files import read_text
+from speechrt.formats.files import read_text
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import cache
 
 from speechrt.errors import InputError
-from speechrt.model_folder import ModelFolder
+from speechrt.formats.model_folder import ModelFolder
 from speechrt.request import Conditioning, Request, Voice
 from speechrt.voices.store import EncodedVoice, VoiceStore, unknown_voice
 

@@ -20,8 +20,8 @@ from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 from speechrt.errors import InputError, ModelError, SpeechError
-from speechrt.files import file_stem, named, remove_abandoned, replacing, stem_of
-from speechrt.records import read_record, record_text
+from speechrt.formats.files import file_stem, named, remove_abandoned, replacing, stem_of
+from speechrt.formats.records import read_record, record_text
 from speechrt.request import Conditioning, Voice, clean_text, voice_from_bytes
 from speechrt.voices.advice import warnings_about
 

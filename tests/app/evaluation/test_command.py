@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from speechrt import Engine, Speech
-from tests.listening import configurations, write_list
+from tests.helpers.listening import configurations, write_list
 from tests.support import SEEDED
 
 pytestmark = pytest.mark.usefixtures("parrot")

@@ -17,10 +17,10 @@ from speechrt_app.bench import Workload
 from speechrt_app.bench.local import as_baseline, measure_engine
 from speechrt_app.checkup import check_every_path
 from speechrt_app.loading import converted
-from tests import stage_calls
-from tests.drawn_models import drawn_deployment
 from tests.gpu.phases.fallbacks import no_fallback
 from tests.gpu.phases.processes import engine_of_processes
+from tests.helpers import stage_calls
+from tests.helpers.drawn_models import drawn_deployment
 
 #: Trained weights are expected to need about this many blocks' queries and keys in FP32.
 _PRECISIONS = {"plain": 0, "9 blocks promoted": 9}

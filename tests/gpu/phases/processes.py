@@ -9,7 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
 from speechrt.engine import Engine
-from speechrt.messages import Control
+from speechrt.pipeline.messages import Control
 from tests.gpu.phases.fallbacks import no_fallback
 
 _FORK = multiprocessing.get_context("fork")

@@ -2,7 +2,7 @@
 
 import json
 
-from speechrt.files import replacing
+from speechrt.formats.files import replacing
 
 _HEADLINES = ("first_audio_ms", "times_real_time", "underruns", "wall_ms", "gpu_ms")
 

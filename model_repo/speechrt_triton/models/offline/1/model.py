@@ -1,3 +1,3 @@
-from speechrt_triton.front import OfflineFront
+from speechrt_triton.front.model import OfflineFront
 
 TritonPythonModel = OfflineFront

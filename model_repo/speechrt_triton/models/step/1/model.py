@@ -1,3 +1,3 @@
-from speechrt_triton.step import StepModel
+from speechrt_triton.step.model import StepModel
 
 TritonPythonModel = StepModel

@@ -1,3 +1,3 @@
-from speechrt_triton.front import StreamingFront
+from speechrt_triton.front.model import StreamingFront
 
 TritonPythonModel = StreamingFront

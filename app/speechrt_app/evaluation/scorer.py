@@ -1,0 +1,99 @@
+"""Runs one configuration over the list, and scores what it says."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import repeat
+from pathlib import Path
+
+from speechrt_app.evaluation import waveform, wer
+from speechrt_app.evaluation.recognizer import Recognizer
+from speechrt_app.evaluation.samples import Result, Take, faults_of, record
+from speechrt_app.evaluation.setups import Say
+from speechrt_app.evaluation.similarity import Likeness
+from speechrt_app.evaluation.spectrogram import save_spectrogram
+from speechrt_app.lists import Item
+
+log = logging.getLogger(__name__)
+
+#: Items are said, then scored, this many at a time, which bounds the audio in memory.
+_ROUND_ITEMS = 256
+_RECOGNIZER_BATCH = 10
+
+
+@dataclass(frozen=True)
+class Judge:
+    recognizer: Recognizer
+    #: For items that name none. Without it, each text's script decides.
+    language: str | None
+    min_similarity: float
+    #: The report's folder.
+    folder: Path
+
+    def language_of(self, item: Item) -> str:
+        return item.language or self.language or wer.language_of(item.text)
+
+    def run(self, items: list[Item], say: Say, concurrency: int, likeness: Likeness | None, name: str) -> list[Result]:
+        """Audio and spectrograms go to the folder `name`, inside the report's."""
+        (self.folder / name).mkdir(parents=True)
+        results: list[Result] = []
+        for takes in _rounds(items, say, concurrency):
+            for start in range(0, len(takes), _RECOGNIZER_BATCH):
+                batch = list(zip(items[len(results) :], takes[start : start + _RECOGNIZER_BATCH], strict=False))
+                heard = self._transcripts(batch)
+                results += [self._score(item, take, heard.get(item, ""), likeness, name) for item, take in batch]
+                log.info("scored %d of %d", len(results), len(items))
+        return results
+
+    def _transcripts(self, batch: list[tuple[Item, Take]]) -> dict[Item, str]:
+        """Silence is left out, because Whisper hears words in it."""
+        audible = {item: take.speech for item, take in batch if not waveform.is_empty(take.speech)}
+        heard: dict[Item, str] = {}
+        for language in set(map(self.language_of, audible)):
+            group = {item: speech for item, speech in audible.items() if self.language_of(item) == language}
+            heard.update(zip(group, self.recognizer.transcribe(list(group.values()), language), strict=True))
+        return heard
+
+    def _score(self, item: Item, take: Take, transcript: str, likeness: Likeness | None, name: str) -> Result:
+        speech, language = take.speech, self.language_of(item)
+        difference = wer.compare(item.text, transcript, language, self.recognizer.spellings)
+        similarity = likeness.of(speech, item) if likeness and not waveform.is_empty(speech) else None
+        clicks = waveform.clicks(speech, take.seams) if take.seams else []
+        audio = spectrogram = None
+        if len(speech.samples):
+            audio, spectrogram = (f"{name}/{item.file_stem}{suffix}" for suffix in (".wav", ".png"))
+            speech.save(self.folder / audio)
+            save_spectrogram(speech, self.folder / spectrogram)
+        is_wrong_voice = similarity is not None and similarity < self.min_similarity
+        return Result(
+            id=item.id,
+            text=item.text,
+            language=language,
+            transcript=transcript,
+            difference=difference,
+            seconds=speech.seconds,
+            similarity=similarity,
+            seam_seconds=[seam / speech.sample_rate for seam in take.seams],
+            click_seconds=[click / speech.sample_rate for click in clicks],
+            faults=faults_of(take, difference, is_wrong_voice, bool(clicks)),
+            error=str(take.error) if take.error else None,
+            audio=audio,
+            spectrogram=spectrogram,
+        )
+
+
+def _rounds(items: list[Item], say: Say, concurrency: int) -> Iterator[list[Take]]:
+    pool, size = ThreadPoolExecutor(concurrency), max(_ROUND_ITEMS, 4 * concurrency)
+    try:
+        for start in range(0, len(items), size):
+            places = range(start, min(start + size, len(items)))
+            log.info("saying %d to %d of %d", start + 1, places.stop, len(items))
+            takes = list(pool.map(record, repeat(say), items[start : places.stop], places))
+            if start == 0 and takes[0].error and all(take.error for take in takes):
+                raise takes[0].error  # such as a wrong address: there is nothing to score
+            yield takes
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)

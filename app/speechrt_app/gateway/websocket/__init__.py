@@ -1,0 +1,1 @@
+"""The WebSocket that takes live text and returns its audio."""

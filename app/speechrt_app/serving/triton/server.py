@@ -1,0 +1,157 @@
+"""One Triton process and everything that it starts."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import os
+import re
+import secrets
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from speechrt.deployment import Deployment
+from speechrt.errors import ModelError
+from speechrt_app.serving.triton import reaper
+from speechrt_app.serving.triton.addresses import Addresses
+from speechrt_app.serving.triton.binary import triton_command
+from speechrt_triton import settings
+from speechrt_triton.limits import Limits
+from speechrt_triton.logs import REQUEST_EVENT
+from speechrt_triton.repository import write_repository
+from speechrt_triton.status_table import Board
+
+log = logging.getLogger(__name__)
+
+_START_SECONDS = 900
+# What Triton says on every machine without a GPU.
+_HARMLESS = re.compile(
+    r"CudaDriverHelper|CUDA driver|unable to create stream|NVML|DCGM|pinned (system )?memory|CUDA memory pool"
+)
+_CLOSED_APIS = "model-repository,shared-memory,logging,trace"
+
+
+@dataclass(eq=False)
+class TritonServer:
+    """Ready inside the `with` block. After it, no process, file or shared memory of the server is left."""
+
+    deployment: Deployment
+    addresses: Addresses
+    offline: bool = False
+    one_process: bool = False
+    limits: Limits | None = None
+    #: Gets the log fields of each request that has ended.
+    on_request: Callable[[dict[str, Any]], None] = lambda fields: None
+
+    def __post_init__(self) -> None:
+        # The front end shares the next stage's process. A restart keeps the plan, while the old processes still end.
+        processes = 1 if self.one_process else len(self.deployment.stage_names) - 1
+        self.deployment = replace(self.deployment, memory=self.deployment.memory_plan(processes))
+
+    def __enter__(self) -> TritonServer:
+        self._output: deque[str] = deque(maxlen=500)
+        self._is_ready = False
+        with contextlib.ExitStack() as cleanup:
+            folder, prefix = tempfile.mkdtemp(prefix="speechrt-"), f"speechrt_{secrets.token_hex(16)}_"
+            cleanup.callback(reaper.remove_files, folder, prefix)
+            self._start(Path(folder), prefix)
+            cleanup.callback(self._stop)
+            self._wait_until_ready()
+            self._cleanup = cleanup.pop_all()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._cleanup.close()
+
+    @property
+    def pid(self) -> int:
+        """Of Triton's parent, whose process group holds it and its children."""
+        return self._process.pid
+
+    def exit_status(self) -> int | None:
+        return self._process.poll()
+
+    def answers_ready(self) -> bool:
+        return self.addresses.get("http", "/v2/health/ready") is not None
+
+    def _start(self, folder: Path, prefix: str) -> None:
+        write_repository(self.deployment.model.family, folder / "models", self.offline, self.one_process)
+        command, environment = triton_command(folder)
+        command += [
+            f"--model-repository={folder / 'models'}",
+            *self.addresses.flags(),
+            "--disable-auto-complete-config",
+            "--model-control-mode=none",
+            # With a key that no client is given.
+            f"--http-restricted-api={_CLOSED_APIS}:key={secrets.token_hex(16)}",
+            f"--grpc-restricted-protocol={_CLOSED_APIS}:key={secrets.token_hex(16)}",
+            f"--backend-config=python,shm-region-prefix-name={prefix}",
+            "--log-info=false",
+        ]
+        log.info("starting Triton")
+        self.board = Board.create(board := reaper.SHARED_MEMORY / f"{prefix}board")
+        limits = self.limits or Limits.default(bool(self.deployment.manifest.gpu))
+        self._process = subprocess.Popen(
+            [sys.executable, "-I", "-S", reaper.__file__, str(folder), prefix, *command],
+            env=environment | settings.to_environment(self.deployment, limits, board, self.addresses.of("grpc")),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+            start_new_session=True,
+        )
+        self._reader = threading.Thread(target=self._read_output, name="speechrt-triton-output", daemon=True)
+        self._reader.start()
+
+    def _read_output(self) -> None:
+        assert self._process.stdout is not None
+        with self._process.stdout as lines:
+            for line in map(str.rstrip, lines):
+                if fields := _our_fields(line):
+                    self._pass_on(fields)
+                elif line and (self.deployment.manifest.gpu or not _HARMLESS.search(line)):
+                    (log.warning if self._is_ready else self._output.append)(line)
+
+    def _pass_on(self, fields: dict[str, Any]) -> None:
+        if fields["message"] == REQUEST_EVENT:
+            self.on_request(fields)
+        else:
+            log.warning("%s", fields["message"], extra={"fields": fields})
+
+    def _wait_until_ready(self) -> None:
+        deadline = time.monotonic() + _START_SECONDS
+        while not self.answers_ready():
+            if self._process.poll() is not None or time.monotonic() > deadline:
+                self._reader.join(1)
+                errors = [match[1] for line in self._output if (match := re.search(r"(\w*Error: .*|error.*)", line))]
+                reason = next(iter(errors or reversed(self._output)), "it printed nothing")
+                raise ModelError(f"Triton did not start: {reason[:500]}")
+            time.sleep(0.1)
+        self._is_ready = True
+        for line in list(self._output):
+            log.warning(line)
+
+    def _stop(self) -> None:
+        assert self._process.stdin is not None
+        self._process.stdin.close()
+        if self._process.wait() < 0:  # the keeper itself was killed
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.pid, signal.SIGKILL)
+        self._reader.join(5)
+
+
+def _our_fields(line: str) -> dict[str, Any] | None:
+    """A long line may be cut by another process's."""
+    with contextlib.suppress(ValueError):
+        return json.loads(line) if line.startswith('{"time": ') else None
+    return None

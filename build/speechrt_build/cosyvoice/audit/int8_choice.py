@@ -1,0 +1,77 @@
+"""Chooses which products run in INT8 on this CPU, by their measured speed and error on the probes."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterable
+
+import torch
+
+from speechrt.layers.linear_int8 import int8_product
+from speechrt.models.cosyvoice.flow.cache import BlockTable
+from speechrt.models.cosyvoice.flow.solver import Span
+from speechrt.models.cosyvoice.loader import Parts
+from speechrt.models.cosyvoice.precision import Precision, product_site, site
+from speechrt_build import linear_trials
+from speechrt_build.cosyvoice.probes import Probes
+from speechrt_build.cosyvoice.verification import INT8_LIMITS, LLM_LIMITS, check_llm, compare_flow
+from speechrt_build.linear_trials import BUDGET, Trial, closest_share
+
+log = logging.getLogger(__name__)
+
+# As in the FP16 audit, for 7 bits in place of 11.
+_MAX_SCORE_OF_INT8_OPERANDS = 64
+_TIMED_TOKENS = 12
+
+
+def choose_int8(probes: Probes) -> Precision:
+    flow, model, device = probes.flow[:2], probes.fp32.model, probes.fp32.device
+
+    def llm_is_close(sites: list[str]) -> bool:
+        candidate = Parts(model, device, Precision(int8_sites=frozenset(sites)))
+        return check_llm(candidate, probes, BUDGET * LLM_LIMITS["int8"]).fault is None
+
+    def flow_is_close(sites: list[str]) -> bool:
+        candidate = Parts(model, device, Precision(int8_sites=frozenset(sites)))
+        return all(result.is_within(INT8_LIMITS, BUDGET) for result in compare_flow(candidate, flow))
+
+    layers, peaks = range(probes.fp32.config.flow.depth), probes.ranges.peaks
+    sharp = [layer for layer in layers if peaks[site("scores", layer)] > _MAX_SCORE_OF_INT8_OPERANDS]
+    unsafe = [product_site("estimator", layer, "qkv") for layer in sharp]
+    sites = _choose("LLM", _trials(probes, _decode), llm_is_close)
+    sites += _choose("estimator", _trials(probes, _solve), flow_is_close, unsafe)
+    if not sites:
+        log.warning("no product is both faster and close enough in INT8 here, so the model is all FP32")
+    return Precision(int8_sites=frozenset(sites))
+
+
+def _choose(
+    network: str, trials: dict[str, Trial], is_close: Callable[[list[str]], bool], unsafe: Iterable[str] = ()
+) -> list[str]:
+    faster, count = linear_trials.faster_sites(trials), len(trials)
+    chosen = closest_share(trials, set(faster).difference(unsafe), is_close)
+    log.info(
+        "  of the %s's %d products, %d are faster and %d also close enough", network, count, len(faster), len(chosen)
+    )
+    return chosen
+
+
+@torch.inference_mode()
+def _trials(probes: Probes, run: Callable[[Parts, Probes], None]) -> dict[str, Trial]:
+    parts, trials = Parts(probes.fp32.model, probes.fp32.device), dict[str, Trial]()
+    parts.product = lambda name, weight, bias: trials.setdefault(
+        name, Trial(weight, bias, int8_product(name, weight, bias))
+    )
+    run(parts, probes)
+    return trials
+
+
+def _decode(parts: Parts, probes: Probes) -> None:
+    llm, utterance = parts.llm(), probes.utterances[0]
+    for ids in (utterance.prompt_ids, *([token] for token in utterance.tokens[:_TIMED_TOKENS])):
+        llm.extend({"trial": ids})
+
+
+def _solve(parts: Parts, probes: Probes) -> None:
+    block = probes.flow[0].context[: parts.config.flow.block_frames]
+    parts.flow_solver(0).solve([Span(BlockTable(), block, chunked=True, keep=False)])

@@ -1,0 +1,55 @@
+"""Chooses which of the LLM's products can be FP16 on PyTorch, and whether its cache can."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from speechrt.kv_cache.slot_cache import CACHE_SITE
+from speechrt.layers.linear import fp16_product
+from speechrt.models.cosyvoice.loader import Parts
+from speechrt.models.cosyvoice.precision import FP32
+from speechrt_build.checks import relative_error
+from speechrt_build.cosyvoice.probes import Probes
+from speechrt_build.cosyvoice.verification import LLM_LIMITS
+from speechrt_build.linear_trials import BUDGET, MAX_FP16_PEAK, Trial, closest_share
+
+
+@torch.inference_mode()
+def audit_llm(probes: Probes) -> list[str]:
+    """Gives the FP16 sites. The head stays FP32, since it is small and its results are the logits."""
+    model, device, trials = probes.fp32.model, probes.fp32.device, dict[str, Trial]()
+    watched = Parts(model, device)
+    watched.product = lambda site, weight, bias: trials.setdefault(
+        site, Trial(weight, bias, fp16_product(weight, bias))
+    )
+    expected, cache_peak = _read_probes(watched, probes)
+
+    def is_close(sites: Iterable[str]) -> bool:
+        logits, _ = _read_probes(Parts(model, device, FP32.lowered(sites)), probes)
+        return relative_error(logits, expected) <= BUDGET * LLM_LIMITS["fp16"]
+
+    sites = [site for site, trial in trials.items() if trial.peak <= MAX_FP16_PEAK and not site.endswith("head")]
+    if not is_close(sites):
+        # Sharp attention amplifies the rounding of queries and keys, which their own error does not show.
+        sites = closest_share(trials, (site for site in sites if not site.endswith("qkv")), is_close)
+    if cache_peak <= MAX_FP16_PEAK and is_close([*sites, CACHE_SITE]):
+        sites.append(CACHE_SITE)
+    return sites
+
+
+def _read_probes(parts: Parts, probes: Probes) -> tuple[Tensor, float]:
+    """Gives the logits before every token of both utterances, and the largest cached key or value."""
+    network, embed, shape = parts.fused_llm(), parts.embeddings(), parts.slot_shape()
+    logits, peak = [], 0.0
+    for utterance in probes.utterances:
+        ids = torch.tensor([utterance.prompt_ids + utterance.tokens])
+        size = 2 * shape.layers, 1, shape.heads, ids.shape[1], shape.head_dim
+        cache = torch.zeros(size, dtype=shape.dtype, device=parts.device)
+        positions = torch.arange(ids.shape[1], device=parts.device)[None]
+        states, _ = network.states(embed(ids).to(parts.device), positions, cache, [])
+        logits.append(network.logits(states[0, len(utterance.prompt_ids) - 1 :]))
+        peak = max(peak, float(cache.abs().max()))
+    return torch.cat(logits), peak

@@ -1,0 +1,102 @@
+"""The LLM as a TensorRT-LLM engine."""
+
+from __future__ import annotations
+
+import logging
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from speechrt.backends.libraries import TENSORRT_LLM
+from speechrt.errors import ModelError
+from speechrt.llm.model_runner import MAX_BATCH, SteppedLlm
+from speechrt.llm.trtllm_decoder import HEAD_BIAS_FILE
+from speechrt.models.cosyvoice.config import MAX_LLM_TOKENS, LlmConfig
+from speechrt_build.cosyvoice.probes import Probes
+from speechrt_build.recipe import Recipe
+from speechrt_convert.cosyvoice.export.trtllm import write_trtllm_checkpoint
+
+log = logging.getLogger(__name__)
+
+#: Different text tokens in one prompt: a transcript has up to 1,024 tokens, and a segment up to 1,125.
+_TABLE_ROWS = 2304
+#: What TensorRT-LLM has attention kernels for.
+_HEAD_SIZES = (32, 48, 64, 80, 96, 104, 112, 128, 144, 160, 192, 224, 256)
+
+
+def why_no_llm_engine(config: LlmConfig, recipe: Recipe) -> str | None:
+    """Raises if quantised weights were asked for and cannot be had."""
+    if recipe.library != TENSORRT_LLM:
+        return "TensorRT-LLM 1.2 is not in use"
+    if recipe.precision == "fp32":
+        return "TensorRT-LLM's fast kernels have no FP32"
+    reason, widths = None, (config.hidden, config.heads * config.head_dim, config.kv_width, config.intermediate)
+    if config.head_dim not in _HEAD_SIZES:
+        reason = f"TensorRT-LLM has no kernel for heads of size {config.head_dim}"
+    elif recipe.precision == "int8" and any(width % 64 for width in widths):
+        reason = "TensorRT-LLM's INT8 kernels need widths that are multiples of 64"
+    if reason and recipe.precision != "mixed":
+        raise ModelError(f"this LLM cannot have {recipe.precision} weights: {reason}")
+    return reason
+
+
+def build_llm_engine(probes: Probes, weights: str, work: Path, folder: Path) -> dict[str, int]:
+    """Returns the engine's limits."""
+    checkpoint = work / "llm"
+    write_trtllm_checkpoint(probes.fp32.model, checkpoint, weights, input_peaks(probes) if weights == "fp8" else None)
+    limits = {
+        "max_batch_size": MAX_BATCH,
+        "max_input_len": MAX_LLM_TOKENS - 1,
+        "max_seq_len": MAX_LLM_TOKENS,
+        "max_num_tokens": MAX_LLM_TOKENS,
+        "max_prompt_embedding_table_size": MAX_BATCH * _TABLE_ROWS,
+    }
+    flags = {
+        "checkpoint_dir": checkpoint.resolve(),
+        "output_dir": folder.resolve(),
+        **limits,
+        # These three are what in-flight batching needs.
+        "kv_cache_type": "paged",
+        "remove_input_padding": "enable",
+        "gpt_attention_plugin": "auto",
+        # The cache stays BF16, also beside FP8 weights.
+        "use_fp8_context_fmha": "disable",
+        "output_timing_cache": work.resolve() / "timing.cache",
+        "log_level": "warning",
+    }
+    log.info("running trtllm-build for the LLM, with %s weights", weights)
+    # The module behind `trtllm-build`, so that it is this Python's. `os.environ` lacks what MPI has set in this process
+    # since it started, which would make the child take itself for a part of our MPI job.
+    command = [sys.executable, "-m", "tensorrt_llm.commands.build", *(f"--{n}={value}" for n, value in flags.items())]
+    result = subprocess.run(
+        command, env=dict(os.environ), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace"
+    )
+    if result.returncode:
+        last_lines = result.stdout.strip().splitlines()[-20:]
+        log.info("%s", "\n".join(last_lines))
+        raise ModelError(f"trtllm-build failed with status {result.returncode} ({''.join(last_lines[-1:])[:300]})")
+    if (checkpoint / HEAD_BIAS_FILE).exists():
+        shutil.copy(checkpoint / HEAD_BIAS_FILE, folder)
+    return limits
+
+
+def input_peaks(probes: Probes) -> dict[str, float]:
+    """The largest input of each projection over the probe utterances, which sets its FP8 scale."""
+    parts, peaks = probes.fp32, dict[str, float]()
+    network, config = parts.torch_llm(), parts.config.llm
+    names = {module: name for name, module in network.named_modules() if isinstance(module, nn.Linear)}
+
+    def note(module: Any, inputs: tuple[Tensor, ...]) -> None:
+        peaks[names[module]] = max(peaks.get(names[module], 0), float(inputs[0].abs().max()))
+
+    for module in names:
+        module.register_forward_pre_hook(note)
+    backend = SteppedLlm(network, parts.embeddings(), config.layers, config.kv_width, parts.device)
+    for row, utterance in enumerate(probes.utterances):
+        backend.extend({str(row): utterance.prompt_ids + utterance.tokens})
+    return peaks

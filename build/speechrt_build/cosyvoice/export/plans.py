@@ -1,0 +1,98 @@
+"""The estimator's and the vocoder's TensorRT plans, and the shapes that they accept."""
+
+from __future__ import annotations
+
+import logging
+import time
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+
+from speechrt.backends.libraries import TENSORRT_LLM
+from speechrt.formats.model_folder import ModelFolder
+from speechrt.models.cosyvoice.compiled import hift_inputs
+from speechrt.models.cosyvoice.config import (
+    FLOW_FILE,
+    GUIDANCE_ROWS,
+    MAX_SEGMENT_FRAMES,
+    Config,
+    FlowConfig,
+    VocoderConfig,
+)
+from speechrt.models.cosyvoice.flow import stage as flow_stage
+from speechrt.models.cosyvoice.precision import Precision
+from speechrt.models.cosyvoice.vocoder import stage as vocoder_stage
+from speechrt.models.cosyvoice.vocoder.causal import MAX_DECODE_FRAMES
+from speechrt.models.cosyvoice.vocoder.hift import tail_size
+from speechrt_build.cosyvoice.export.estimator_graph import define_estimator, estimator_weights
+from speechrt_build.recipe import Recipe
+from speechrt_build.tensorrt import trtllm_network
+from speechrt_build.tensorrt.network import TensorRTNetwork
+from speechrt_build.tensorrt.ops import Profile
+from speechrt_build.tensorrt.plan_builder import PlanBuilder
+from speechrt_convert.trtllm_checkpoint import write_checkpoint
+
+log = logging.getLogger(__name__)
+
+VOCODER_PROFILE = {"rows": (1, 4, vocoder_stage.MAX_BATCH), "frames": (1, 50, MAX_DECODE_FRAMES)}
+
+
+def estimator_profiles(config: FlowConfig) -> list[Profile]:
+    """Attention's memory is rows * frames * slots, so no one profile allows the most of all three."""
+    block, limit = config.block_frames, MAX_SEGMENT_FRAMES
+
+    def profile(requests: int, frames: tuple[int, int], past: tuple[int, int]) -> Profile:
+        return {
+            "rows": (GUIDANCE_ROWS, GUIDANCE_ROWS * min(requests, 4), GUIDANCE_ROWS * requests),
+            "frames": (1, *frames),
+            "past": (block, *past),
+            "slots": (block + 1, past[0] + frames[0], past[1] + frames[1]),
+        }
+
+    return [
+        profile(flow_stage.MAX_BATCH, frames=(block, 2 * block), past=(8 * block, limit)),  # streams
+        profile(4, frames=(500, 1000), past=(block, block)),  # prompts, and whole sentences
+        profile(1, frames=(1500, limit), past=(block, limit)),  # long segments, and recomputation
+    ]
+
+
+def estimator_network(model: ModelFolder, library: str, precision: Precision) -> TensorRTNetwork:
+    network = TensorRTNetwork(library, estimator_weights(model.tensors(FLOW_FILE, "estimator."), precision))
+    define_estimator(network, Config.from_dict(model.config).flow, precision)
+    return network
+
+
+def build_estimator(model: ModelFolder, precision: Precision, recipe: Recipe, work: Path, plan: Path) -> None:
+    config, started = Config.from_dict(model.config).flow, time.perf_counter()
+    profiles = estimator_profiles(config)
+    if recipe.library == TENSORRT_LLM:
+        weights = estimator_weights(model.tensors(FLOW_FILE, "estimator."), precision)
+        fields = {"architecture": "SpeechrtEstimator", **asdict(config), "fp16_sites": sorted(precision.fp16_sites)}
+        write_checkpoint(work / "estimator", fields, weights)
+        define = partial(define_estimator, config=config, precision=precision)
+        trtllm_network.build_plan(work / "estimator", define, profiles, plan)
+    else:
+        estimator_network(model, recipe.runtime, precision).build(plan, profiles, recipe.rtx_target)
+    _log_built(plan, started)
+
+
+def build_vocoder(onnx: Path, config: VocoderConfig, recipe: Recipe, plan: Path) -> None:
+    """In FP32: its last layer's results are exponents and phases."""
+    builder, started = PlanBuilder(recipe.runtime), time.perf_counter()
+    builder.parse(onnx)
+    bounds = [
+        [
+            (rows, config.mel_bins, frames + config.lookahead_frames * config.is_causal),
+            (rows, frames * config.frame_samples + config.fft_size),
+            (rows,),
+            (rows,),
+            (rows, tail_size(config)),
+        ]
+        for rows, frames in zip(VOCODER_PROFILE["rows"], VOCODER_PROFILE["frames"], strict=True)
+    ]
+    builder.build(plan, [dict(zip(hift_inputs(config), zip(*bounds, strict=True), strict=False))], recipe.rtx_target)
+    _log_built(plan, started)
+
+
+def _log_built(plan: Path, started: float) -> None:
+    log.info("built %s in %.0f s: %.0f MB", plan.name, time.perf_counter() - started, plan.stat().st_size / 1e6)

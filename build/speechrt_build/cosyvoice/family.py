@@ -1,0 +1,170 @@
+"""What each backend compiles for this family, and how it is verified."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from speechrt.backends.devices import device_for
+from speechrt.backends.onnx_runner import OnnxRunner
+from speechrt.backends.runner import Runner
+from speechrt.backends.tensorrt_runner import TensorRTRunner
+from speechrt.deployment import LLM_FOLDER, Deployment
+from speechrt.errors import SpeechError
+from speechrt.formats.model_folder import ModelFolder
+from speechrt.kv_cache.slot_cache import CACHE_SITE
+from speechrt.models.cosyvoice import networks
+from speechrt.models.cosyvoice.config import MAX_SEGMENT_FRAMES
+from speechrt.models.cosyvoice.family import parts_of
+from speechrt.models.cosyvoice.loader import Parts
+from speechrt.models.cosyvoice.precision import FP32, MIXED_BLOCK_PARTS, Part, Precision, product_site, site
+from speechrt.models.cosyvoice.vocoder.hift_fused import rounded_parts
+from speechrt_build.checks import Check
+from speechrt_build.cosyvoice import graph_checks, verification
+from speechrt_build.cosyvoice.audit.estimator import audit, with_fused_attention, with_split_products
+from speechrt_build.cosyvoice.audit.int8_choice import choose_int8
+from speechrt_build.cosyvoice.audit.llm import audit_llm
+from speechrt_build.cosyvoice.audit.vocoder import audit_vocoder
+from speechrt_build.cosyvoice.export import plans
+from speechrt_build.cosyvoice.export.llm_engine import build_llm_engine, why_no_llm_engine
+from speechrt_build.cosyvoice.export.onnx_networks import export_hift, export_networks
+from speechrt_build.cosyvoice.probes import Probes
+from speechrt_build.cosyvoice.verification import FlowResult
+from speechrt_build.recipe import Recipe
+from speechrt_build.report import Report
+from speechrt_build.tensorrt.evaluator import NetworkEvaluator
+
+log = logging.getLogger(__name__)
+
+_CPU = torch.device("cpu")
+_PEAK_COLUMNS: tuple[Part, ...] = ("scores", *MIXED_BLOCK_PARTS, "residual")
+_CHOSEN_PARTS: tuple[Part, ...] = (*MIXED_BLOCK_PARTS, "fused", "split")
+_PRODUCTS = ("qkv", "out", "up", "down")
+
+
+class EngineBuild:
+    """One recipe on one model. Its steps share the FP32 probes, and `work` is a folder for their own files."""
+
+    def __init__(self, model: ModelFolder, recipe: Recipe, work: Path) -> None:
+        self._model, self._recipe, self._work = model, recipe, work
+        self._device = device_for(recipe.backend) if recipe.gpu else _CPU
+        # In FP32 on a CPU, a long probe would add minutes to a first run, and there is no rounding for it to show.
+        with_long = recipe.precision != "fp32" or recipe.backend == "tensorrt" or recipe.gpu is not None
+        self._probes = Probes(model, self._device, with_long)
+        self._config = self._probes.fp32.config
+        self._precision = FP32
+
+    def compile(self, folder: Path) -> dict[str, Any]:
+        """Returns the manifest's own fields."""
+        model, recipe = self._model, self._recipe
+        limits: dict[str, Any] = {"segment_frames": MAX_SEGMENT_FRAMES}
+        no_llm_engine = why_no_llm_engine(self._config.llm, recipe)
+        if recipe.is_cpu_int8:
+            log.info("measuring each product in INT8")
+            self._precision = choose_int8(self._probes)
+        elif recipe.precision != "fp32":
+            log.info("auditing the checkpoint's precision")
+            self._precision = self._audit(has_llm_engine=not no_llm_engine)
+        if recipe.backend == "onnx":
+            export_networks(Parts(model, _CPU), folder)
+        elif recipe.backend == "tensorrt":
+            if no_llm_engine:
+                log.info("the LLM will run on PyTorch: %s", no_llm_engine)
+            else:
+                limits["llm"] = build_llm_engine(self._probes, recipe.llm_weights, self._work, folder / LLM_FOLDER)
+            self._build_estimator(folder / "estimator.plan")
+            export_hift(Parts(model, _CPU), self._work / "hift.onnx")
+            plans.build_vocoder(self._work / "hift.onnx", self._config.vocoder, recipe, folder / "hift.plan")
+            limits["estimator_profiles"] = plans.estimator_profiles(self._config.flow)
+            limits["vocoder_profiles"] = [plans.VOCODER_PROFILE]
+        return {"shape_limits": limits} | {name: sorted(sites) for name, sites in vars(self._precision).items()}
+
+    def verify(self, deployment: Deployment) -> Report:
+        probes, parts = self._probes, parts_of(deployment)
+        is_quantised = parts.llm_engine or parts.precision.has_int8("llm")
+        llm_type = self._recipe.llm_weights if is_quantised else "fp16" if parts.precision.has_fp16("llm") else "fp32"
+        llm_limit = verification.LLM_LIMITS[llm_type]
+        llm, vocoder = verification.check_llm(parts, probes, llm_limit), verification.check_vocoder(parts, probes)
+        results, flow = verification.verify_flow(parts, probes.flow)
+        checks = [*flow, llm, vocoder]
+        if parts.device.type == "cuda" and not any(check.fault for check in checks):
+            log.info("verifying the CUDA graphs")
+            parts = parts_of(replace(deployment, memory=deployment.memory_plan()))
+            checks += graph_checks.check_llm_graphs(parts, probes, llm_limit)
+            # No two batch sizes take a chaotic flow to one mel, so its graphs are only held to their eager steps.
+            if not any(result.is_step_by_step for result in results):
+                checks += graph_checks.check_flow_graphs(parts, probes, verification.flow_limits(parts.precision).mel)
+            checks += graph_checks.check_vocoder_graphs(parts, probes, vocoder.limit)
+        return self._report(parts.precision, results, checks)
+
+    def verify_without_gpu(self) -> Report:
+        """After `compile`: the estimator's TensorRT network layer by layer, and the ONNX that the vocoder came from."""
+
+        def runner(network: str) -> Runner:
+            if network == "hift":
+                return OnnxRunner(self._work / "hift.onnx", _CPU)
+            return NetworkEvaluator(plans.estimator_network(self._model, self._recipe.runtime, self._precision))
+
+        parts = Parts(self._model, _CPU, self._precision, runner)
+        results, checks = verification.verify_flow(parts, self._probes.flow)
+        return self._report(self._precision, results, [*checks, verification.check_vocoder(parts, self._probes)])
+
+    def _build_estimator(self, plan: Path) -> None:
+        """With fused attention if that passes on this GPU: nothing else can tell how its kernel rounds."""
+        model, recipe = self._model, self._recipe
+        fused = with_fused_attention(self._precision, self._config.flow.depth)
+        if recipe.can_run_here and fused != self._precision:
+            try:
+                plans.build_estimator(model, fused, recipe, self._work, plan)
+                parts = Parts(model, self._device, fused, lambda _: TensorRTRunner(plan, recipe.runtime, self._device))
+                fault = self._report(fused, *verification.verify_flow(parts, self._probes.flow)).fault
+            except SpeechError as error:
+                fault = str(error)
+            if fault is None:
+                log.info("using fused attention")
+                self._precision = fused
+                return
+            log.info("not using fused attention: %s", fault)
+        plans.build_estimator(model, self._precision, recipe, self._work, plan)
+
+    def _audit(self, has_llm_engine: bool) -> Precision:
+        """The LLM and the vocoder are audited where they run on PyTorch."""
+        precision, is_torch = audit(self._probes), self._recipe.backend == "torch"
+        if is_torch and self._recipe.gpu:
+            precision = with_split_products(self._probes, precision)
+        if not has_llm_engine:
+            precision = precision.lowered(audit_llm(self._probes))
+        return precision.lowered(audit_vocoder(self._probes)) if is_torch else precision
+
+    def _report(self, precision: Precision, results: list[FlowResult], checks: list[Check]) -> Report:
+        worst = torch.cat([result.errors for result in results]).amax(0).tolist()
+        errors = {result.probe: result.errors for result in results}
+        return Report(checks, self._block_table(precision, worst), errors, self._network_table(precision))
+
+    def _network_table(self, precision: Precision) -> list[list[str]]:
+        llm = [product_site("llm", layer, name) for layer in range(self._config.llm.layers) for name in _PRODUCTS]
+        with torch.device("meta"):
+            vocoder = [site for site, _, _ in rounded_parts(networks.hift(self._config.vocoder))]
+        rows = []
+        for network, sites in (("llm", [*llm, CACHE_SITE]), ("vocoder", vocoder)):
+            promoted = [site.partition(".")[2] for site in sites if site not in precision.fp16_sites]
+            if len(promoted) < len(sites):
+                rows.append([network, f"{len(sites) - len(promoted)} of {len(sites)}", " ".join(promoted) or "nothing"])
+        return [["network", "parts in FP16", "promoted"], *rows] if rows else []
+
+    def _block_table(self, precision: Precision, errors: list[float]) -> list[list[str]]:
+        peaks = self._probes.ranges.peaks
+        position = [f"{peaks[site('position')]:.1e}", "position" if precision.is_fp16("position") else "nothing"]
+        rows = [["input", *[""] * (len(_PEAK_COLUMNS) - 1), *position]]
+        for layer in range(self._config.flow.depth):
+            rounded: list[str] = [part for part in _CHOSEN_PARTS if precision.is_fp16(part, layer)]
+            rounded += [name for name in _PRODUCTS if product_site("estimator", layer, name) in precision.int8_sites]
+            row = [f"{peaks[site(part, layer)]:.1e}" for part in _PEAK_COLUMNS]
+            rows.append([f"block {layer}", *row, " ".join(rounded) or "nothing"])
+        kind = "INT8" if self._recipe.is_cpu_int8 else "FP16"
+        header = ["estimator", *(f"peak {part}" for part in _PEAK_COLUMNS), f"in {kind}", "worst error"]
+        return [header, *([*row, f"{error:.1e}"] for row, error in zip(rows, errors, strict=True))]

@@ -1,0 +1,1 @@
+"""Network definitions and plans for TensorRT, TensorRT-RTX and TensorRT-LLM."""

@@ -1,0 +1,1 @@
+"""CosyVoice's LLM in the formats that other servers load."""

@@ -1,0 +1,36 @@
+"""One front's admission, made safe for its threads and shared with the other front through the board."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from speechrt.errors import UnavailableError
+from speechrt.request import Request
+from speechrt_triton.front.admission import Admission, Ticket
+from speechrt_triton.limits import Limits
+from speechrt_triton.status_table import Board
+
+
+class Desk:
+    def __init__(self, name: str, board: Board, limits: Limits) -> None:
+        self.limits = limits
+        self._board, self._row = board, board.join(name)
+        self._admission, self._lock = Admission(limits), threading.Lock()
+
+    @contextmanager
+    def admission(self) -> Iterator[Admission]:
+        with self._lock:
+            yield self._admission
+            for name, value in vars(self._admission.load()).items():
+                self._row[name] = value
+
+    def admit(self, request: Request, goes_on: bool) -> Ticket:
+        with self._board.locked(), self.admission() as admission:
+            if self._board.is_draining and not goes_on:
+                raise UnavailableError("the server is stopping; send the request to another")
+            return admission.admit(request, self._board.load(), self._board.cache_seconds(), goes_on)
+
+    def beat(self) -> None:
+        self._row["beat"] = self._row["progress"] = self._row["beat"] + 1

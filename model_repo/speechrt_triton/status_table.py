@@ -1,0 +1,82 @@
+"""A table in shared memory, where each of Triton's Python processes shows the others and the launcher how it is."""
+
+from __future__ import annotations
+
+import fcntl
+import mmap
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from speechrt_triton.front.admission import Load
+
+_ROWS = 32
+_ROW = np.dtype(
+    [
+        ("name", "S64"),
+        ("pid", "i8"),
+        # These two only have to change: `beat` while the process's threads run, and `progress` while they get on.
+        ("beat", "f8"),
+        ("progress", "f8"),
+        ("is_broken", "i8"),
+        ("requests", "i8"),
+        ("queue", "i8"),
+        ("ceiling", "f8"),
+        ("cache_seconds", "f8"),
+    ]
+)
+_LAYOUT = np.dtype([("is_draining", "i8"), ("rows", _ROW, _ROWS)])
+
+
+class Board:
+    """Each row has one writer, and readers take no lock."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with path.open("r+b") as file:
+            self._table = np.frombuffer(mmap.mmap(file.fileno(), 0), _LAYOUT)
+
+    @classmethod
+    def create(cls, path: Path) -> Board:
+        table = np.zeros(1, _LAYOUT)
+        table["rows"]["ceiling"] = np.inf
+        path.touch(0o600, exist_ok=False)
+        path.write_bytes(table.tobytes())
+        return cls(path)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        with self._path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            yield
+
+    def join(self, name: str) -> Any:
+        """This process's row, to write to."""
+        with self.locked():
+            row = self._table["rows"][0, len(self.members())]
+            row["name"], row["pid"] = name.encode(), os.getpid()
+        return row
+
+    def members(self) -> NDArray[Any]:
+        rows = self._table["rows"][0]
+        return rows[rows["pid"] > 0]
+
+    def load(self) -> Load:
+        rows = self._table["rows"][0]
+        return Load(int(rows["requests"].sum()), int(rows["queue"].sum()), float(rows["ceiling"].min()))
+
+    def cache_seconds(self) -> float:
+        """How much audio the stages can cache."""
+        return float(self._table["rows"]["cache_seconds"].sum())
+
+    @property
+    def is_draining(self) -> bool:
+        return bool(self._table["is_draining"][0])
+
+    def start_draining(self) -> None:
+        self._table["is_draining"] = 1

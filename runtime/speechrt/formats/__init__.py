@@ -1,0 +1,1 @@
+"""The versioned files and folders that speechrt stores."""

@@ -1,0 +1,189 @@
+"""Products with a layer's weights, in the form that suits the device."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import conv2d, gelu, linear
+
+from speechrt.layers.kernels.twins import split_fp16
+
+#: Below this many weights, of a matrix and of a convolution, oneDNN's cost per call outweighs what packing saves.
+_MIN_PACKED = {2: 1 << 17, 3: 1 << 13}
+#: A smaller matrix gains too, in a call of this many multiplications.
+_MIN_PACKED_WORK = 1 << 23
+#: The rows that weights are packed for. Any number works.
+USUAL_ROWS = 100
+
+
+class Product:
+    """[rows, inputs] -> [rows, outputs], in the type of the weights."""
+
+    #: An input of this type needs no cast, so the kernel before the product writes it.
+    input_dtype = torch.float32
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self._weight, self._bias = weight, bias
+        if weight.is_cuda:
+            self.input_dtype = weight.dtype
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return linear(x.to(self._weight.dtype), self._weight, self._bias)
+
+    def unwidened(self, x: Tensor) -> Tensor:
+        """Multiplies for a reader that takes any type. On a GPU the result has `input_dtype`, with no cast."""
+        return self(x)
+
+    def with_gelu(self, x: Tensor, approximate: str) -> Tensor:
+        if x.is_cuda and approximate == "tanh" and self._bias is not None:
+            # cuBLASLt applies this approximation, and only this one, inside the product.
+            return torch._addmm_activation(self._bias, x.to(self._weight.dtype), self._weight.T, use_gelu=True)
+        return gelu(self(x), approximate=approximate)
+
+
+#: (the product's name, weight, bias)
+ProductMaker = Callable[[str, Tensor, Tensor | None], Product]
+
+
+class _Packed(Product):
+    """A BLAS call rearranges the weights every time, which at a chunk's few rows is a third of its time."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__(torch.ops.mkldnn._reorder_linear_weight(weight, USUAL_ROWS), bias)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._then(x, "none", "")
+
+    def with_gelu(self, x: Tensor, approximate: str) -> Tensor:
+        return self._then(x, "gelu", approximate)
+
+    def _then(self, x: Tensor, activation: str, variant: str) -> Tensor:
+        x = x.to(self._weight.dtype)
+        return torch.ops.mkldnn._linear_pointwise(x, self._weight, self._bias, activation, [], variant)
+
+
+class _Small(Product):
+    """Keeps its weights plain for few rows, and packed for many."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self._plain, self._packed = Product(weight, bias), _Packed(weight, bias)
+        self._many_rows = _MIN_PACKED_WORK // weight.numel()
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._for(x)(x)
+
+    def with_gelu(self, x: Tensor, approximate: str) -> Tensor:
+        return self._for(x).with_gelu(x, approximate)
+
+    def _for(self, x: Tensor) -> Product:
+        return self._plain if len(x) < self._many_rows else self._packed
+
+
+class _ImitatedFp16(Product):
+    """Most CPUs have no FP16 units. This rounds as a GPU's do: operands and result, but not the sum."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self._wide = float_product(weight.float(), None if bias is None else bias.float())
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._wide(x.half().float()).half()
+
+
+class Narrowed(Product):
+    """FP32 in and out, with operands and result of a 16-bit type in between. The bias is added in FP32."""
+
+    def __init__(self, dtype: torch.dtype, weight: Tensor, bias: Tensor | None, is_traced: bool = False) -> None:
+        weight = weight.to(dtype)
+        self._inner, self._bias = (Product if is_traced else float_product)(weight, None), bias
+        self._with_bias = Product(weight, None if bias is None else bias.to(dtype)) if weight.is_cuda else None
+        self.input_dtype = self._inner.input_dtype
+
+    def __call__(self, x: Tensor) -> Tensor:
+        result = self._inner(x).float()
+        return result if self._bias is None else result + self._bias
+
+    def unwidened(self, x: Tensor) -> Tensor:
+        return (self._with_bias or self)(x)
+
+
+class SplitProduct(Product):
+    """An FP32 product on the FP16 tensor cores, which are over ten times as fast as a server GPU's FP32 units.
+
+    Each operand is its rounding to FP16 plus a remainder. Three of the four cross terms are summed in FP32, which keeps
+    about 21 bits. The input comes split already, as `add_norm` writes it.
+    """
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        # A power of two lifts the remainders out of FP16's subnormal range, and changes no digit.
+        self._scale = 2.0 ** (14 - math.frexp(float(weight.abs().max()))[1])
+        remainder, rounded, _ = split_fp16(weight * self._scale).chunk(3, 1)
+        bias = weight.new_zeros(len(weight)) if bias is None else bias
+        super().__init__(torch.cat([rounded, remainder, rounded], 1), bias)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        assert self._bias is not None
+        return torch.add(self._bias, torch.mm(x, self._weight.T, torch.float32), alpha=1 / self._scale)
+
+
+class FrameConvolution:
+    """A convolution of [B, T, channels] in the type of its weights, without padding, and without its bias.
+
+    As an image of one row the signal stays channels-last, which is the layout of cuDNN's tensor-core kernels. cuDNN
+    would add the bias in a second pass, so the kernel that reads the result adds it.
+    """
+
+    def __init__(self, layer: nn.Conv1d) -> None:
+        assert layer.bias is not None
+        self.dtype, self.bias = layer.weight.dtype, layer.bias.detach().float()
+        #: How many earlier steps an output reads.
+        self.reach = (layer.kernel_size[0] - 1) * layer.dilation[0]
+        self._dilation, self._groups = (1, layer.dilation[0]), layer.groups
+        # Most CPUs have no FP16 units. FP32 operands that hold FP16 values round as a GPU's do.
+        weight = layer.weight.detach().float() if layer.weight.is_cpu else layer.weight.detach()
+        self._weight = weight[:, :, None].contiguous(memory_format=torch.channels_last)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        image = x.to(self._weight.dtype)[:, None].permute(0, 3, 1, 2)
+        return conv2d(image, self._weight, None, 1, 0, self._dilation, self._groups)[:, :, 0].mT.to(self.dtype)
+
+
+def fp16_product(weight: Tensor, bias: Tensor | None) -> Product:
+    return float_product(weight.half(), None if bias is None else bias.half())
+
+
+def float_product(weight: Tensor, bias: Tensor | None) -> Product:
+    if weight.is_cpu and weight.dtype == torch.float16:
+        return _ImitatedFp16(weight, bias)
+    if _is_worth_packing(weight):
+        return _Packed(weight, bias)
+    return (_Small if weight.is_cpu and weight.dtype == torch.float32 and has_x86_kernels() else Product)(weight, bias)
+
+
+def has_x86_kernels() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+
+
+def has_bf16_kernels() -> bool:
+    return has_x86_kernels() and torch.cpu._is_avx512_bf16_supported()
+
+
+def pack_convolutions(network: nn.Module) -> None:
+    """In place, where it is faster. Their results then lie frame by frame in memory, and inputs are best so too."""
+    for layer in network.modules():
+        if isinstance(layer, nn.Conv1d) and layer.weight.dtype == torch.float32 and _is_worth_packing(layer.weight):
+            geometry = [0, *map(int, layer.padding)], [1, *layer.stride], [1, *layer.dilation], layer.groups
+            weight = torch.ops.mkldnn._reorder_convolution_weight(layer.weight[:, :, None].contiguous(), *geometry)
+            layer.forward = partial(_convolve, weight, layer.bias, geometry)  # type: ignore[method-assign]
+
+
+def _convolve(weight: Tensor, bias: Tensor | None, geometry: tuple[object, ...], x: Tensor) -> Tensor:
+    x = x.mT.contiguous()[:, None].permute(0, 3, 1, 2)
+    return torch.ops.mkldnn._convolution_pointwise(x, weight, bias, *geometry, "none", [], "")[:, :, 0]
+
+
+def _is_worth_packing(weight: Tensor) -> bool:
+    return weight.is_cpu and weight.numel() >= _MIN_PACKED[weight.ndim] and has_x86_kernels()

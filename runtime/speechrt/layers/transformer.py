@@ -1,0 +1,65 @@
+"""Llama-style layers in few kernels: causal ones on a cache that they write in place, and short bidirectional ones."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from speechrt.layers.kernels.selection import Kernels
+from speechrt.layers.kernels.twins import Norm
+from speechrt.layers.linear import Product
+from speechrt.layers.residual import Residual
+from speechrt.layers.slot_attention import Sizes, fastest_attention
+
+
+@dataclass(frozen=True)
+class Layer:
+    """The weights of one layer."""
+
+    attention_norm: Tensor
+    mlp_norm: Tensor
+    qkv: Product
+    out: Product
+    gate_up: Product
+    down: Product
+
+
+class Transformer:
+    """A stack of layers, without embeddings or a final norm. With fused kernels, a layer is eight launches."""
+
+    def __init__(
+        self,
+        sizes: Sizes,
+        layers: Sequence[Layer],
+        frequencies: Tensor,
+        cache_dtype: torch.dtype | None,
+        kernels: Kernels,
+    ) -> None:
+        """A stack with no `cache_dtype` is bidirectional, and keeps nothing."""
+        self._sizes, self._layers, self._kernels = sizes, layers, kernels
+        self._frequencies = frequencies
+        types = ((layer.qkv.input_dtype, cache_dtype, layer.out.input_dtype) for layer in layers)
+        self.attention = fastest_attention(sizes, self._frequencies, types, kernels)
+
+    def __call__(
+        self, embeds: Tensor, positions: Tensor, cache: Tensor | None, taps: Sequence[int] = ()
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Reads embeds [B, T, hidden] at positions [B, T], with a cache [layers * 2, B, kv_heads, S, head_dim].
+
+        It returns the last layer's result, and the inputs of the layers in `taps`.
+        """
+        attend, eps = self.attention(self._sizes, self._frequencies, positions, cache), self._sizes.norm_eps
+        caches = [None] * len(self._layers) if cache is None else cache.split(2)
+        stream, tapped = Residual(embeds.flatten(0, 1), self._kernels), dict[int, Tensor]()
+        for index, (layer, layer_cache) in enumerate(zip(self._layers, caches, strict=True)):
+            if index in taps:
+                tapped[index] = stream.value()
+            qkv = layer.qkv.unwidened(stream.normed(Norm(layer.attention_norm, None, eps), layer.qkv.input_dtype))
+            stream.add(layer.out.unwidened(attend(qkv, layer_cache, layer.out.input_dtype)))
+            wide = layer.gate_up.unwidened(stream.normed(Norm(layer.mlp_norm, None, eps), layer.gate_up.input_dtype))
+            stream.add(layer.down.unwidened(self._kernels.swiglu(wide, layer.down.input_dtype)))
+        x, shape = stream.value(), (-1, *map(int, embeds.shape[1:]))
+        return x.view(shape), [tapped.get(index, x).view(shape) for index in taps]

@@ -1,0 +1,229 @@
+"""Decoding that stays on the device: a graph holds the network and the sampler, and feeds its own next step."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding, pad
+
+from speechrt.backends.cuda_graph import ROW_BUCKETS, Graphed, Outputs, bucket, buckets_down_from
+from speechrt.llm.sampler import noise_size
+from speechrt.llm.slotted_llm import SlottedLlm
+from speechrt.llm.token_decoder import Decoding, RasPick
+from speechrt.pipeline.batching import similar_lengths
+
+#: Steps between two waits for the device. Those past a sequence's end are wasted, and a new request waits them out.
+BURST = 4
+#: The rows and the tokens of the prefill graphs. A longer prompt is read in pieces.
+PREFILL_ROWS, PREFILL_TOKENS = (1, 2, 4, 8), (32, 64, 128, 192, 256, 384, 512)
+_MAX_PREFILL_TOKENS = 2048
+
+
+@dataclass
+class _Sequence:
+    generated: list[int] = field(default_factory=list)
+    unread: deque[int] = field(default_factory=deque)
+
+
+class GraphedDecoder:
+    """A `Decoder`, whose twin is `SteppedDecoder`.
+
+    A sequence's bursts count from its own first token, so the randomness that it uses up never depends on the batch.
+    """
+
+    def __init__(self, backend: SlottedLlm, pick: RasPick, table: Tensor, graphs: Graphed) -> None:
+        """`table` has the embedding of every id that can be picked."""
+        self.capabilities, self.device, self.graphs = backend.capabilities, backend.device, graphs
+        self.max_batch = max(size for size in ROW_BUCKETS if size <= (backend.slots.count or ROW_BUCKETS[-1]))
+        #: Verification sets this, to see the logits from which each token was drawn.
+        self.on_logits: Callable[[Sequence[Decoding], Tensor], None] | None = None
+        self._backend, self._slots, self._pick = backend, backend.slots, pick
+        self._table = table.to(self.device)
+        self._lengths = self._prefill_lengths = self._slots.length_buckets(backend.has_free_length)
+        self._one_step = torch.tensor([1, -1], device=self.device)
+        self._sequences: dict[str, _Sequence] = {}
+
+    @torch.inference_mode()
+    def next_tokens(self, batch: Sequence[Decoding]) -> dict[str, int]:
+        if new := [row for row in batch if row.name not in self._sequences]:
+            self._sequences |= {row.name: _Sequence() for row in new}
+            self._prefill(new)
+        elif not any(self._sequences[row.name].unread for row in batch):
+            self._burst(batch)
+        return {row.name: unread.popleft() for row in batch if (unread := self._sequences[row.name].unread)}
+
+    def drop(self, name: str, keep: int = 0) -> None:
+        self._sequences.pop(name, None)
+        self._backend.truncate(name, keep)
+
+    @torch.inference_mode()
+    def warm_up(self, max_batch: int) -> None:
+        """Captures every graph on made-up sequences, the largest first, so that the others fit into its memory."""
+        if not self.graphs.is_on:
+            return
+        for count, tokens in reversed(self.prefill_shapes(max_batch)):
+            rows = self._made_up(count, tokens)
+            self.next_tokens(rows)
+            self._drop_all()
+        rows = self._made_up(bucket(max_batch, ROW_BUCKETS), PREFILL_TOKENS[0])
+        self.next_tokens(rows)
+        for size in buckets_down_from(max_batch, ROW_BUCKETS):
+            placed, _ = self._place(rows[:size], size, 0)
+            for length in reversed(self._lengths):
+                self._warm(placed, length)
+        self._drop_all()
+
+    def close(self) -> None:
+        self.graphs.close()
+
+    def prefill_shapes(self, max_batch: int) -> list[tuple[int, int]]:
+        """Gives the rows and tokens of each prefill graph, the smallest first."""
+        most_rows = min(self.max_batch, bucket(min(max_batch, PREFILL_ROWS[-1]), PREFILL_ROWS))
+        shapes = [(rows, tokens) for rows in PREFILL_ROWS if rows <= most_rows for tokens in PREFILL_TOKENS]
+        return sorted((shape for shape in shapes if shape[0] * shape[1] <= _MAX_PREFILL_TOKENS), key=math.prod)
+
+    def _made_up(self, count: int, tokens: int) -> list[Decoding]:
+        prompts = torch.randint(self._pick.first_stop, (count, tokens), generator=torch.Generator().manual_seed(0))
+        generator = torch.Generator(self.device)
+        return [Decoding(f"warm-up {row}", ids, 8, 8, 1.0, generator) for row, ids in enumerate(prompts.tolist())]
+
+    def _drop_all(self) -> None:
+        for name in list(self._sequences):
+            self.drop(name)
+
+    def _warm(self, rows: Sequence[Decoding], length: int) -> None:
+        self._run(rows, len(rows), length, 1)
+
+    def _prefill(self, batch: Sequence[Decoding]) -> None:
+        """Reads the prompts, and draws each sequence's first token."""
+        if not self.graphs.is_on:
+            first_slot = len(self._sequences) - len(batch) if self._slots.count is None else 0
+            logits = self._backend.extend({row.name: self._unread_prompt(row) for row in batch}, first_slot)
+            for row, token in zip(batch, self._pick(batch, [[]] * len(batch), logits).tolist(), strict=True):
+                self._note(row, [token])
+            return
+        for row in batch:
+            while len(self._unread_prompt(row)) > PREFILL_TOKENS[-1]:
+                self._read_prompts([row], is_last_piece=False)
+
+        def padded_tokens(row: Decoding) -> int:
+            return bucket(len(self._unread_prompt(row)), PREFILL_TOKENS)
+
+        for group in similar_lengths(batch, padded_tokens, sys.maxsize):
+            tokens = padded_tokens(group[-1])
+            most_rows = max(rows for rows, width in self.prefill_shapes(self.max_batch) if width == tokens)
+            for first in range(0, len(group), most_rows):
+                self._read_prompts(group[first : first + most_rows], is_last_piece=True)
+
+    def _unread_prompt(self, row: Decoding) -> list[int]:
+        return row.prompt_ids[self._slots.lengths.get(row.name, 0) :]
+
+    def _read_prompts(self, batch: Sequence[Decoding], is_last_piece: bool) -> None:
+        """Replays one prefill graph. Only a prompt's last piece uses up any of its sequence's randomness."""
+        size = bucket(len(batch), PREFILL_ROWS)
+        rows, _ = self._place(batch, size, 0)
+        pieces = [self._unread_prompt(row)[: PREFILL_TOKENS[-1]] for row in rows]
+        width = bucket(max(map(len, pieces)), PREFILL_TOKENS)
+        self._slots.reserve(0, max(self._slots.length_in(slot) + len(piece) for slot, piece in enumerate(pieces)))
+        padded_length = max(map(self._slots.length_in, range(size))) + width
+        length = bucket(min(padded_length, self._prefill_lengths[-1]), self._prefill_lengths)
+
+        padded = pieces + [[0]] * (size - len(rows))
+        embeds = self._backend.embed(torch.tensor([piece + [0] * (width - len(piece)) for piece in padded]))
+        last = torch.tensor([len(piece) - 1 for piece in padded])
+        noise = self._new_noise(size)
+        self._draw(rows if is_last_piece else [], noise)
+        logits, tokens = self.graphs.run(self._prefill_step, length, embeds, last, noise, *self._state(rows, size))
+        for row, piece in zip(rows, pieces, strict=True):
+            self._slots.lengths[row.name] += len(piece)
+        if is_last_piece:
+            if self.on_logits:
+                self.on_logits(rows, logits)
+            for row, token in zip(rows, tokens.tolist(), strict=False):
+                self._note(row, [token])
+
+    def _burst(self, batch: Sequence[Decoding]) -> None:
+        size = self._bucket(len(batch))
+        rows, length = self._place(batch, size, BURST)
+        for row, tokens in zip(rows, self._run(rows, size, length, BURST).tolist(), strict=False):
+            self._take(row, tokens)
+
+    def _bucket(self, rows: int) -> int:
+        return bucket(rows, ROW_BUCKETS) if self.graphs.is_on else rows
+
+    def _place(self, batch: Sequence[Decoding], size: int, tokens: int) -> tuple[list[Decoding], int]:
+        """Gives the batch in the order of the first `size` slots, and a length with room for more tokens in each."""
+        by_name = {row.name: row for row in batch}
+        rows = [by_name[name] for name in self._slots.place(list(by_name), 0)]
+        self._slots.reserve(size, 0)
+        length = max(map(self._slots.length_in, range(size))) + tokens
+        self._slots.reserve(size, length)
+        return rows, bucket(length, self._lengths) if self.graphs.is_on else length
+
+    def _take(self, row: Decoding, tokens: list[int]) -> None:
+        """Each decode step has read one token into the cache, and drawn the next."""
+        self._slots.lengths[row.name] += len(tokens)
+        self._note(row, tokens)
+
+    def _note(self, row: Decoding, tokens: list[int]) -> None:
+        self._sequences[row.name].generated += tokens
+        self._sequences[row.name].unread += tokens
+
+    def _state(self, rows: Sequence[Decoding], size: int, with_seen: bool = False) -> Outputs:
+        """Gives the temperatures, the recent tokens, the counters and, under a penalty, the ids seen; on the host.
+
+        The counters are a row's position, and the tokens that are still due before a stop id. A padding row writes past
+        the length of whichever idle sequence has its slot.
+        """
+        padding, generated = size - len(rows), [self._sequences[row.name].generated for row in rows]
+        due = [row.min_tokens - len(tokens) for row, tokens in zip(rows, generated, strict=True)] + [0] * padding
+        recent = [[*row.earlier, *tokens] for row, tokens in zip(rows, generated, strict=True)] + [[]] * padding
+        state = (
+            torch.tensor([float(row.temperature) for row in rows] + [0.0] * padding),
+            torch.tensor([self._pick.window(tokens) for tokens in recent]),
+            torch.tensor([[self._slots.length_in(slot), count] for slot, count in enumerate(due)]),
+        )
+        if self._pick.config.penalty is None and not with_seen:
+            return state
+        return *state, pad(self._pick.seen(rows, generated, len(self._table)), (0, 0, 0, padding))
+
+    def _new_noise(self, size: int) -> Tensor:
+        return self._table.new_ones(size, noise_size(len(self._table), self._pick.config))
+
+    @staticmethod
+    def _draw(rows: Sequence[Decoding], noise: Tensor) -> None:
+        """Each sequence has its generator, which a graph cannot hold."""
+        for row, row_noise in zip(rows, noise, strict=False):
+            row_noise.exponential_(generator=row.generator)
+
+    def _run(self, rows: Sequence[Decoding], size: int, length: int, steps: int) -> Tensor:
+        """Returns the tokens [size, steps] of that many decode steps."""
+        (temperature, *state), noise, picked = self._state(rows, size), self._new_noise(size), []
+        for _ in range(steps):
+            self._draw(rows, noise)
+            logits, *state = self.graphs.run(self._decode_step, length, noise, temperature, *state)
+            picked.append(state[0][:, -1].clone())
+            if self.on_logits:
+                self.on_logits(rows, logits)
+        return torch.stack(picked, 1)
+
+    def _prefill_step(self, length: int, embeds: Tensor, last: Tensor, noise: Tensor, *state: Tensor) -> Outputs:
+        temperature, recent, counters, *seen = state
+        positions = counters[:, :1] + torch.arange(embeds.shape[1], device=self.device)
+        logits = self._backend.network(embeds, positions, last, self._slots.storage[:, : len(embeds), :, :length])
+        return logits, self._pick.on_device(logits, counters[:, 1] > 0, temperature, recent, noise, *seen)
+
+    def _decode_step(self, length: int, noise: Tensor, *state: Tensor) -> Outputs:
+        """Reads the last of the recent tokens. It returns the logits, and the next step's state after temperature."""
+        temperature, recent, counters, *seen = state
+        embeds = embedding(recent[:, -1:].clamp(min=0), self._table)
+        logits = self._backend.network(embeds, counters[:, :1], None, self._slots.storage[:, : len(recent), :, :length])
+        tokens = self._pick.on_device(logits, counters[:, 1] > 0, temperature, recent, noise, *seen)[:, None]
+        seen = [marks.scatter(1, tokens.clamp(min=0), True) for marks in seen]
+        return logits, torch.cat([recent[:, 1:], tokens], 1), counters + self._one_step, *seen

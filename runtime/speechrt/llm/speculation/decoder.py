@@ -1,0 +1,51 @@
+"""Decoding in rounds, each of which gives every sequence one token or more."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from speechrt.backends.cuda_graph import Graphed, Outputs
+from speechrt.llm.graph_decoder import GraphedDecoder
+from speechrt.llm.slotted_llm import SlottedLlm
+from speechrt.llm.speculation.policy import Policy
+from speechrt.llm.speculation.round import Drafted
+from speechrt.llm.token_decoder import Decoding
+
+#: A draft gains nothing in larger batches, and each batch size takes a graph for every length and count of proposals.
+_MAX_BATCH = 32
+
+
+class SpeculativeDecoder(GraphedDecoder):
+    """What a round writes for failed proposals lies past the sequence's length, and the next one writes over it."""
+
+    def __init__(self, backend: SlottedLlm, network: Drafted, graphs: Graphed) -> None:
+        super().__init__(backend, network.pick, network.table, graphs)
+        self.max_batch = min(self.max_batch, _MAX_BATCH)
+        self._network, self.policy = network, Policy(network.draft.config.proposals)
+        # In a round, the draft's attention runs in PyTorch, and reads all that it is given.
+        self._lengths = self._slots.length_buckets(has_free_length=False)
+
+    def _burst(self, batch: Sequence[Decoding]) -> None:
+        count, started = self.policy.choose(size := self._bucket(len(batch))), time.perf_counter()
+        rows, length = self._place(batch, size, count + 1)
+        tokens, accepted = (result.tolist()[: len(rows)] for result in self._round(rows, size, length, count))
+        self.policy.note(size, count, time.perf_counter() - started, accepted)
+        for row, own, stood in zip(rows, tokens, accepted, strict=True):
+            self._take(row, own[: stood + 1])
+
+    def _warm(self, rows: Sequence[Decoding], length: int) -> None:
+        for count in reversed(self.policy.counts):
+            self._round(rows, len(rows), length, count)
+
+    def _round(self, rows: Sequence[Decoding], size: int, length: int, count: int) -> Outputs:
+        noise = self._table.new_ones(size, count + 1, len(self._table) + 1)
+        self._draw(rows, noise)
+        return self.graphs.run(self._round_step, length, noise, *self._state(rows, size, with_seen=True))
+
+    def _round_step(self, length: int, noise: Tensor, *state: Tensor) -> Outputs:
+        temperature, recent, counters, seen = state
+        cache = self._slots.storage[:, : len(recent), :, :length]
+        return self._network.round(recent, seen, counters[:, 0], counters[:, 1], temperature, noise, cache)

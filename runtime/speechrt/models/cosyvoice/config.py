@@ -1,0 +1,180 @@
+"""Every size and id of a CosyVoice model, as the converter stores them. Fields with a default have CosyVoice3's."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import asdict, dataclass, fields
+from typing import Any, Literal
+
+from speechrt.audio.features import MelConfig
+from speechrt.llm.sampler import RasConfig
+
+LLM_FILE = "llm.safetensors"
+FLOW_FILE = "flow.safetensors"
+VOCODER_FILE = "vocoder.safetensors"
+SPEECH_TOKENIZER_FILE = "speech_tokenizer.onnx"
+SPEAKER_ENCODER_FILE = "speaker_encoder.onnx"
+
+#: A segment's limit, prompt included: 30 s of prompt and 60 s of speech.
+MAX_SEGMENT_FRAMES = 4500
+#: The LLM's longest sequence: that much speech, with a transcript of up to 1,024 tokens and a text of up to 1,125.
+MAX_LLM_TOKENS = 4608
+#: The conditional row, and the unconditional one.
+GUIDANCE_ROWS = 2
+
+
+@dataclass(frozen=True)
+class LlmConfig:
+    hidden: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    intermediate: int
+    norm_eps: float
+    rope_theta: float
+    text_vocab: int
+    #: Rows of the head. The first `speech_tokens` are sounds, and any later id stops decoding.
+    speech_vocab: int
+    speech_tokens: int
+    start_id: int
+    task_id: int
+    fill_id: int
+    end_of_prompt_id: int
+    silent_tokens: list[int]
+    sampling: RasConfig
+    has_head_bias: bool = False
+    has_system_prompt: bool = True
+
+    @property
+    def kv_width(self) -> int:
+        return self.kv_heads * self.head_dim
+
+
+@dataclass(frozen=True)
+class ConformerConfig:
+    dim: int
+    heads: int
+    ff_dim: int
+    token_layers: int
+    frame_layers: int
+
+
+@dataclass(frozen=True)
+class FlowConfig:
+    vocab: int
+    mel_bins: int
+    speaker_dim: int
+    frames_per_token: int
+    lookahead_tokens: int
+    lookahead_channels: int
+    block_frames: int
+    dim: int
+    depth: int
+    heads: int
+    head_dim: int
+    ff_dim: int
+    position_kernel: int
+    position_groups: int
+    time_dim: int
+    steps: int
+    guidance: float
+    conformer: ConformerConfig | None = None
+    #: A UNet's groups of blocks, each after a residual convolution. With none, the estimator is a DiT.
+    unet_levels: int = 0
+
+    @property
+    def norm_eps(self) -> float:
+        return 1e-5 if self.unet_levels else 1e-6
+
+    @property
+    def gelu(self) -> Literal["none", "tanh"]:
+        """Its approximation."""
+        return "none" if self.unet_levels else "tanh"
+
+    @property
+    def modulation_rows(self) -> int:
+        return 6 * self.depth + (self.unet_levels or 2)
+
+    @property
+    def signal_width(self) -> int:
+        """The input channels of all the estimator's causal convolutions."""
+        return 4 * self.mel_bins + (2 * self.unet_levels + 3) * self.dim if self.unet_levels else 2 * self.dim
+
+    @property
+    def guidance_rows(self) -> int:
+        """The estimator's rows for each span. Without guidance, nothing reads the unconditional one."""
+        return GUIDANCE_ROWS if self.guidance else 1
+
+    @property
+    def block_tokens(self) -> int:
+        return self.block_frames // self.frames_per_token
+
+    @property
+    def inner_dim(self) -> int:
+        return self.heads * self.head_dim
+
+    def settled_tokens(self, known_tokens: int) -> int:
+        """How many of the known tokens lie in blocks whose look-ahead is known too."""
+        return max(0, known_tokens - self.lookahead_tokens) // self.block_tokens * self.block_tokens
+
+
+@dataclass(frozen=True)
+class VocoderConfig:
+    mel_bins: int
+    channels: int
+    lookahead_frames: int
+    upsample_rates: list[int]
+    upsample_kernels: list[int]
+    block_kernels: list[int]
+    block_dilations: list[list[int]]
+    source_kernels: list[int]
+    source_dilations: list[list[int]]
+    fft_size: int
+    hop: int
+    slope: float
+    limit: float
+    f0_channels: int
+    harmonics: int
+    sine_amplitude: float
+    voiced_noise: float
+    voiced_above_hz: float
+    is_causal: bool = True
+
+    @property
+    def frame_samples(self) -> int:
+        return math.prod(self.upsample_rates) * self.hop
+
+
+@dataclass(frozen=True)
+class Config:
+    sample_rate: int
+    mel: MelConfig
+    llm: LlmConfig
+    flow: FlowConfig
+    vocoder: VocoderConfig
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> Config:
+        conformer = data["flow"].get("conformer")
+        return cls(
+            data["sample_rate"],
+            MelConfig(**data["mel"]),
+            LlmConfig(**{**data["llm"], "sampling": RasConfig(**data["llm"]["sampling"])}),
+            FlowConfig(**{**data["flow"], "conformer": conformer and ConformerConfig(**conformer)}),
+            VocoderConfig(**data["vocoder"]),
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """Without defaults, so that a field that is added later changes no model's hash."""
+        data = asdict(self)
+        del data["llm"]["sampling"]["penalty"]  # only ever a caller's choice
+        for name in ("llm", "flow", "vocoder"):
+            for field in fields(getattr(self, name)):
+                if data[name][field.name] == field.default:
+                    del data[name][field.name]
+        return data
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.sample_rate / self.vocoder.frame_samples / self.flow.frames_per_token

@@ -1,0 +1,1 @@
+"""CosyVoice's third stage, in which flow matching turns speech tokens into a mel spectrogram."""

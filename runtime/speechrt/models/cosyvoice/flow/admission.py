@@ -1,0 +1,88 @@
+"""Decides when a stream's segment may start, so that the flow cache has room for those that are playing."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from speechrt.models.cosyvoice.flow.cache import BlockTable, FlowCache
+from speechrt.pipeline.scheduler import Playback
+
+#: A playing stream's next segment waits for room only while its listener has more audio in hand than this.
+_DUE_SECONDS = 2.0
+#: When nothing has been solved for this long, the cache is held by paused streams, and waiting for them is no use.
+STALL_SECONDS = 10.0
+
+
+@dataclass(eq=False)
+class Claim:
+    """The blocks that one segment holds and may still need."""
+
+    voice_key: str
+    #: The most that its table can come to hold, those of the prompt included.
+    most_blocks: int = 0
+    #: This is None until the segment has its voice's blocks.
+    table: BlockTable | None = None
+    may_run: bool = False
+
+    @property
+    def missing_blocks(self) -> int:
+        return max(0, self.most_blocks - (len(self.table.blocks) if self.table else 0))
+
+
+class CacheAdmission:
+    """Reserves all that a segment can need before it starts. Playing streams go first, and then new ones in order.
+
+    A segment that could never fit does not wait. It takes the blocks that nobody has reserved, and solves again what it
+    cannot keep. So does one that waits while the cache's holders have all paused.
+    """
+
+    def __init__(self, cache: FlowCache) -> None:
+        self._cache = cache
+        self._reserved: set[Claim] = set()
+        #: The claims without a reservation, each with its stream's playback and the time at which it was made.
+        self._unreserved: dict[Claim, tuple[Playback, float]] = {}
+        self.last_solve_at = 0.0
+
+    @property
+    def num_waiting(self) -> int:
+        return sum(not claim.may_run for claim in list(self._unreserved))  # the metrics' thread reads this
+
+    def add(self, claim: Claim, playback: Playback, now: float) -> None:
+        self._unreserved[claim] = playback, now
+
+    def release(self, claim: Claim) -> None:
+        self._reserved.discard(claim)
+        self._unreserved.pop(claim, None)
+        if claim.table is not None:
+            self._cache.pool.release(claim.table.blocks)
+
+    def is_reserved(self, claim: Claim) -> bool:
+        return claim in self._reserved
+
+    def unreserved_blocks(self) -> int:
+        return max(0, self._cache.available_blocks() - sum(claim.missing_blocks for claim in self._reserved))
+
+    def update(self, now: float) -> None:
+        """Lets those claims run whose turn has come."""
+        if not self._unreserved:
+            return
+        room, is_blocked = self.unreserved_blocks(), False
+        # A stream that has not started has the earliest deadline of all, so it is ranked by the first key.
+        line = sorted(self._unreserved.items(), key=lambda item: (not item[1][0].has_started, item[1][0].deadline))
+        for claim, (playback, since) in line:
+            can_fit = claim.most_blocks <= self._cache.pool.capacity
+            needed = claim.missing_blocks - (0 if claim.table else self._cache.blocks_in_use(claim.voice_key))
+            is_due = playback.has_started and not claim.may_run and playback.deadline - now < _DUE_SECONDS
+            if can_fit and (is_due or needed <= (0 if is_blocked else room)):
+                self._reserve(claim)
+                room = self.unreserved_blocks()
+            elif not can_fit or now - max(since, self.last_solve_at) > STALL_SECONDS:
+                claim.may_run = True
+            elif not claim.may_run:
+                is_blocked = True
+
+    def _reserve(self, claim: Claim) -> None:
+        del self._unreserved[claim]
+        self._reserved.add(claim)
+        # Holding the voice's blocks keeps them from being evicted.
+        claim.table, claim.may_run = claim.table or self._cache.find_prompt(claim.voice_key), True

@@ -1,0 +1,109 @@
+"""From speech tokens and a voice to the estimator's context."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import leaky_relu, linear, normalize, pad
+
+from speechrt.backends.devices import upload
+from speechrt.models.cosyvoice.config import FlowConfig
+from speechrt.models.cosyvoice.flow.cache import BlockTable
+from speechrt.request import Conditioning
+
+_BEHIND_TOKENS = 2
+
+
+class Piece(NamedTuple):
+    """The part tokens[start:stop] of a segment, whose tokens begin with the prompt's."""
+
+    tokens: list[int]
+    start: int
+    stop: int
+    voice: Conditioning
+    #: Only a stream has one.
+    table: BlockTable | None
+
+
+class FlowEncoder(nn.Module):
+    """CosyVoice3's reads only the neighbouring tokens, so it needs no state."""
+
+    def __init__(self, config: FlowConfig) -> None:
+        super().__init__()
+        self.config, width = config, config.conformer.dim if config.conformer else config.mel_bins
+        self.tokens = nn.Parameter(torch.empty(config.vocab, width))
+        self.ahead = nn.Conv1d(width, config.lookahead_channels, config.lookahead_tokens + 1)
+        self.behind = nn.Conv1d(config.lookahead_channels, width, _BEHIND_TOKENS + 1)
+        self.speaker = nn.Linear(config.speaker_dim, config.mel_bins)
+
+    def forward(
+        self,
+        tokens: Tensor,
+        start: int,
+        stop: int,
+        prompt_mel: Tensor,
+        speaker: Tensor,
+        table: BlockTable | None = None,
+    ) -> Tensor:
+        """[frames, 3 * mel_bins] for tokens[start:stop], where `tokens` begins with the prompt's.
+
+        Past the last token it looks ahead at zeros. A stream gives its `table`.
+        """
+        ratio, lookahead = self.config.frames_per_token, self.config.lookahead_tokens
+        first = max(0, start - _BEHIND_TOKENS)
+        embeds = self.embed(upload(tokens[first : stop + lookahead], self.tokens.device)).T
+        ahead = leaky_relu(self.ahead(pad(embeds, (0, stop + lookahead - first - embeds.shape[1]))))
+        features = embeds[:, start - first : stop - first] + self.behind(
+            pad(ahead, (first + _BEHIND_TOKENS - start, 0))
+        )
+        features = self.to_frames(features.T, start, table)
+
+        known = upload(prompt_mel[start * ratio : stop * ratio], features.device)
+        voice = self.speaker(normalize(upload(speaker, features.device), dim=0)).expand(len(features), -1)
+        return torch.cat([pad(known, (0, 0, 0, len(features) - len(known))), features, voice], 1)
+
+    def encode(self, pieces: Sequence[Piece]) -> list[Tensor]:
+        """Gives each piece's context. On a GPU, the launches of a call for each would take longer than their work."""
+        if self.tokens.is_cuda and not self.config.conformer:
+            return self._encode_together(pieces)
+        return [
+            self(torch.tensor(tokens), start, stop, torch.from_numpy(voice.mel), torch.from_numpy(voice.speaker), table)
+            for tokens, start, stop, voice, table in pieces
+        ]
+
+    def _encode_together(self, pieces: Sequence[Piece]) -> list[Tensor]:
+        config, count = self.config, max(piece.stop - piece.start for piece in pieces)
+        ratio, lookahead, device = config.frames_per_token, config.lookahead_tokens, self.tokens.device
+        # An id of -1 stands for the zeros before a segment's start and after its end.
+        ids = np.full((len(pieces), _BEHIND_TOKENS + count + lookahead), -1)
+        known = np.zeros((len(pieces), count * ratio, config.mel_bins), np.float32)
+        for row, (tokens, start, stop, voice, _) in enumerate(pieces):
+            first = max(0, start - _BEHIND_TOKENS)
+            window, mel = tokens[first : stop + lookahead], voice.mel[start * ratio : stop * ratio]
+            ids[row, first + _BEHIND_TOKENS - start :][: len(window)] = window
+            known[row, : len(mel)] = mel
+        speakers = np.stack([piece.voice.speaker for piece in pieces])
+        device_ids, known_mel, speaker = (upload(torch.from_numpy(x), device) for x in (ids, known, speakers))
+
+        exists = (device_ids >= 0)[:, :, None]
+        embeds = self.tokens[device_ids.clamp(min=0)].where(exists, 0)
+        ahead = leaky_relu(_convolve(self.ahead, embeds)).where(exists[:, : _BEHIND_TOKENS + count], 0)
+        features = embeds[:, _BEHIND_TOKENS : _BEHIND_TOKENS + count] + _convolve(self.behind, ahead)
+        features = features[:, :, None].expand(-1, -1, ratio, -1).flatten(1, 2)
+        contexts = torch.cat([known_mel, features, self.speaker(normalize(speaker))[:, None].expand_as(features)], 2)
+        return [context[: (piece.stop - piece.start) * ratio] for context, piece in zip(contexts, pieces, strict=True)]
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self.tokens[tokens]
+
+    def to_frames(self, features: Tensor, start: int, table: BlockTable | None) -> Tensor:
+        return features.repeat_interleave(self.config.frames_per_token, 0)
+
+
+def _convolve(layer: nn.Conv1d, x: Tensor) -> Tensor:
+    """Convolves [B, T, channels] as a matrix product, since cuDNN would stop to plan for each new shape."""
+    return linear(x.unfold(1, layer.kernel_size[0], 1).flatten(2), layer.weight.flatten(1), layer.bias)

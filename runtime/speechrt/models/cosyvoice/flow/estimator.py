@@ -1,0 +1,169 @@
+"""The flow's estimator, which predicts the mel's velocity: its interface, and the blocks that both kinds share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+from torch.nn.functional import gelu, layer_norm, silu
+
+from speechrt.layers.attention import rotate, split_heads
+from speechrt.layers.kernels.twins import Carry
+from speechrt.models.cosyvoice.config import FlowConfig
+from speechrt.models.cosyvoice.precision import Part, Precision
+
+#: The part that each of a block's projections belongs to.
+PROJECTION_PARTS: dict[str, Part] = {"q": "qk", "k": "qk", "v": "values", "out": "values", "up": "ff", "down": "ff"}
+
+
+class EstimatorInputs(NamedTuple):
+    """B rows of T new frames, after S slots of history."""
+
+    x: Tensor  # [B, T, mel_bins]
+    context: Tensor  # [B, T, 3 * mel_bins]: prompt mel, token features, speaker
+    modulation: Tensor  # [modulation_rows, dim], from `Timing`
+    cos: Tensor  # [B, T, head_dim / 2], which only a DiT reads
+    sin: Tensor
+    mask: Tensor  # [B, T, S + T], true where a frame may look
+    tails: Tensor  # [B, position_kernel - 1, signal_width]: what the causal convolutions last read
+
+
+class History(Protocol):
+    """Keys and values of earlier frames, at one Euler step. All are [B, heads, frames, head_dim]."""
+
+    def read(self, layer: int) -> tuple[Tensor, Tensor]:
+        """The S earlier slots."""
+
+    def write(self, layer: int, keys: Tensor, values: Tensor) -> None:
+        """Take the T new frames."""
+
+    def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+        """`write`, then attention of queries [B, T, heads * head_dim] over all S + T, in the queries' layout."""
+
+
+#: The cosines and sines of `EstimatorInputs`, which are the same at every Euler step.
+Rotary = tuple[Tensor, Tensor]
+
+
+class FusedHistory(History, Protocol):
+    """A history that takes over more of a block's work, so that one kernel can do it."""
+
+    def rotate_and_attend(self, layer: int, qk: Tensor, values: Tensor, rotary: Rotary | None, mask: Tensor) -> Tensor:
+        """`attend`, for queries and keys [B, T, 2, heads, head_dim] whose first head is still to be rotated.
+
+        The values are [B, T, heads, head_dim]. It may change `qk`.
+        """
+
+    def carry(self, channels: slice) -> Carry:
+        """Gives the state of the causal convolution that reads these channels of the tails."""
+
+
+#: -> (velocity [B, T, mel_bins], what the causal convolutions read [B, T, signal_width], or None after `carry`)
+EstimatorNetwork = Callable[[EstimatorInputs, FusedHistory], tuple[Tensor, Tensor | None]]
+#: (consecutive layers, their input [B, T, dim]) -> their result
+Blocks = Callable[[range, Tensor], Tensor]
+
+
+class Timing(nn.Module):
+    """All that depends on the time step or the position alone. It runs once, and stays out of the engines.
+
+    It maps times [steps] to [steps, modulation_rows, dim]. Each block has shift, scale and gate for attention, then for
+    its feed-forward. The estimator's own rows come last.
+    """
+
+    frequencies: Tensor
+
+    def __init__(self, config: FlowConfig, width: int) -> None:
+        super().__init__()
+        self.first = nn.Linear(config.time_dim, width)
+        self.second = nn.Linear(width, width)
+
+    def embed(self, times: Tensor) -> Tensor:
+        half = self.first.in_features // 2
+        angles = 1000 * times[:, None] * torch.exp(torch.arange(half) * -(math.log(10_000) / (half - 1)))
+        return self.second(silu(self.first(torch.cat([angles.sin(), angles.cos()], 1))))
+
+
+def modulate(x: Tensor, shift: Tensor, scale: Tensor, eps: float) -> Tensor:
+    return layer_norm(x.float(), (int(x.shape[-1]),), eps=eps) * (1 + scale) + shift
+
+
+def in_own_type(layer: nn.Module, x: Tensor) -> Tensor:
+    """In the type of the layer's weights."""
+    x = x.to(layer.get_parameter("weight").dtype)
+    if x.is_cpu and x.dtype == torch.float16:
+        # Most CPUs have no FP16 units. This rounds as a GPU's do: operands and result, but not the sum.
+        return functional_call(layer, {name: p.float() for name, p in layer.named_parameters()}, x.float()).half()
+    return layer(x)
+
+
+class _Block(nn.Module):
+    def __init__(self, config: FlowConfig, index: int) -> None:
+        super().__init__()
+        self.index, self.heads, self.head_dim, self.config = index, config.heads, config.head_dim, config
+        self.q, self.k, self.v = (nn.Linear(config.dim, config.inner_dim, not config.unet_levels) for _ in range(3))
+        self.out = nn.Linear(config.inner_dim, config.dim)
+        self.up = nn.Linear(config.dim, config.ff_dim)
+        self.down = nn.Linear(config.ff_dim, config.dim)
+
+    def forward(self, x: Tensor, inputs: EstimatorInputs, history: History) -> Tensor:
+        shift, scale, gate, ff_shift, ff_scale, ff_gate = inputs.modulation[
+            6 * self.index : 6 * self.index + 6
+        ].unbind()
+        h = modulate(x, shift, scale, self.config.norm_eps)
+        queries, keys = (self._rotate_first_head(in_own_type(linear, h), inputs) for linear in (self.q, self.k))
+        keys, values = (split_heads(new, self.heads) for new in (keys, in_own_type(self.v, h)))
+        x = (x + gate * in_own_type(self.out, history.attend(self.index, queries, keys, values, inputs.mask))).to(
+            x.dtype
+        )
+        h = gelu(
+            in_own_type(self.up, modulate(x, ff_shift, ff_scale, self.config.norm_eps)), approximate=self.config.gelu
+        )
+        return (x + ff_gate * in_own_type(self.down, h)).to(x.dtype)
+
+    def _rotate_first_head(self, x: Tensor, inputs: EstimatorInputs) -> Tensor:
+        """The DiT was trained with only this head rotated. The converter has reordered its pairs to half-split."""
+        if self.config.unet_levels:
+            return x
+        first = rotate(x[..., : self.head_dim], inputs.cos, inputs.sin).to(x.dtype)
+        return torch.cat([first, x[..., self.head_dim :]], -1)
+
+
+class Estimator(nn.Module):
+    """An `EstimatorNetwork`. Subclasses add what lies around the blocks."""
+
+    #: The convolutions that `mixed` rounds. They are all that tells a frame where it is, but for the DiT's rotary.
+    position: nn.ModuleList
+
+    def __init__(self, config: FlowConfig) -> None:
+        super().__init__()
+        self.config, self._residual = config, torch.float32
+
+    def add_blocks(self) -> None:
+        """Not in `__init__`: seeded weights are drawn in the order in which layers are added."""
+        self.blocks = nn.ModuleList(_Block(self.config, index) for index in range(self.config.depth))
+
+    def around(self, inputs: EstimatorInputs, blocks: Blocks) -> tuple[Tensor, Tensor]:
+        """The whole network, given its blocks."""
+        raise NotImplementedError
+
+    def in_precision(self, precision: Precision) -> Estimator:
+        """Rounds the weights in place."""
+        self._residual = precision.dtype("residual")
+        self.position.to(precision.dtype("position"))
+        for layer, block in enumerate(self.blocks):
+            for name, part in PROJECTION_PARTS.items():
+                block.get_submodule(name).to(precision.dtype(part, layer))
+        return self
+
+    def forward(self, inputs: EstimatorInputs, history: History) -> tuple[Tensor, Tensor]:
+        def blocks(layers: range, x: Tensor) -> Tensor:
+            for layer in layers:
+                x = self.blocks[layer](x, inputs, history)
+            return x
+
+        return self.around(inputs, blocks)

@@ -1,0 +1,1 @@
+"""CosyVoice's first stage, which turns text and a voice into the LLM's prompt."""

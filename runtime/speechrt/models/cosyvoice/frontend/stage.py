@@ -1,0 +1,50 @@
+"""CosyVoice's prompts, voices and voice conversion, for the front end."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import NDArray
+
+from speechrt.formats.model_folder import ModelFolder
+from speechrt.models.cosyvoice.config import SPEECH_TOKENIZER_FILE, Config
+from speechrt.models.cosyvoice.frontend.formatter import PromptedScript
+from speechrt.models.cosyvoice.frontend.prompt import PromptBuilder
+from speechrt.models.cosyvoice.frontend.voice_encoder import VoiceEncoder
+from speechrt.pipeline.capabilities import Abilities, Mode
+from speechrt.pipeline.frontend_stage import Frontend
+from speechrt.request import Conditioning, Request
+
+ABILITIES = Abilities(
+    "CosyVoice",
+    {
+        "instruct": Mode(("instruction",), takes_instruction=True),
+        "zero_shot": Mode(("transcript",)),
+        "cross_lingual": Mode(),
+    },
+    converts=True,
+    interleaves=True,
+    samples_tokens=True,
+)
+
+
+def encoder_name(model: ModelFolder) -> str:
+    """The same for a model and its fine-tunes, which share their speech tokens."""
+    return f"{model.family} {model.files[SPEECH_TOKENIZER_FILE]}"
+
+
+class FrontendStage(Frontend):
+    def __init__(self, model: ModelFolder, config: Config) -> None:
+        self._config, self._voice_encoder, flow = config, VoiceEncoder(model.path, config), config.flow
+        mel, speaker = np.zeros((0, flow.mel_bins), np.float32), np.zeros(flow.speaker_dim, np.float32)
+        self.no_voice = Conditioning("no voice", np.zeros(0, np.int64), mel, speaker)
+        super().__init__(model, ABILITIES, self._voice_encoder, encoder_name(model), config.tokens_per_second)
+
+    def script(self, request: Request, mode: str, voice: Conditioning, transcript: str | None) -> PromptedScript:
+        if voice is self.no_voice:
+            self.warn_unprompted(request, "give a reference clip")
+        style = request.markup, self._config.llm.has_system_prompt
+        prompts = PromptBuilder(self._tokenizer, transcript, request.instruct, voice.tokens.tolist(), *style)
+        return PromptedScript(prompts, self._config, request.exact_tokens)
+
+    def tokens_of(self, samples: NDArray[np.float32], rate: int) -> NDArray[np.int64]:
+        return self._voice_encoder.tokens_of(samples, rate)

@@ -1,0 +1,1 @@
+"""CosyVoice's second stage, in which a Qwen2 model generates speech tokens."""

@@ -1,0 +1,194 @@
+"""Segments to speech tokens. Requests join and leave the batch at every token."""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+
+from speechrt.llm.speculation.decoder import SpeculativeDecoder
+from speechrt.llm.token_decoder import NOT_FINITE, Decoder, Decoding
+from speechrt.models.cosyvoice.config import Config
+from speechrt.pipeline.batching import together_or_alone
+from speechrt.pipeline.messages import Begin, Credit, Message, Segment, Tokens
+from speechrt.pipeline.scheduler import LEAD_SECONDS
+from speechrt.pipeline.stage import Stage, non_finite
+
+_MAX_SILENT_RUN = 5
+#: On a GPU, a stream's next segment starts only when its listener has less than this in hand. Most segments then run
+#: to their end without a pause, and so hold a slot and flow blocks for a moment, not for as long as they play.
+_SEGMENT_LEAD_SECONDS = 10
+
+
+@dataclass
+class SilenceFilter:
+    """Keeps long runs of silent tokens from the flow. The LLM still reads them."""
+
+    silent: frozenset[int]
+    run: int = 0
+
+    def passes(self, token: int) -> bool:
+        self.run = self.run + 1 if token in self.silent else 0
+        return self.run <= _MAX_SILENT_RUN
+
+
+@dataclass
+class _Progress:
+    """Of the segment being decoded."""
+
+    silence: SilenceFilter
+    decoding: Decoding | None = None
+    #: In this turn. Only live text at token level has more than one.
+    generated: list[int] = field(default_factory=list)
+    #: The ids that earlier turns read and generated.
+    history: list[int] = field(default_factory=list)
+    earlier: tuple[int, ...] = ()
+    unsent: list[int] = field(default_factory=list)
+    passed: int = 0
+
+
+@dataclass
+class _Request:
+    begin: Begin
+    generator: torch.Generator
+    progress: _Progress
+    #: A voice conversion has its tokens already.
+    segments: deque[Segment | Tokens] = field(default_factory=deque)
+    sent_tokens: int = 0
+    played_tokens: int = 0
+
+
+class LlmStage(Stage[_Request]):
+    name = "llm"
+
+    def __init__(self, decoder: Decoder, config: Config) -> None:
+        super().__init__(decoder.max_batch)
+        self._decoder = decoder
+        self._llm, self._flow = config.llm, config.flow
+        # Weights that fit no cache leave the arithmetic units idle, which the flow can use. A small LLM only contends.
+        self.has_own_thread = config.llm.layers * config.llm.hidden * config.llm.intermediate > 1 << 24
+        self._lead_tokens = LEAD_SECONDS * config.tokens_per_second
+        is_gpu = decoder.device.type == "cuda"
+        self._segment_lead_tokens = (_SEGMENT_LEAD_SECONDS if is_gpu else LEAD_SECONDS) * config.tokens_per_second
+
+    def open(self, message: Message) -> tuple[_Request, list[Message]]:
+        assert isinstance(message, Begin)
+        generator = torch.Generator(self._decoder.device).manual_seed(message.seed)
+        return _Request(message, generator, self._new_progress()), [message]
+
+    def accept(self, state: _Request, message: Message) -> None:
+        if isinstance(message, Segment | Tokens):
+            state.segments.append(message)
+        elif isinstance(message, Credit):
+            state.played_tokens = max(state.played_tokens, message.played_tokens)
+
+    def can_run(self, state: _Request) -> bool:
+        starts_segment = state.begin.stream and not state.progress.history
+        most_lead = self._segment_lead_tokens if starts_segment else self._lead_tokens
+        return bool(state.segments) and state.sent_tokens - state.played_tokens < most_lead
+
+    def is_drained(self, state: _Request) -> bool:
+        return not state.segments
+
+    def release(self, state: _Request) -> None:
+        self._decoder.drop(state.begin.request_id)
+
+    def gauges(self) -> dict[str, float]:
+        own = self._decoder.policy.gauges() if isinstance(self._decoder, SpeculativeDecoder) else {}
+        return super().gauges() | own
+
+    def warm_up(self) -> None:
+        self._decoder.warm_up(self.max_batch)
+
+    def close(self) -> None:
+        self._decoder.close()
+
+    def run(self, batch: list[_Request]) -> list[Message]:
+        rows = [(request, first) for request in batch if isinstance(first := request.segments[0], Segment)]
+        out = [self._pass_on(request) for request in batch if isinstance(request.segments[0], Tokens)]
+        for row, token in zip(rows, together_or_alone(self._next_tokens, rows) if rows else [], strict=True):
+            if token is not None:
+                out += self._advance(*row, token)
+        return out
+
+    def _next_tokens(self, rows: list[tuple[_Request, Segment]]) -> list[int | Exception | None]:
+        try:
+            tokens = self._decoder.next_tokens([self._decoding(*row) for row in rows])
+        except Exception:
+            for row in rows:
+                self._read_again(*row)
+            raise
+        if tokens:
+            self.count_batch(len(tokens))
+        return [tokens.get(request.begin.request_id) for request, _ in rows]
+
+    def _read_again(self, request: _Request, segment: Segment) -> None:
+        """After a step that failed halfway, the cache is rebuilt from the tokens that were taken."""
+        progress, done = request.progress, len(request.progress.generated)
+        self.release(request)
+        progress.decoding = replace(
+            self._decoding(request, segment),
+            prompt_ids=progress.history + progress.generated,
+            min_tokens=max(0, segment.min_tokens - done),
+            max_tokens=segment.max_tokens - done,
+            earlier=(*progress.earlier, *progress.generated),
+        )
+
+    def _pass_on(self, request: _Request) -> Message:
+        message = request.segments.popleft()
+        request.sent_tokens += message.voiced_tokens()
+        return message
+
+    def _decoding(self, request: _Request, segment: Segment) -> Decoding:
+        begin, progress = request.begin, request.progress
+        if progress.decoding is None:
+            # Before the last turn's text, upstream reads the latest speech token a second time.
+            progress.history += ([] if segment.pauses else progress.history[-1:]) + segment.prompt_ids.tolist()
+            limits, sampling = (segment.min_tokens, segment.max_tokens), (begin.temperature, request.generator)
+            progress.decoding = Decoding(begin.request_id, list(progress.history), *limits, *sampling, progress.earlier)
+        return progress.decoding
+
+    def _pause(self, request: _Request) -> None:
+        progress = request.progress
+        progress.history += progress.generated
+        progress.earlier = (*progress.earlier, *progress.generated)[-self._llm.sampling.window :]
+        progress.decoding, progress.generated = None, []
+        self._decoder.drop(request.begin.request_id, keep=len(progress.history) - 1)
+        request.segments.popleft()
+
+    def _advance(self, request: _Request, segment: Segment, token: int | Exception) -> list[Message]:
+        if isinstance(token, Exception):
+            return [self.failure(request.begin.request_id, token)]
+        if token == NOT_FINITE:
+            return [non_finite(request.begin.request_id, "the LLM's output")]
+        progress = request.progress
+        if token >= self._llm.speech_tokens:
+            return [self._send(request, ends_segment=True)]
+        progress.generated.append(token)
+        if progress.silence.passes(token):
+            progress.unsent.append(token)
+            progress.passed += 1
+        if len(progress.generated) >= segment.max_tokens:
+            if not segment.pauses:
+                return [self._send(request, ends_segment=True, truncated=True)]
+            self._pause(request)
+        # Tokens go out only when they let the flow solve another block.
+        known = len(request.begin.voice.tokens) + progress.passed
+        settles_block = self._flow.settled_tokens(known) > self._flow.settled_tokens(known - 1)
+        return [self._send(request)] if request.begin.stream and progress.unsent and settles_block else []
+
+    def _send(self, request: _Request, ends_segment: bool = False, truncated: bool = False) -> Tokens:
+        tokens, request.progress.unsent = np.array(request.progress.unsent, np.int64), []
+        request.sent_tokens += len(tokens)
+        segment = request.segments[0] if request.segments and not ends_segment else None
+        most_left = segment.max_tokens - len(request.progress.generated) if isinstance(segment, Segment) else 0
+        if ends_segment:
+            self.release(request)
+            request.segments.popleft()
+            request.progress = self._new_progress()
+        return Tokens(request.begin.request_id, tokens, ends_segment, truncated, most_left)
+
+    def _new_progress(self) -> _Progress:
+        return _Progress(SilenceFilter(frozenset(self._llm.silent_tokens)))

@@ -1,0 +1,186 @@
+"""Loads a converted model's networks, in PyTorch or from compiled engines."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from speechrt.backends.cuda_graph import Graphed
+from speechrt.backends.runner import Runner
+from speechrt.formats.model_folder import ModelFolder
+from speechrt.kv_cache.slot_cache import KvSlots, SlotShape, cache_dtype
+from speechrt.layers.kernels.selection import TWINS, kernels_for
+from speechrt.layers.linear import Product, ProductMaker, float_product, fp16_product, pack_convolutions
+from speechrt.layers.linear_int8 import int8_product
+from speechrt.llm.graph_decoder import GraphedDecoder
+from speechrt.llm.model_runner import MAX_BATCH, SteppedLlm
+from speechrt.llm.slotted_llm import SlottedLlm
+from speechrt.llm.speculation.decoder import SpeculativeDecoder
+from speechrt.llm.speculation.draft import Draft, DraftConfig
+from speechrt.llm.speculation.round import Drafted
+from speechrt.llm.token_decoder import Decoder, Pick, RasPick, SteppedDecoder
+from speechrt.llm.trtllm_decoder import TrtLlmDecoder
+from speechrt.models.cosyvoice import networks
+from speechrt.models.cosyvoice.compiled import CompiledCentredHift, CompiledEstimator, CompiledHift, CompiledLlm
+from speechrt.models.cosyvoice.config import FLOW_FILE, LLM_FILE, MAX_LLM_TOKENS, VOCODER_FILE, Config
+from speechrt.models.cosyvoice.flow.cache import FlowCache
+from speechrt.models.cosyvoice.flow.dit import Dit
+from speechrt.models.cosyvoice.flow.encoder import FlowEncoder
+from speechrt.models.cosyvoice.flow.estimator import Estimator, EstimatorNetwork, Timing
+from speechrt.models.cosyvoice.flow.estimator_fused import FusedDit, FusedEstimator
+from speechrt.models.cosyvoice.flow.ragged_attention import fastest_history
+from speechrt.models.cosyvoice.flow.solver import FlowSolver
+from speechrt.models.cosyvoice.llm.qwen2 import Embeddings, Qwen2
+from speechrt.models.cosyvoice.llm.qwen2_fused import FusedQwen2
+from speechrt.models.cosyvoice.precision import FP32, Precision
+from speechrt.models.cosyvoice.vocoder.causal import Vocoder
+from speechrt.models.cosyvoice.vocoder.hift import CentredHift, Hift
+from speechrt.models.cosyvoice.vocoder.hift_fused import fuse_hift
+from speechrt.models.cosyvoice.vocoder.overlap import OverlapVocoder
+from speechrt.models.cosyvoice.vocoder.source import Excitation
+
+#: The LLM's slots on a GPU where no memory plan sets them, as in a build.
+_DEFAULT_SLOTS = 4
+
+
+def _product(precision: Precision, site: str, weight: Tensor, bias: Tensor | None) -> Product:
+    if site in precision.int8_sites:
+        return int8_product(site, weight, bias)
+    return (fp16_product if site in precision.fp16_sites else float_product)(weight, bias)
+
+
+class Parts:
+    """Nothing is read until it is asked for, so a Triton step loads its own network only."""
+
+    def __init__(
+        self,
+        model: ModelFolder,
+        device: torch.device,
+        precision: Precision = FP32,
+        runner: Callable[[str], Runner | None] = lambda network: None,
+        llm_engine: Path | None = None,
+        eager: bool = False,
+        steps: int | None = None,
+        guidance: float | None = None,
+        sampling: Mapping[str, Any] | None = None,
+        draft: Path | None = None,
+        kv_slots: int | None = None,
+    ) -> None:
+        """`runner` gives the compiled form of "llm", "estimator" or "hift"; or None, to run it in PyTorch.
+
+        `llm_engine` is a folder that `trtllm-build` wrote. With `eager`, every fast path gives way to its plain twin.
+        `steps`, `guidance` and the fields in `sampling` take the place of the checkpoint's. With the folder of a
+        `draft`, the LLM runs in PyTorch.
+        """
+        self.model, self.device, self.precision, self.llm_engine = model, device, precision, llm_engine
+        config = Config.from_dict(model.config)
+        guidance = config.flow.guidance if guidance is None else guidance
+        config = replace(config, llm=replace(config.llm, sampling=replace(config.llm.sampling, **sampling or {})))
+        self.config = replace(config, flow=replace(config.flow, steps=steps or config.flow.steps, guidance=guidance))
+        self.kernels = TWINS if eager else kernels_for(device)
+        self.product: ProductMaker = partial(_product, precision)
+        self.kv_slots = kv_slots or (_DEFAULT_SLOTS if device.type == "cuda" else None)
+        self._runner, self._eager, self._draft = runner, eager, draft
+
+    def torch_llm(self) -> Qwen2:
+        return self.model.network(lambda: Qwen2(self.config.llm), LLM_FILE, "decoder", self.device)
+
+    def torch_estimator(self) -> Estimator:
+        estimator = self.model.network(
+            lambda: networks.estimator(self.config.flow), FLOW_FILE, "estimator", self.device
+        )
+        return estimator.in_precision(self.precision)
+
+    def torch_hift(self) -> Hift | CentredHift:
+        return self.model.network(lambda: networks.hift(self.config.vocoder), VOCODER_FILE, "hift", self.device)
+
+    def embeddings(self) -> Embeddings:
+        return self.model.network(lambda: Embeddings(self.config.llm), LLM_FILE, "embeddings", None)
+
+    def timing(self) -> Timing:
+        return self.model.network(lambda: networks.timing(self.config.flow), FLOW_FILE, "timing", None)
+
+    def flow_encoder(self) -> FlowEncoder:
+        return self.model.network(lambda: networks.encoder(self.config.flow), FLOW_FILE, "encoder", self.device)
+
+    def slot_shape(self) -> SlotShape:
+        """A draft's keys and values are further layers of the LLM's slots."""
+        config, draft = self.config.llm, self._draft and DraftConfig.find(self._draft)
+        layers = config.layers + (len(draft.windows) if draft else 0)
+        dtype = cache_dtype(self.precision.fp16_sites)
+        return SlotShape(layers, config.kv_heads, config.head_dim, MAX_LLM_TOKENS, dtype)
+
+    def fused_llm(self) -> FusedQwen2:
+        plain = self.model.network(lambda: Qwen2(self.config.llm), LLM_FILE, "decoder", None)
+        return FusedQwen2(plain, self.config.llm, self.device, self.product, self.slot_shape().dtype, self.kernels)
+
+    def llm(self) -> SteppedLlm | SlottedLlm:
+        config, runner = self.config.llm, self._runner("llm")
+        if runner is None and not self._eager:
+            network = self.fused_llm()
+            slots = KvSlots(replace(self.slot_shape(), layers=config.layers), self.device, self.kv_slots)
+            return SlottedLlm(network, self.embeddings(), slots, network.transformer.attention.has_free_length)
+        plain = self.torch_llm() if runner is None else CompiledLlm(runner, config)
+        return SteppedLlm(plain, self.embeddings(), config.layers, config.kv_width, self.device)
+
+    def decoder(self, pick: Pick | None = None) -> Decoder:
+        """Close it. It samples as the model was meant to, unless given another `pick`."""
+        config, graphs = self.config.llm, Graphed("LLM", self.device, not self._eager)
+        pick = pick or RasPick(config.sampling, config.speech_tokens)
+        if self._draft is not None and isinstance(pick, RasPick) and not self._eager:
+            return self._speculative_decoder(Draft.load(self._draft, self.device), pick, graphs)
+        if self.llm_engine is not None:
+            return TrtLlmDecoder(self.llm_engine, self.embeddings(), pick, config.speech_tokens, self.device)
+        backend = self.llm()
+        if not isinstance(backend, SlottedLlm):
+            return SteppedDecoder(backend, pick)
+        if graphs.is_on and isinstance(pick, RasPick):
+            return GraphedDecoder(backend, pick, backend.embed(torch.arange(config.speech_vocab)), graphs)
+        return SteppedDecoder(backend, pick, min(MAX_BATCH, self.kv_slots or MAX_BATCH))
+
+    def _speculative_decoder(self, draft: Draft, pick: RasPick, graphs: Graphed) -> SpeculativeDecoder:
+        config, embed, target = self.config.llm, self.embeddings(), self.fused_llm()
+        network = Drafted(target, draft, embed(torch.arange(config.speech_vocab)).to(self.device), pick)
+        slots = KvSlots(self.slot_shape(), self.device, self.kv_slots)
+        backend = SlottedLlm(network, embed, slots, target.transformer.attention.has_free_length)
+        return SpeculativeDecoder(backend, network, graphs)
+
+    def estimator(self) -> EstimatorNetwork:
+        if runner := self._runner("estimator"):
+            return CompiledEstimator(runner, self.config.flow)
+        plain = self.torch_estimator()
+        if self._eager:
+            return plain
+        if isinstance(plain, Dit) and self.kernels.is_fused:
+            return FusedDit(plain, self.precision, self.product, self.kernels)
+        return FusedEstimator(plain, self.precision, self.product, self.kernels)
+
+    def flow_solver(self, cache_bytes: int) -> FlowSolver:
+        config, estimator = self.config.flow, self.estimator()
+        cache = FlowCache(config, cache_bytes, self.precision, self.device)
+        if not isinstance(estimator, FusedEstimator):
+            return FlowSolver(estimator, self.timing(), cache)
+        history = fastest_history(config, self.precision, self.device, self.kernels)
+        return FlowSolver(estimator, self.timing(), cache, True, history, estimator.tails_dtype)
+
+    def vocoder(self) -> Vocoder | OverlapVocoder:
+        config, runner, block_frames = self.config.vocoder, self._runner("hift"), self.config.flow.block_frames
+        excitation = self.model.network(
+            lambda: Excitation(config, self.config.sample_rate), VOCODER_FILE, "excitation", self.device
+        ).with_float64_f0()
+        if runner and config.is_causal:
+            return Vocoder(excitation, CompiledHift(runner, config), block_frames)
+        if runner:
+            return OverlapVocoder(excitation, CompiledCentredHift(runner, config), block_frames)
+        hift = self.torch_hift()
+        if not self._eager:
+            if self.kernels.is_fused or self.precision.has_fp16("vocoder"):
+                fuse_hift(hift, self.precision, self.kernels)
+            pack_convolutions(hift)
+        return (Vocoder if config.is_causal else OverlapVocoder)(excitation, hift, block_frames, not self._eager)

@@ -1,0 +1,1 @@
+"""CosyVoice's last stage, in which HiFT turns the mel spectrogram into audio."""

@@ -1,0 +1,94 @@
+"""Mel to audio with a vocoder that is not causal: each piece repeats the end of the last, and they are cross-faded."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from speechrt.backends.cuda_graph import ROW_BUCKETS, Graphed, bucket
+from speechrt.backends.devices import upload
+from speechrt.layers.conv_state import Centred
+from speechrt.models.cosyvoice.vocoder.causal import MAX_DECODE_FRAMES
+from speechrt.models.cosyvoice.vocoder.hift import CentredHiftNetwork, reach_frames
+from speechrt.models.cosyvoice.vocoder.source import Excitation
+
+OVERLAP_FRAMES = 8
+
+
+@dataclass
+class OverlapState:
+    mel: Tensor  # [frames, bins]: the overlap, then what is not yet decoded
+    #: Of the overlap; empty before the first piece.
+    source: Tensor
+    samples: Tensor
+    returned_frames: int = 0
+
+
+class OverlapVocoder:
+    """As `Vocoder`, but the audio depends on where the mel is cut. Rows of one length are batched."""
+
+    def __init__(
+        self, excitation: Excitation, hift: CentredHiftNetwork, block_frames: int, uses_graphs: bool = False
+    ) -> None:
+        self.excitation, self.hift, self.config = excitation, hift, excitation.config
+        self.device = excitation.noise.device
+        self._overlap = OVERLAP_FRAMES * self.config.frame_samples
+        self._fade = torch.hamming_window(2 * self._overlap, periodic=False, device=self.device).view(2, -1)
+        self.graphs = Graphed("vocoder", self.device, uses_graphs)
+        self.graph_frames = [OVERLAP_FRAMES + block_frames]
+
+    def new_state(self) -> OverlapState:
+        with self.device:
+            return OverlapState(torch.zeros(0, self.config.mel_bins), torch.zeros(0), torch.zeros(0))
+
+    @torch.inference_mode()
+    def feed(self, states: Sequence[OverlapState], mels: Sequence[Tensor], ends: Sequence[bool]) -> list[Tensor]:
+        waves, by_length = [state.samples[:0] for state in states], defaultdict(list)
+        for row, (state, mel) in enumerate(zip(states, mels, strict=True)):
+            state.mel = torch.cat([state.mel, upload(mel, self.device)])
+            if len(state.mel) >= (1 if ends[row] else 2 * OVERLAP_FRAMES):
+                by_length[len(state.mel)].append(row)
+        for rows in by_length.values():
+            mel = torch.stack([states[row].mel.T for row in rows])
+            sources = self._source(mel, [states[row] for row in rows])
+            for row, source, samples in zip(rows, sources, self.decode(mel, sources), strict=True):
+                waves[row] = self._join(states[row], source, samples, ends[row])
+        return list(torch.cat(waves).cpu().split([len(wave) for wave in waves]))
+
+    def decode(self, mel: Tensor, source: Tensor) -> Tensor:
+        """A long mel goes in windows, each with all that its samples look at, so the result is the same."""
+        frames, size, margin = mel.shape[2], self.config.frame_samples, self.config.fft_size // 2
+        source = pad(source, (margin, margin), mode="reflect")
+        if frames in self.graph_frames and self.graphs.is_on:
+            spare = bucket(len(mel), ROW_BUCKETS) - len(mel)
+            padded = pad(mel, (0, 0, 0, 0, 0, spare)), pad(source, (0, 0, 0, spare))
+            return self.graphs.run(self.hift, *padded)[0][: len(mel)].clone()
+        reach = reach_frames(self.config) if frames > MAX_DECODE_FRAMES else 0
+        pieces, step = [], MAX_DECODE_FRAMES - 2 * reach
+        for start in range(0, frames, step):
+            first, last = max(0, start - reach), min(frames, start + step + reach)
+            (samples,) = self.hift(mel[:, :, first:last], source[:, first * size : last * size + 2 * margin])
+            pieces.append(samples[:, (start - first) * size : (start + step - first) * size])
+        return torch.cat(pieces, 1)
+
+    def _source(self, mel: Tensor, states: list[OverlapState]) -> Tensor:
+        """Phase starts again with each piece, as upstream's does."""
+        f0 = self.excitation.f0(pad(mel, (1, 1)), Centred())
+        starts = upload(torch.tensor([state.returned_frames for state in states]), self.device)
+        source, _ = self.excitation(f0, f0.new_zeros(len(f0), self.config.harmonics, dtype=torch.float64), starts)
+        for row, state in zip(source, states, strict=True):
+            row[: len(state.source)] = state.source
+        return source
+
+    def _join(self, state: OverlapState, source: Tensor, samples: Tensor, end: bool) -> Tensor:
+        overlap = self._overlap
+        if len(state.samples):
+            samples = torch.cat([samples[:overlap] * self._fade[0] + state.samples * self._fade[1], samples[overlap:]])
+        state.returned_frames += len(state.mel) - OVERLAP_FRAMES
+        state.mel, state.source, state.samples = state.mel[-OVERLAP_FRAMES:], source[-overlap:], samples[-overlap:]
+        return samples if end else samples[:-overlap]

@@ -1,0 +1,103 @@
+"""Mel to audio, for a batch of requests."""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from speechrt.audio.loudness import Leveler
+from speechrt.backends.cuda_graph import ROW_BUCKETS, buckets_down_from
+from speechrt.models.cosyvoice.config import MAX_SEGMENT_FRAMES
+from speechrt.models.cosyvoice.vocoder.causal import AnyVocoder
+from speechrt.models.cosyvoice.vocoder.speed import Stretcher, stretch_whole
+from speechrt.pipeline.batching import similar_lengths, together_or_alone
+from speechrt.pipeline.messages import Audio, Begin, Mel, Message, Opened
+from speechrt.pipeline.stage import Stage, non_finite
+from speechrt.speech import Speech
+
+MAX_BATCH = 16
+
+
+@dataclass
+class _Request:
+    begin: Begin
+    vocoder: Any
+    stretcher: Stretcher
+    leveler: Leveler
+    waiting: deque[Mel] = field(default_factory=deque)
+
+
+class VocoderStage(Stage[_Request]):
+    name = "vocoder"
+    drains_before_failing = True
+
+    def __init__(self, vocoder: AnyVocoder, sample_rate: int) -> None:
+        super().__init__(MAX_BATCH)
+        self._vocoder = vocoder
+        self._sample_rate = sample_rate
+
+    def open(self, message: Message) -> tuple[_Request, list[Message]]:
+        assert isinstance(message, Begin)
+        state = _Request(message, self._vocoder.new_state(), Stretcher(message.speed), Leveler(self._sample_rate))
+        return state, [Opened(message.request_id)]
+
+    def accept(self, state: _Request, message: Message) -> None:
+        if isinstance(message, Mel):
+            state.waiting.append(message)
+
+    def can_run(self, state: _Request) -> bool:
+        return bool(state.waiting)
+
+    def is_drained(self, state: _Request) -> bool:
+        return not state.waiting
+
+    def warm_up(self) -> None:
+        """Decodes made-up mel at the level of speech, in every shape that has a graph, the largest first."""
+        vocoder, generator = self._vocoder, torch.Generator().manual_seed(0)
+        for rows in buckets_down_from(self.max_batch, ROW_BUCKETS) if vocoder.device.type == "cuda" else ():
+            for frames in reversed(vocoder.graph_frames):
+                mels = torch.randn(rows, frames, vocoder.config.mel_bins, generator=generator) - 5
+                vocoder.feed([vocoder.new_state() for _ in mels], list(mels), [True] * rows)
+
+    def close(self) -> None:
+        self._vocoder.graphs.close()
+
+    def run(self, batch: list[_Request]) -> list[Message]:
+        out: list[Message] = []
+        for group in similar_lengths(batch, lambda request: len(request.waiting[0].mel), MAX_SEGMENT_FRAMES):
+            pieces = [request.waiting.popleft() for request in group]
+            rows = [(r, _at_speed(r, piece), piece.ends_segment) for r, piece in zip(group, pieces, strict=True)]
+            out += map(self._audio, group, pieces, together_or_alone(self._feed, rows))
+        return out
+
+    def _feed(self, rows: list[tuple[_Request, Tensor, bool]]) -> list[Tensor]:
+        """On copies of the states, so that a failure leaves them as they were."""
+        requests, mels, ends = zip(*rows, strict=True)
+        states = [replace(request.vocoder) for request in requests]
+        waves = self._vocoder.feed(states, mels, ends)
+        for request, state in zip(requests, states, strict=True):
+            request.vocoder = state
+        self.count_batch(len(rows))
+        return waves
+
+    def _audio(self, request: _Request, piece: Mel, wave: Tensor | Exception) -> Message:
+        if isinstance(wave, Exception):
+            return self.failure(piece.request_id, wave)
+        if not wave.isfinite().all():
+            return non_finite(piece.request_id, "the vocoder's audio")
+        tokens, mel = (piece.tokens, piece.mel.T.copy()) if request.begin.trace else (None, None)
+        samples = request.leveler.apply(wave.numpy().copy())
+        if piece.ends_segment:
+            request.vocoder, request.stretcher = self._vocoder.new_state(), Stretcher(request.begin.speed)
+            request.leveler.end_segment()
+        speech = Speech(samples, self._sample_rate, tokens, mel, piece.truncated)
+        return Audio(piece.request_id, speech, len(piece.tokens))
+
+
+def _at_speed(request: _Request, piece: Mel) -> Tensor:
+    mel, begin = torch.from_numpy(piece.mel), request.begin
+    return request.stretcher.feed(mel, piece.ends_segment) if begin.stream else stretch_whole(mel, begin.speed)

@@ -1,0 +1,1 @@
+"""Stages, the messages between them, and the threads and scheduler that drive them."""

@@ -1,0 +1,171 @@
+"""A request's text and voice to the LLM's segments; or, to convert a voice, its speech to tokens."""
+
+from __future__ import annotations
+
+import logging
+import secrets
+from abc import abstractmethod
+from collections import deque
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from speechrt.audio.loudness import cut_at_pauses
+from speechrt.errors import InputError
+from speechrt.formats.model_folder import ModelFolder
+from speechrt.pipeline.capabilities import Abilities
+from speechrt.pipeline.messages import AppendText, Begin, Done, EndText, Message, Segment, Start, Tokens
+from speechrt.pipeline.segmenter import Script, Segmenter, TokenSegmenter, Turn, is_verbatim
+from speechrt.pipeline.stage import Stage
+from speechrt.request import MAX_CLIP_SECONDS, NOTHING_TO_SAY, Conditioning, Request, Voice
+from speechrt.text.live import LiveText
+from speechrt.text.markdown import plain_text
+from speechrt.text.normalize import normalize
+from speechrt.text.split import paragraphs
+from speechrt.text.tokenizer import TOKENIZER_FILE, TextTokenizer
+from speechrt.text.vocabulary import VOCABULARY_FILE, Vocabulary
+from speechrt.voices.cache import CachingEncoder
+from speechrt.voices.lookup import VoiceLookup
+
+log = logging.getLogger(__name__)
+
+_MAX_PROMPT_TEXT_TOKENS = 1024
+
+
+@dataclass
+class _Request:
+    id: str
+    request: Request
+    segmenter: Segmenter
+    #: None once no more text can come.
+    live: LiveText | None = None
+    #: Text, or the speech to convert.
+    pieces: deque[str | NDArray[np.float32]] = field(default_factory=deque)
+    has_spoken: bool = False
+
+
+class Frontend(Stage[_Request]):
+    """Each step takes one paragraph of one request, so a long document starts at once and holds up nobody."""
+
+    name = "frontend"
+    has_own_thread = True  # a new voice must not stall streams that are playing
+    reads_text = True
+
+    #: What the networks get in place of a voice.
+    no_voice = Conditioning.of("no voice", {})
+
+    def __init__(
+        self,
+        model: ModelFolder,
+        abilities: Abilities,
+        encoder: CachingEncoder | None,
+        encoder_name: str,
+        tokens_per_second: float,
+    ) -> None:
+        super().__init__(max_batch=1)
+        self._abilities, self._encoder, self._token_seconds = abilities, encoder, 1 / tokens_per_second
+        self._tokenizer, self._has_warned = TextTokenizer(model.path / TOKENIZER_FILE), False
+        self._voices = VoiceLookup(model, self._encode, encoder_name)
+        self._vocabulary = Vocabulary(model.path / VOCABULARY_FILE) if VOCABULARY_FILE in model.files else None
+
+    @abstractmethod
+    def script(self, request: Request, mode: str, voice: Conditioning, transcript: str | None) -> Script:
+        """There is a transcript only if the mode needs one."""
+
+    def tokens_of(self, samples: NDArray[np.float32], rate: int) -> NDArray[np.int64]:
+        """For a family that converts voices."""
+        raise NotImplementedError
+
+    def warn_unprompted(self, request: Request, remedy: str) -> None:
+        if not self._has_warned and request.exact_tokens is None:
+            self._has_warned = True
+            log.warning("no voice was given and the model has none, so it speaks unprompted; %s", remedy)
+
+    def open(self, message: Message) -> tuple[_Request, list[Message]]:
+        assert isinstance(message, Start)
+        request = message.request
+        found, transcript = self._voices.find(request)
+        mode, voice = self._abilities.mode_of(request, bool(found), bool(transcript)), found or self.no_voice
+        transcript = transcript if "transcript" in self._abilities.modes[mode].needs else None
+        if len(self._tokenizer.encode(transcript or request.instruct or "")) > _MAX_PROMPT_TEXT_TOKENS:
+            raise InputError(f"the transcript or instruction is over {_MAX_PROMPT_TEXT_TOKENS} tokens; shorten it")
+        script = self.script(request, mode, voice, transcript)
+        if transcript and request.source is None:
+            self._check_words("the transcript", script.spoken_part(transcript), request, "so leave it out")
+
+        def on_text(text: str) -> None:
+            self._check_words("the text", text, request, "which it will skip or garble")
+
+        kind = TokenSegmenter if request.granularity == "token" else Segmenter
+        state = _Request(message.request_id, request, kind(request, script, self._tokenizer, on_text))
+        if request.source is not None:
+            state.pieces += cut_at_pauses(request.source.samples, request.source.sample_rate, MAX_CLIP_SECONDS)
+        elif request.live:
+            state.live = LiveText(request.granularity, request.normalize)
+            self._queue(state, state.live.feed(request.text))
+        else:
+            self._queue(state, [request.text if is_verbatim(request, request.text) else plain_text(request.text)])
+        seed = secrets.randbits(63) if request.seed is None else request.seed
+        options = request.temperature, request.speed, request.trace, self._token_seconds / request.speed
+        return state, [Begin(state.id, voice, request.stream, seed, *options)]
+
+    def accept(self, state: _Request, message: Message) -> None:
+        if state.live and isinstance(message, AppendText):
+            self._queue(state, state.live.feed(message.text))
+        elif state.live and isinstance(message, EndText):
+            self._queue(state, state.live.finish())
+            state.live = None
+
+    def can_run(self, state: _Request) -> bool:
+        return bool(state.pieces) or not state.live
+
+    def is_drained(self, state: _Request) -> bool:
+        return not state.pieces
+
+    def warm_up(self) -> None:
+        for text, language in (("1 word.", "en"), ("1个字。", "zh")):
+            normalize(text, self._tokenizer.tags, language)
+        if self._encoder:
+            self._encoder.encode(Voice(np.zeros(24_000, np.float32), 24_000))
+
+    def gauges(self) -> dict[str, float]:
+        return super().gauges() | {"voice_bytes": self._encoder.cached_bytes if self._encoder else 0}
+
+    def run(self, batch: list[_Request]) -> list[Message]:
+        (state,) = batch
+        self.count_batch(1)
+        out = self._read(state, state.pieces.popleft()) if state.pieces else []
+        state.has_spoken |= bool(out)
+        if state.live or state.pieces:
+            return out
+        if not state.has_spoken and not state.request.live:
+            raise InputError(NOTHING_TO_SAY)
+        return [*out, *_segments(state, state.segmenter.end()), Done(state.id)]
+
+    def _encode(self, voice: Voice) -> Conditioning:
+        if self._encoder is None:
+            raise InputError(f"{self._abilities.title} cannot clone a clip; use a preset from `speechrt voices import`")
+        return self._encoder.encode(voice)
+
+    def _read(self, state: _Request, piece: str | NDArray[np.float32]) -> list[Message]:
+        if isinstance(piece, str):
+            return _segments(state, state.segmenter.add(piece))
+        assert state.request.source is not None
+        return [Tokens(state.id, self.tokens_of(piece, state.request.source.sample_rate), ends_segment=True)]
+
+    def _queue(self, state: _Request, pieces: list[str]) -> None:
+        """Sentences that arrive together share segments."""
+        if state.request.granularity == "token":
+            state.pieces += pieces
+        elif text := "".join(pieces):
+            state.pieces += [text] if is_verbatim(state.request, text) else paragraphs(text)
+
+    def _check_words(self, what: str, text: str, request: Request, consequence: str) -> None:
+        # The benchmark's speech has a set length, and nobody listens to it.
+        if self._vocabulary and request.exact_tokens is None:
+            self._vocabulary.warn_of_others(what, text, consequence)
+
+
+def _segments(state: _Request, turns: list[Turn]) -> list[Message]:
+    return [Segment(state.id, np.array(turn.ids, np.int64), turn.least, turn.most, turn.pauses) for turn in turns]

@@ -1,0 +1,257 @@
+"""The life of a request inside one stage. Subclasses add the arithmetic."""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+from abc import ABC, abstractmethod
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from speechrt.errors import InputError, SpeechError, first_line, is_out_of_memory
+from speechrt.pipeline.messages import Begin, Cancel, Control, Done, Failed, Message
+from speechrt.pipeline.scheduler import BatchPolicy, Playback
+
+log = logging.getLogger(__name__)
+
+State = TypeVar("State")
+
+IDLE_TIMEOUT_SECONDS = 1800.0
+
+
+class RecentIds:
+    """The latest requests that ended. Messages that were in flight must not open them again."""
+
+    def __init__(self, capacity: int = 16_384) -> None:
+        self._capacity = capacity
+        self._ids: OrderedDict[str, None] = OrderedDict()
+
+    def add(self, request_id: str) -> None:
+        self._ids[request_id] = None
+        if len(self._ids) > self._capacity:
+            self._ids.popitem(last=False)
+
+    def __contains__(self, request_id: str) -> bool:
+        return request_id in self._ids
+
+
+@dataclass
+class StageStats:
+    steps: int = 0
+    rows: int = 0
+    largest_batch: int = 0
+    seconds: float = 0.0
+
+
+@dataclass
+class _Entry(Generic[State]):
+    state: State
+    active_at: float
+    playback: Playback
+    token_seconds: float
+    input_ended: bool = False
+    #: An earlier stage's failure, which waits for this one's backlog.
+    failure: Failed | None = None
+
+
+class Stage(ABC, Generic[State]):
+    """Owns each request's state, and frees it on finish, cancel, error or timeout. Used by one thread."""
+
+    name: str
+    #: A library's error may then quote it, so only the error's type is passed on.
+    reads_text = False
+    #: Also on a CPU, where other stages share one, since each can use every core.
+    has_own_thread = False
+    #: The stage passes on what it can still make before it passes on an earlier stage's failure.
+    drains_before_failing = False
+
+    def __init__(self, max_batch: int, batch_policy: BatchPolicy | None = None) -> None:
+        self.max_batch, self._batch_policy = max_batch, batch_policy or BatchPolicy()
+        self.stats = StageStats()
+        #: CUDA has failed in a way that only a new process mends.
+        self.is_broken = False
+        self.idle_seconds = IDLE_TIMEOUT_SECONDS
+        self.clock: Callable[[], float] = time.monotonic
+        self._entries: OrderedDict[str, _Entry[State]] = OrderedDict()  # in the order in which ties are served
+        self._ended = RecentIds()
+
+    @abstractmethod
+    def open(self, message: Message) -> tuple[State, list[Message]]:
+        """State for a request's first message, and what to pass on at once."""
+
+    @abstractmethod
+    def accept(self, state: State, message: Message) -> None:
+        """Take note of a later data or control message."""
+
+    @abstractmethod
+    def can_run(self, state: State) -> bool:
+        """Whether `run` would advance this request now."""
+
+    @abstractmethod
+    def run(self, batch: list[State]) -> list[Message]:
+        """Advance a batch by one unit of work. A Done or Failed in the result ends that request."""
+
+    @abstractmethod
+    def is_drained(self, state: State) -> bool:
+        """Whether everything received so far has been passed on."""
+
+    def release(self, state: State) -> None:
+        """Return what the request holds outside its state object."""
+
+    def reconsider(self) -> None:
+        """Called after messages, after a step and once a second, for a stage whose requests wait for a resource."""
+
+    def warm_up(self) -> None:
+        """Load now what the first request would otherwise wait for."""
+
+    def close(self) -> None:
+        """Stop what runs outside the stage's thread. Nothing is called after this."""
+
+    def gauges(self) -> dict[str, float]:
+        """Figures for metrics, benchmarks and leak checks."""
+        return {"requests": len(self._entries), **vars(self.stats)}
+
+    def holds(self, request_id: str) -> bool:
+        return request_id in self._entries
+
+    def playback(self, request_id: str) -> Playback:
+        return self._entries[request_id].playback
+
+    def receive(self, messages: Iterable[Message]) -> list[Message]:
+        out: list[Message] = []
+        for message in messages:
+            if message.request_id in self._ended:
+                continue
+            try:
+                out += self._receive(message)
+            except Exception as error:
+                out += self._fail([message.request_id], error)
+        self.reconsider()
+        return out
+
+    def has_work(self) -> bool:
+        return any(self.can_run(entry.state) for entry in self._entries.values())
+
+    def deadline(self) -> float:
+        """The earliest among the requests that can run. Infinite if there are none."""
+        return min((playback.deadline for playback in self._ready().values()), default=math.inf)
+
+    def delay(self) -> float:
+        """The seconds for which the next step had better wait for a fuller batch. Infinite if nothing can run."""
+        if not self._batch_policy.max_wait_seconds:
+            return 0.0 if self.has_work() else math.inf
+        now, ready = self.clock(), self._ready()
+        # A stream that has been quiet for longer than the wait is paused, and will not come in time.
+        quiet_since = now - self._batch_policy.max_wait_seconds
+        coming = sum(key not in ready and entry.active_at > quiet_since for key, entry in self._entries.items())
+        return self._batch_policy.delay(now, ready, coming, self.max_batch) if ready else math.inf
+
+    def step(self) -> list[Message]:
+        """Run one batch of the most urgent requests."""
+        ids = self._batch_policy.choose(self.clock(), self._ready(), self.max_batch)
+        out = self._run_batch(ids) if ids else []
+        self.reconsider()
+        return out
+
+    def _run_batch(self, ids: list[str]) -> list[Message]:
+        started = time.perf_counter()
+        try:
+            out = self.run([self._entries[key].state for key in ids])
+        except Exception as error:
+            return self._fail(ids, error)
+        self.stats.seconds += time.perf_counter() - started
+        now, voiced = self.clock(), dict.fromkeys(ids, 0)
+        for message in out:
+            voiced[message.request_id] += message.voiced_tokens()
+            if isinstance(message, Done | Failed):
+                self._end(message)
+        for key in filter(self.holds, ids):
+            entry = self._entries[key]
+            entry.active_at = now
+            entry.playback.served(now, voiced[key] * entry.token_seconds)
+            # First chunks keep their order of arrival: taking turns would make all of them late.
+            if entry.playback.has_started:
+                self._entries.move_to_end(key)
+            out += self._finish_if_drained(key)
+        return out
+
+    def count_batch(self, rows: int) -> None:
+        """Called for each real network call, so that the figures show batches and not intentions."""
+        self.stats.steps += 1
+        self.stats.rows += rows
+        self.stats.largest_batch = max(self.stats.largest_batch, rows)
+
+    def expire(self) -> list[Message]:
+        """Fail requests whose sender or listener went away without a word."""
+        oldest = self.clock() - self.idle_seconds
+        reason = f"the request was idle for {self.idle_seconds:g} s in the {self.name} stage; send it again"
+        stale = [key for key, e in self._entries.items() if e.active_at < oldest and not self.can_run(e.state)]
+        out = [self._end(Failed(key, "timeout", reason)) for key in stale]
+        self.reconsider()
+        return out
+
+    def failure(self, request_id: str, error: Exception) -> Failed:
+        if isinstance(error, InputError):
+            return Failed(request_id, "input", str(error))
+        cause = first_line(error)
+        if is_out_of_memory(error):
+            return Failed(request_id, "internal", f"the {self.name} stage ran out of memory; send the request again")
+        self.is_broken |= cause.startswith("CUDA error")
+        if not isinstance(error, SpeechError):
+            log.error("the %s stage failed", self.name, exc_info=error, extra={"request_id": request_id})
+            cause = type(error).__name__ if self.reads_text else cause
+        return Failed(request_id, "internal", f"the {self.name} stage failed: {cause}")
+
+    def _ready(self) -> dict[str, Playback]:
+        return {key: entry.playback for key, entry in self._entries.items() if self.can_run(entry.state)}
+
+    def _receive(self, message: Message) -> list[Message]:
+        key = message.request_id
+        entry = self._entries.get(key)
+        if isinstance(message, Cancel):
+            return [self._end(Failed(key, "cancelled", "the request was cancelled"))]
+        if isinstance(message, Failed):
+            if entry is None or not self.drains_before_failing:
+                return [self._end(message)]
+            entry.failure = message
+            return self._finish_if_drained(key)
+        if entry is None:
+            if isinstance(message, Control):
+                return []
+            state, out = self.open(message)
+            is_stream, token_seconds = (
+                (message.stream, message.token_seconds) if isinstance(message, Begin) else (False, 0)
+            )
+            self._entries[key] = _Entry(state, self.clock(), Playback.start(self.clock(), is_stream), token_seconds)
+            return out
+        entry.active_at = self.clock()
+        if isinstance(message, Done):
+            entry.input_ended = True
+        else:
+            self.accept(entry.state, message)
+        return self._finish_if_drained(key)
+
+    def _finish_if_drained(self, key: str) -> list[Message]:
+        entry = self._entries[key]
+        if entry.failure is not None:
+            return [] if self.can_run(entry.state) else [self._end(entry.failure)]
+        return [self._end(Done(key))] if entry.input_ended and self.is_drained(entry.state) else []
+
+    def _fail(self, ids: list[str], error: Exception) -> list[Message]:
+        return [self._end(self.failure(key, error)) for key in ids]
+
+    def _end(self, last: Done | Failed) -> Message:
+        entry = self._entries.pop(last.request_id, None)
+        if entry is not None:
+            self.release(entry.state)
+        self._ended.add(last.request_id)
+        return last
+
+
+def non_finite(request_id: str, what: str) -> Failed:
+    return Failed(
+        request_id, "internal", f"{what} holds NaN or infinity; check the weights, or rebuild with --precision fp32"
+    )

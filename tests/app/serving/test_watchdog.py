@@ -1,0 +1,97 @@
+"""Real workers on a real board, watched with a fake clock."""
+
+import os
+import threading
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import pytest
+
+from speechrt.pipeline.messages import Message
+from speechrt.pipeline.worker import Pipeline
+from speechrt_app.serving.triton.watchdog import Watchdog
+from speechrt_triton.status_table import Board
+from speechrt_triton.step.heartbeat import Pulse
+from tests.runtime.pipeline.test_stage import Echo
+from tests.support import eventually
+
+
+@pytest.fixture
+def watched(tmp_path):
+    board = Board.create(tmp_path / "board")
+    own = SimpleNamespace(board=board, row=board.join("flow"), now=0.0, exit_status=lambda: None)
+    own.answers_ready = lambda: True
+    own.dog = Watchdog(own, 60, lambda: own.now)
+    return own
+
+
+def first_fault(watched, *moving, step=1):
+    for _ in range(200):
+        watched.now += step
+        for figure in moving:
+            watched.row[figure] += 1
+        if fault := watched.dog.fault():
+            return fault, watched.now
+    return None
+
+
+def test_a_process_that_gets_on_is_left_alone(watched):
+    assert first_fault(watched, "beat", "progress") is None
+
+
+@pytest.mark.parametrize(("moving", "limit"), [([], 20), (["beat"], 60)])
+def test_a_frozen_process_is_found_sooner_than_a_step_that_never_ends(watched, moving, limit):
+    assert first_fault(watched, *moving) == (f"flow was stuck for {limit} s", limit + 2)
+
+
+def test_a_pause_of_the_whole_machine_is_no_stall(watched):
+    assert watched.dog.fault() is None
+    watched.now += 3600
+    assert watched.dog.fault() is None
+
+
+def test_a_triton_that_stops_answering(watched):
+    watched.answers_ready = lambda: False
+    assert first_fault(watched, "beat", "progress") == ("Triton gave no answer for 20 s", 21)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+@pytest.mark.parametrize("fault", ["deadlock", "fruitless", "cuda", "thread"])
+def test_what_a_stages_fault_shows_on_the_board(watched, fault):
+    stage, release = Echo(), threading.Event()
+
+    def run(batch):
+        if fault == "cuda":
+            raise RuntimeError("CUDA error: an illegal memory access was encountered")
+        release.wait(None if fault == "deadlock" else 0.001)
+        return batch[0] if fault == "thread" else []
+
+    def sink(messages):
+        if fault == "thread":
+            raise OSError("no shared memory")
+
+    stage.run = run
+    pipeline = Pipeline([[Echo()], [stage]], sink, nullcontext)
+    pulse, row = Pulse(watched.row, pipeline), watched.row
+    try:
+        eventually(lambda: row["beat"] and row["progress"])
+        pipeline.submit(Message("a"))
+        if fault in ("cuda", "thread"):
+            eventually(lambda: watched.dog.fault() == "flow can no longer run")
+        else:
+            seen = []
+            for _ in range(2):
+                ticks = pipeline.workers[0].progress + 2
+                eventually(lambda: pipeline.workers[0].progress > ticks)  # noqa: B023
+                seen.append((row["beat"], row["progress"]))
+            assert (seen[1][0] > seen[0][0], seen[1][1] > seen[0][1]) == (fault == "fruitless", False)
+    finally:
+        release.set()
+        pulse.close()
+        pipeline.close()
+
+
+def test_a_row_whose_process_is_gone(watched):
+    os.waitpid(pid := os.posix_spawnp("true", ["true"], {}), 0)
+    watched.row["pid"] = pid
+    assert watched.dog.fault() == "flow died"

@@ -1,0 +1,52 @@
+"""Helpers for tests that run the real Triton."""
+
+import re
+import signal
+import subprocess
+from contextlib import closing, contextmanager, suppress
+from http.client import HTTPConnection
+from pathlib import Path
+
+from speechrt_app.serving.triton.addresses import Addresses
+
+STAGES = ("llm", "flow", "vocoder")
+
+
+def http(addresses, protocol, path, body=None):
+    with closing(HTTPConnection(addresses.of(protocol), timeout=120)) as connection:
+        connection.request("GET" if body is None else "POST", path, body)
+        response = connection.getresponse()
+        return response.status, response.read().decode()
+
+
+def gauges(addresses):
+    """{(stage, name): value} from the metrics port."""
+    found = re.findall(r'speechrt_stage_(\w+)\{stage="(\w+)"\} (\S+)', http(addresses, "metrics", "/metrics")[1])
+    return {(stage, name): float(value) for name, stage, value in found}
+
+
+def holds_nothing(addresses):
+    now = gauges(addresses)
+    return not any(now[stage, "requests"] for stage in ("frontend", *STAGES)) and not now["flow", "stream_blocks"]
+
+
+def descendants(pid):
+    children = []
+    for task in Path(f"/proc/{pid}/task").glob("*"):
+        with suppress(FileNotFoundError, ProcessLookupError):  # a thread that has ended
+            children += map(int, (task / "children").read_text().split())
+    return children + [grandchild for child in children for grandchild in descendants(child)]
+
+
+@contextmanager
+def serve_command(program, *flags, **popen):
+    """`speechrt serve` as a user starts and stops it."""
+    addresses = Addresses.unused()
+    ports = [f"--{protocol}-port={getattr(addresses, protocol)}" for protocol in ("http", "grpc", "metrics")]
+    with subprocess.Popen([*program, "serve", *ports, *flags], stdout=subprocess.PIPE, text=True, **popen) as process:
+        try:
+            assert any("is ready" in line for line in process.stdout), "the server did not start"
+            yield addresses, process
+        finally:
+            process.send_signal(signal.SIGTERM)
+            process.wait(60)

@@ -1,0 +1,64 @@
+import pytest
+import torch
+
+from speechrt.backends import cuda_graph as graphs_module
+from speechrt.backends.cuda_graph import Graphed, Joined
+from tests.support import CUDA
+
+pytestmark = pytest.mark.usefixtures("pretend_gpu")
+
+
+def test_there_is_a_graph_for_each_shape_and_plain_argument(pretend_gpu):
+    graphs, calls = Graphed("test", CUDA), []
+
+    def step(x, power):
+        calls.append(x)
+        return (x**power,)
+
+    for value in (2.0, 3.0, 4.0):
+        for size, power in ((1, 2), (2, 2), (2, 3)):
+            assert graphs.run(step, torch.full((size,), value), power)[0].tolist() == [value**power] * size
+    assert (pretend_gpu.counts["captures"], len(calls)) == (3, 6)
+
+
+def test_inputs_reach_a_graph_without_a_wait_from_the_host_the_device_and_in_pieces(pretend_gpu):
+    graphs, one = Graphed("test", CUDA), torch.ones(1, device=CUDA)
+    for value in (1.0, 2.0):
+        before = pretend_gpu.counts["blocking_copies"]
+        inputs = torch.full((2,), value), 10 * value * one, Joined([100 * value * one, 0 * one])
+        (result,) = graphs.run(lambda *terms: (sum(terms),), *inputs)
+    assert pretend_gpu.counts["blocking_copies"] == before and result.tolist() == [222, 22]
+
+
+@pytest.mark.parametrize("fault", ["waits", "is wrong"])
+def test_a_graph_that_fails_gives_way_to_the_eager_step(caplog, fault):
+    def step(x):
+        if not torch.cuda.is_current_stream_capturing():
+            return (x + 1,)
+        return (x + x.item() if fault == "waits" else x + 2,)
+
+    graphs = Graphed("flow", CUDA)
+    assert [graphs.run(step, torch.full((1,), value))[0].item() for value in (1.0, 2.0)] == [2, 3]
+    assert not graphs.is_on and caplog.text.count("the flow runs without CUDA graphs") == 1
+
+
+@pytest.mark.parametrize("earlier_graphs", [0, 1])
+def test_a_capture_that_runs_out_of_memory_is_tried_again_and_costs_no_other_graph(
+    pretend_gpu, monkeypatch, earlier_graphs
+):
+    graphs, now, is_short = Graphed("flow", CUDA), [0.0], False
+    monkeypatch.setattr(graphs_module, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
+
+    def step(x):
+        if is_short and torch.cuda.is_current_stream_capturing():
+            pretend_gpu.take(pretend_gpu.memory_bytes + 1)
+        return (x + 1,)
+
+    for _ in range(earlier_graphs):
+        graphs.run(step, torch.ones(1))
+    is_short = True
+    assert [graphs.run(step, torch.ones(2))[0].tolist() for _ in range(3)] == [[2, 2]] * 3
+    assert (len(graphs), pretend_gpu.counts["captures"]) == (earlier_graphs, earlier_graphs + 1)
+    now[0], is_short = 11, False
+    assert [graphs.run(step, torch.ones(2))[0].tolist() for _ in range(2)] == [[2, 2]] * 2
+    assert graphs.is_on and len(graphs) == earlier_graphs + 1

@@ -1,0 +1,76 @@
+"""Packed and INT8 products against the plain ones."""
+
+import pytest
+import torch
+from torch.nn.functional import gelu, linear
+
+from speechrt.layers.linear import float_product, has_x86_kernels, pack_convolutions
+from speechrt.layers.linear_int8 import Int8Product, Int8Weights
+from tests.support import assert_close, relative_error
+
+pytestmark = pytest.mark.skipif(not has_x86_kernels(), reason="needs an x86 processor with AVX2")
+SHAPES = [(1, 7, 5), (3, 700, 500), (13, 1030, 72), (800, 1030, 72), (100, 513, 513)]
+
+
+def drawn(*shapes):
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(shape, generator=generator) for shape in shapes]
+
+
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), SHAPES)
+@pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize(
+    ("make", "least", "most"), [(float_product, 0, 1e-6), (Int8Product, 1e-3, 2.5e-2), (Int8Weights, 1e-3, 1e-2)]
+)
+def test_any_shape(make, least, most, has_bias, rows, outputs, inputs):
+    x, weight, bias = drawn((rows, 2 * inputs), (outputs, inputs), outputs)
+    x, bias = x[:, inputs:], bias * inputs**0.5 if has_bias else None
+    product, expected = make(weight, bias), linear(x, weight, bias)
+    assert least <= relative_error(product(x), expected) < most
+    assert torch.equal(product.unwidened(x), product(x))
+
+
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), SHAPES)
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+@pytest.mark.parametrize("make", [float_product, Int8Product])
+def test_either_gelu_in_the_same_call(make, approximate, rows, outputs, inputs):
+    x, weight, bias = drawn((rows, inputs), (outputs, inputs), outputs)
+    product = make(weight * inputs**-0.5, bias)
+    assert relative_error(product.with_gelu(x, approximate), gelu(product(x), approximate=approximate)) < 1e-6
+
+
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), SHAPES)
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+@pytest.mark.parametrize("overflow", [torch.inf, torch.nan])
+def test_an_overflow_shows_through_gelu_in_its_own_row(overflow, approximate, rows, outputs, inputs):
+    x, weight = drawn((rows, inputs), (outputs, inputs))
+    x[0, 0] = overflow
+    is_finite = float_product(weight, None).with_gelu(x, approximate).isfinite().all(1)
+    assert is_finite.tolist() == [False] + [True] * (rows - 1)
+
+
+@pytest.mark.parametrize("make", [Int8Product, Int8Weights])
+def test_the_largest_values_do_not_saturate_and_zeros_stay_zero(make):
+    signs = torch.tensor([[1.0], [-1.0], [0.0]]).expand(3, 256)
+    assert_close(make(signs.contiguous(), None)(signs) / 256, signs @ signs.T / 256, 1e-2)
+
+
+@pytest.mark.parametrize("make", [Int8Product, Int8Weights])
+@pytest.mark.parametrize("other", [1e6, torch.inf, torch.nan])
+def test_a_row_is_untouched_by_the_next_and_an_overflow_shows(make, other):
+    x, weight = drawn((2, 64), (32, 64))
+    x[1, 5], product = other, make(weight, None)
+    assert torch.equal(product(x)[:1], product(x[:1]))
+    assert product(x)[1].isfinite().all() == (other == 1e6)
+
+
+@pytest.mark.parametrize("options", [{}, {"dilation": 3}, {"stride": 5}, {"groups": 4}, {"padding": 2, "bias": False}])
+@torch.inference_mode()
+def test_a_packed_convolution_on_either_layout(options):
+    layer = torch.nn.Conv1d(64, 96, 7, **options)
+    inputs = [*drawn((1, 64, 19), (3, 64, 40)), drawn((2, 33, 64))[0].mT]
+    expected = [layer(x) for x in inputs]
+    pack_convolutions(layer)
+    for x, wanted in zip(inputs, expected, strict=True):
+        assert_close(layer(x), wanted, 1e-5)
+        assert layer(x).stride(1) == 1

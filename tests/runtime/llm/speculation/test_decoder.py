@@ -1,0 +1,88 @@
+"""On `mini` and its trained draft, where proposals both stand and fail."""
+
+import pytest
+import torch
+
+from speechrt import Speech
+from speechrt.models.cosyvoice.frontend.stage import FrontendStage
+from speechrt.models.cosyvoice.llm.stage import LlmStage
+from speechrt.models.cosyvoice.loader import Parts
+from speechrt.pipeline.messages import AppendText, Cancel, EndText, Failed, Start
+from speechrt.request import Request
+from speechrt_app import load
+from speechrt_app.loading import converted
+from speechrt_convert.drafting import converted_draft
+from tests.support import CPU, CUDA, SEEDED_V2, drive, tokens_of
+
+TEXTS = ["Your order number is four two seven one.", "Hello.", "Please hold, we will call you again tomorrow morning."]
+
+
+@pytest.fixture(scope="module")
+def mini():
+    return converted("mini", False, None)
+
+
+@pytest.fixture(scope="module")
+def prompts(mini):
+    frontend = FrontendStage(mini, Parts(mini, CPU).config)
+
+    def prompts(name, text, live=False, **options):
+        how = {"live": True, "granularity": "token"} if live else {}
+        request = Request("" if live else text, "tom", stream=True, normalize=False, **how, **options)
+        return drive(frontend, [Start(name, request), *[AppendText(name, text), EndText(name)] * live])
+
+    return prompts
+
+
+def stage_of(mini, count=None, device=CPU, **options):
+    parts = Parts(mini, device, draft=converted_draft("mini", mini), **options)
+    stage = LlmStage(parts.decoder(), parts.config)
+    if count is not None:
+        stage._decoder.policy.choose = lambda rows: count
+    return stage
+
+
+@pytest.fixture(scope="module")
+def greedy(mini, prompts):
+    requests = [prompts(str(n), text, live=n == 3, temperature=0) for n, text in enumerate([*TEXTS, TEXTS[2]])]
+    plain = Parts(mini, CPU, eager=True)
+    return requests, drive(LlmStage(plain.decoder(), plain.config), [m for own in requests for m in own])
+
+
+@pytest.mark.parametrize(("count", "graphed"), [(0, False), (1, False), (7, False), (None, False), (4, True)])
+def test_greedy_output_is_the_same_while_requests_join_pause_and_leave(request, mini, prompts, greedy, count, graphed):
+    (requests, expected), graphs = greedy, request.getfixturevalue("gpu") if graphed else None
+    stage, out = stage_of(mini, count, CUDA if graphed else CPU), []
+    for own in (prompts(f"leaves {count}", TEXTS[0]), *requests):
+        out += stage.receive(own) + [message for _ in range(5) for message in stage.step()]
+    out += drive(stage, [Cancel(f"leaves {count}")])
+    assert all(tokens_of(out, str(n)) == tokens_of(expected, str(n)) != [] for n in range(4))
+    assert not stage._decoder._slots.lengths and (not graphed or graphs.replayed > 2 * graphs.captured > 0)
+    assert count == 0 or stage.gauges()["acceptance_length"] > 1.3
+
+
+@pytest.mark.parametrize("sampling", [{}, {"top_k": 15, "top_p": 0.95, "penalty": 1.1}], ids=["ras", "plain"])
+def test_the_mean_acceptance_length_is_at_least_two(mini, prompts, sampling):
+    stage = stage_of(mini, 7, sampling=sampling)
+    out = drive(stage, [m for n in range(12) for m in prompts(f"{n} {sampling}", TEXTS[n % 3], seed=n)])
+    assert stage.gauges()["acceptance_length"] >= 2 and not any(getattr(m, "truncated", False) for m in out)
+
+
+def test_a_draft_that_gives_nan_changes_nothing_but_an_llm_that_does_fails(mini, greedy):
+    (requests, expected), stage = greedy, stage_of(mini, 4)
+    network = stage._decoder._network
+    network.draft.fc.weight[0] = network.draft.lm_head.weight[3] = torch.nan
+    assert tokens_of(drive(stage, requests[0]), "0") == tokens_of(expected, "0")
+    out = stage.receive(requests[1]) + stage.step()
+    network.table[:] = torch.nan
+    assert [m.reason[:26] for m in out + drive(stage, []) if isinstance(m, Failed)] == ["the LLM's output holds NaN"]
+
+
+def test_a_seeded_draft_on_cosyvoice2_is_dropped_and_loses_nothing():
+    with (
+        load(SEEDED_V2, backend="torch", steps=1) as plain,
+        load(SEEDED_V2, backend="torch", steps=1, draft="random:dspark") as drafted,
+    ):
+        request = Request("Hi.", stream=True, temperature=0, trace=True, exact_tokens=60)
+        first, second = (Speech.join(engine._submit(request)).speech_tokens.tolist() for engine in (plain, drafted))
+        assert first == second and drafted._gauges()["llm"]["plain_rounds"] > 0

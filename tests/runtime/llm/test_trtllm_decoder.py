@@ -1,0 +1,116 @@
+"""The LLM stage on a TEST DOUBLE of TensorRT-LLM's executor, which runs our exported checkpoint on a thread."""
+
+import numpy as np
+import pytest
+import torch
+
+from speechrt.llm.trtllm_decoder import HEAD_BIAS_FILE
+from speechrt.models.cosyvoice.llm.stage import LlmStage
+from speechrt.models.cosyvoice.loader import Parts
+from speechrt.pipeline.messages import Begin, Cancel, Credit, Done, Failed, Segment, Tokens
+from speechrt_convert.cosyvoice.export.trtllm import write_trtllm_checkpoint
+from speechrt_convert.folder_files import write_tensors
+from tests.support import CPU, drive, eventually, made_up_voice, tokens_of
+
+PROMPT = (6561, 7000, 6900, 7000, 6563, 12)
+
+
+@pytest.fixture
+def start(trtllm_double, seeded_model, tmp_path):
+    """Gives a stage and its executor. `bias` favours ids, through the head bias that travels beside an engine."""
+    from tensorrt_llm.commands.build import write_engine
+
+    stages = []
+
+    def start(bias=None):
+        write_trtllm_checkpoint(seeded_model, tmp_path / "checkpoint", "fp32")
+        limits = {"max_batch_size": 4, "max_seq_len": 200, "max_prompt_embedding_table_size": 4 * 8}
+        write_engine(tmp_path / "checkpoint", tmp_path / "engine", limits)
+        if bias:
+            values = torch.zeros(6761).index_put((torch.tensor(list(bias)),), torch.tensor(list(bias.values())))
+            write_tensors(tmp_path / "engine" / HEAD_BIAS_FILE, {"bias": values})
+        parts = Parts(seeded_model, CPU, llm_engine=tmp_path / "engine")
+        decoder = parts.decoder()
+        stages.append(LlmStage(decoder, parts.config))
+        return stages[-1], decoder._executor
+
+    yield start
+    for stage in stages:
+        if hasattr(stage._decoder, "_executor"):
+            stage.close()
+
+
+def request(parts, name, *segments, **options):
+    begin = Begin(name, made_up_voice(parts.config.flow, 78), True, **options)
+    return [begin, *(Segment(name, np.array(ids), least, most) for ids, least, most in segments), Done(name)]
+
+
+def test_a_batch_of_seeded_requests_gives_the_tokens_of_the_pytorch_llm(start, parts):
+    def messages(seed):
+        segments = (PROMPT[seed % 3 :], 20, 20), ((6561, 5, 6563), 9, 9)
+        return request(parts, f"r{seed}", *segments, seed=seed, temperature=[1.0, 0.7, 0][seed % 3])
+
+    stage, executor = start()
+    out = drive(stage, [message for seed in range(6) for message in messages(seed)])
+    for seed in range(6):
+        expected = tokens_of(drive(LlmStage(parts.decoder(), parts.config), messages(seed)), f"r{seed}")
+        assert tokens_of(out, f"r{seed}") == expected and len(expected) == 29
+    assert executor.largest_batch == 4 and not executor.active
+    assert [m.truncated for m in out if isinstance(m, Tokens) and m.ends_segment] == [True] * 12
+
+
+@pytest.mark.parametrize("stop", [6561, 6562, 6564, 6760])
+@pytest.mark.parametrize("least", [0, 3])
+def test_every_stop_id_ends_a_segment_once_it_is_long_enough(start, parts, stop, least):
+    stage, executor = start({stop: 200.0, 7: 100.0})
+    out = drive(stage, request(parts, "a", (PROMPT, least, 50), temperature=0))
+    assert (tokens_of(out), out[-2].truncated, type(out[-1])) == ([7] * least, False, Done)
+    assert not executor.cancelled
+
+
+def test_ras_breaks_a_loop(start, parts):
+    tokens = tokens_of(drive(start({7: 100.0})[0], request(parts, "a", (PROMPT, 12, 12))))
+    assert [index for index, token in enumerate(tokens) if token == 7] == [0, 11]
+
+
+def test_cancel_reaches_the_executor_and_spares_the_others(start, parts):
+    stage, executor = start()
+    stage.receive(request(parts, "a", (PROMPT, 190, 190)) + request(parts, "b", (PROMPT, 30, 30)))
+    stage.step()
+    out = drive(stage, [Cancel("a")])
+    assert len(tokens_of(out, "b")) == 30 and not tokens_of(out, "a") and 100 in executor.cancelled
+    eventually(lambda: not executor.active)
+
+
+def test_tokens_wait_for_playback_credit(start, parts):
+    stage, _ = start()
+    stage._lead_tokens = 50
+    assert len(tokens_of(drive(stage, request(parts, "a", (PROMPT, 120, 120))))) == 50
+    assert len(tokens_of(drive(stage, [Credit("a", 25)]))) == 25
+
+
+@pytest.mark.parametrize("segment", [(PROMPT, 0, 195), (range(7000, 7009), 0, 5)])
+def test_a_request_past_the_engines_limits_fails_alone(start, parts, segment):
+    out = drive(start()[0], request(parts, "a", segment) + request(parts, "b", (PROMPT, 5, 5)))
+    assert [(m.request_id, m.kind) for m in out if isinstance(m, Failed)] == [("a", "input")]
+    assert len(tokens_of(out, "b")) == 5
+
+
+def test_non_finite_logits_fail_the_request(start, parts):
+    last = drive(start({9: torch.nan})[0], request(parts, "a", (PROMPT, 5, 50)))[-1]
+    assert isinstance(last, Failed) and "NaN" in last.reason
+
+
+def test_the_executors_error_reaches_the_request(start, parts):
+    stage, executor = start()
+    executor.model.tensors.pop("lm_head.weight")
+    last = drive(stage, request(parts, "a", (PROMPT, 5, 50)))[-1]
+    assert isinstance(last, Failed) and "TensorRT-LLM reported: KeyError('lm_head.weight')" in last.reason
+
+
+def test_closing_cancels_what_runs_and_stops_the_executor(start, parts):
+    stage, executor = start()
+    stage.receive(request(parts, "a", (PROMPT, 190, 190)))
+    stage.step()
+    stage.close()
+    assert executor.cancelled == {100} and not executor.thread.is_alive()

@@ -1,0 +1,70 @@
+"""Audio features and text handling against upstream's recorded results."""
+
+import pytest
+import torch
+
+from speechrt import Voice
+from speechrt.audio.features import kaldi_fbank, log_mel, whisper_log_mel
+from speechrt.audio.resample import resample
+from speechrt.models.cosyvoice.config import Config
+from speechrt.models.cosyvoice.frontend.formatter import PromptedScript
+from speechrt.models.cosyvoice.frontend.prompt import PromptBuilder
+from speechrt.models.cosyvoice.frontend.voice_encoder import VoiceEncoder
+from speechrt.pipeline import segmenter
+from speechrt.request import Request
+from speechrt.text.normalize import normalize
+from speechrt.text.tokenizer import TOKENIZER_FILE, TextTokenizer
+from tests.support import assert_close
+
+
+@pytest.fixture(scope="module")
+def config(reference_model):
+    return Config.from_dict(reference_model.config)
+
+
+@pytest.fixture(scope="module")
+def clip(reference):
+    return Voice.from_file(reference / "prompt.wav")
+
+
+@pytest.mark.parametrize("khz", [16, 24])
+def test_resampling(clip, vectors, khz):
+    samples = resample(torch.from_numpy(clip.samples), clip.sample_rate, khz * 1000)
+    assert_close(samples, vectors[f"frontend.audio_{khz}k"][0], 1e-5)
+
+
+def test_features(vectors, config):
+    narrow, wide = vectors["frontend.audio_16k"][0], vectors["frontend.audio_24k"][0]
+    assert_close(whisper_log_mel(narrow).T, vectors["frontend.whisper_logmel"][0], 1e-3)
+    assert_close(kaldi_fbank(narrow), vectors["frontend.kaldi_fbank"], 5e-3)
+    assert_close(log_mel(wide, 24_000, config.mel), vectors["frontend.mel_untrimmed"][0], 2e-3)
+
+
+def test_voice_conditioning(reference_model, config, clip, vectors):
+    encoder = VoiceEncoder(reference_model.path, config)
+    untrimmed = encoder.speech_tokens(vectors["frontend.audio_16k"][0])
+    assert untrimmed.tolist() == vectors["frontend.speech_tokens_untrimmed"][0].tolist()
+    voice = encoder.encode(clip)
+    assert voice.tokens.tolist() == vectors["prompt.tokens"][0].tolist()
+    assert_close(voice.mel, vectors["prompt.mel"][0], 2e-3)
+    assert_close(voice.speaker, vectors["prompt.speaker"][0], 1e-3)
+
+
+def test_tokenizer(reference_model, text_cases, config):
+    tokenizer = TextTokenizer(reference_model.path / TOKENIZER_FILE)
+    for case in text_cases["tokenize"]:
+        assert tokenizer.encode(case["text"], markup=True) == case["ids"]
+    for token, expected in text_cases["special_token_ids"].items():
+        assert tokenizer.encode(token, markup=True) == [expected]
+    assert config.llm.end_of_prompt_id == text_cases["special_token_ids"]["<|endofprompt|>"]
+
+
+def test_normalising_and_splitting(reference_model, config, text_cases, monkeypatch):
+    # The cases were recorded without wetext.
+    monkeypatch.setattr(segmenter, "normalize", lambda *call: normalize(*call, lambda text, _: text))
+    prompts = PromptBuilder(TextTokenizer(reference_model.path / TOKENIZER_FILE), None, None, [], markup=True)
+    splitter = segmenter.Segmenter(
+        Request("any", markup=True), PromptedScript(prompts, config, None), prompts.tokenizer, print
+    )
+    for case in text_cases["normalize"]:
+        assert splitter.split(case["text"]) == case["segments"]
