@@ -12,8 +12,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from speechrt.backends.cuda_graph import Graphed
-from speechrt.models.cosyvoice.loader import Parts
+from speechrt.backends.cuda_graph import CudaGraphRunner
+from speechrt.models.cosyvoice.loader import ModelLoader
 from speechrt.voices.store import VoiceStore
 from speechrt_app import cli, load
 from speechrt_app.evaluation import recognizer
@@ -100,7 +100,7 @@ def seeded_model():
 
 @pytest.fixture(scope="session")
 def parts(seeded_model):
-    return Parts(seeded_model, CPU)
+    return ModelLoader(seeded_model, CPU)
 
 
 @pytest.fixture(scope="session")
@@ -173,8 +173,8 @@ def gpu(request, monkeypatch, caplog):
 
         return call
 
-    monkeypatch.setattr(Graphed, "_capture", counted("captured", Graphed._capture))
-    monkeypatch.setattr(Graphed, "_replay", counted("replayed", Graphed._replay))
+    monkeypatch.setattr(CudaGraphRunner, "_capture", counted("captured", CudaGraphRunner._capture))
+    monkeypatch.setattr(CudaGraphRunner, "_replay", counted("replayed", CudaGraphRunner._replay))
     yield graphs
     assert not [record.message for record in caplog.get_records("call") if "slower" in record.message]
 

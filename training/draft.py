@@ -14,11 +14,11 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from speechrt.llm.speculation.draft import Draft
-from speechrt.llm.token_decoder import Decoding
+from speechrt.llm.token_decoder import TokenSequence
 from speechrt.models.cosyvoice.frontend.prompt import PromptBuilder
 from speechrt.models.cosyvoice.frontend.voice_encoder import VoiceEncoder
 from speechrt.models.cosyvoice.llm.qwen2_fused import FusedQwen2
-from speechrt.models.cosyvoice.loader import Parts
+from speechrt.models.cosyvoice.loader import ModelLoader
 from speechrt.text.tokenizer import TOKENIZER_FILE, TextTokenizer
 from speechrt_app.loading import converted
 from speechrt_convert.cosyvoice.drafts import draft_for, write_published
@@ -38,13 +38,13 @@ class Spoken:
     prompt_length: int
 
 
-def speak(parts: Parts, random: Random, count: int) -> list[Spoken]:
+def speak(parts: ModelLoader, random: Random, count: int) -> list[Spoken]:
     model, config, decoder = parts.model, parts.config, parts.decoder()
     tokenizer, encoder = TextTokenizer(model.path / TOKENIZER_FILE), VoiceEncoder(model.path, config)
     voices = [
         (voice.transcript, encoder.encode(voice).tokens.tolist()) for voice in map(model.voice, model.voice_names())
     ]
-    running: dict[Decoding, list[int]] = {}
+    running: dict[TokenSequence, list[int]] = {}
     spoken: list[Spoken] = []
     while len(spoken) < count:
         while len(running) < min(decoder.max_batch, count):
@@ -53,7 +53,7 @@ def speak(parts: Parts, random: Random, count: int) -> list[Spoken]:
             ids = PromptBuilder(tokenizer, transcript if random.random() < 0.75 else None, None, tokens).build(text)
             seed = random.getrandbits(62)
             running[
-                Decoding(str(seed), ids.prefill_ids(config.llm), 8, 400, 1.0, torch.Generator().manual_seed(seed))
+                TokenSequence(str(seed), ids.prefill_ids(config.llm), 8, 400, 1.0, torch.Generator().manual_seed(seed))
             ] = []
         for row, token in zip(list(running), decoder.next_tokens(list(running)).values(), strict=True):
             assert isinstance(token, int)
@@ -64,7 +64,7 @@ def speak(parts: Parts, random: Random, count: int) -> list[Spoken]:
     return spoken
 
 
-def train(run: Run, parts: Parts, utterances: int) -> Draft:
+def train(run: Run, parts: ModelLoader, utterances: int) -> Draft:
     """Towards the LLM's own distributions, block by block as they will be proposed."""
     llm, embed, spoken = parts.config.llm, parts.embeddings(), speak(parts, Random(run.seed), utterances)
     target = FusedQwen2(parts.torch_llm(), llm, parts.device, parts.product)
@@ -109,7 +109,7 @@ def main() -> None:
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%X")
     logging.getLogger("training").setLevel(logging.INFO)
     torch.manual_seed(args.seed)
-    parts = Parts(converted(args.model, False, None), torch.device("cpu"))
+    parts = ModelLoader(converted(args.model, False, None), torch.device("cpu"))
     with tempfile.TemporaryDirectory() as work:
         run = Run(Path(work), "draft", args.seed, max(1, round(_STEPS * args.scale)))
         draft = train(run, parts, max(1, round(_UTTERANCES * args.scale)))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from speechrt.layers.attention import attend
-from speechrt.models.cosyvoice.flow.dit import Dit, DitTiming
+from speechrt.models.cosyvoice.flow.dit import Dit, DitTimeEmbedding
 from speechrt.models.cosyvoice.flow.encoder import FlowEncoder
 from speechrt.models.cosyvoice.flow.estimator import EstimatorInputs
 from training import description, features
@@ -32,14 +32,14 @@ class _NoHistory:
 def train(run: Run) -> dict[str, Tensor]:
     whole = description.read(run.work)
     config, speakers, recordings = whole.flow, features.speaker_vectors(whole), features.read(run.work)
-    encoder, timing, estimator = FlowEncoder(config), DitTiming(config), Dit(config)
-    network = nn.ModuleDict({"encoder": encoder, "timing": timing, "estimator": estimator})
+    encoder, time_embedding, estimator = FlowEncoder(config), DitTimeEmbedding(config), Dit(config)
+    network = nn.ModuleDict({"encoder": encoder, "timing": time_embedding, "estimator": estimator})
     ratio, bins = config.frames_per_token, config.mel_bins
     with torch.no_grad():
         encoder.tokens.normal_(std=0.5)
         encoder.speaker.weight.normal_(std=0.5)
-        timing.frequencies.requires_grad_(False).copy_(10_000 ** -torch.arange(0, 1, 2 / config.head_dim))
-        for name, parameter in timing.named_parameters():
+        time_embedding.frequencies.requires_grad_(False).copy_(10_000 ** -torch.arange(0, 1, 2 / config.head_dim))
+        for name, parameter in time_embedding.named_parameters():
             if name.startswith(("blocks", "final")):
                 parameter.zero_()
         # Log-mel lies far below zero, and its level would drown all else in the first layer.
@@ -68,11 +68,11 @@ def train(run: Run) -> dict[str, Tensor]:
         times = 1 - torch.cos((torch.arange(rows) + torch.rand(rows)) / rows * 0.93 * torch.pi / 2)
         noise = torch.randn_like(mel)
         blocks = frames // (config.block_frames if random.random() < 0.5 else len(frames))
-        angles = frames[None, :, None] * timing.frequencies
+        angles = frames[None, :, None] * time_embedding.frequencies
         inputs = EstimatorInputs(
             noise.lerp(mel, times[:, None, None]),
             torch.stack(contexts),
-            timing(times).transpose(0, 1)[:, :, None],
+            time_embedding(times).transpose(0, 1)[:, :, None],
             angles.cos(),
             angles.sin(),
             (blocks[:, None] >= blocks)[None],

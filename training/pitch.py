@@ -38,9 +38,9 @@ def _autocorrelation_pitch(samples: Tensor, hop: int, low_hz: float, high_hz: fl
     passed = torch.fft.rfftfreq(2 * _WINDOW, 1 / RATE) < _HIGHEST_HARMONIC_HZ
     own, of_window = (torch.fft.irfft(torch.fft.rfft(x, 2 * _WINDOW).abs() ** 2 * passed) for x in (frames, window))
     lags = torch.arange(int(RATE / high_hz), int(RATE / low_hz))
-    likeness = own[:, lags] / own[:, :1] * of_window[0] / of_window[lags]
+    similarity_model = own[:, lags] / own[:, :1] * of_window[0] / of_window[lags]
     # Twice the period fits as well as the period does, so shorter lags get a small advantage.
-    best = (likeness - 0.08 * (lags / lags[0]).log2()).argmax(1)
-    is_periodic = likeness.gather(1, best[:, None])[:, 0] > _PERIODIC_ABOVE
+    best = (similarity_model - 0.08 * (lags / lags[0]).log2()).argmax(1)
+    is_periodic = similarity_model.gather(1, best[:, None])[:, 0] > _PERIODIC_ABOVE
     hz = pad((RATE / lags[best])[None], (1, 1), mode="replicate")[0].unfold(0, 3, 1).median(1).values
     return hz, is_periodic & ((own[:, 0] / of_window[0]).sqrt() > _AUDIBLE_ABOVE)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import leaky_relu, pad, smooth_l1_loss
 
-from speechrt.layers.conv_state import CausalConv, Tails
+from speechrt.layers.conv_state import CausalConv, ConvState
 from speechrt.models.cosyvoice.vocoder.hift import Hift
 from speechrt.models.cosyvoice.vocoder.source import F0_LOOKAHEAD_FRAMES, Excitation
 from training import description, features
@@ -28,7 +28,7 @@ _PITCH_STEP_SHARE = 0.3
 def decode(hift: Hift, mel: Tensor, source: Tensor) -> Tensor:
     """`Hift.forward` of whole utterances, with FFTs for its two transforms, which are most of its cost at this size."""
     config, rows = hift.config, len(mel)
-    window, tails = torch.hann_window(config.fft_size), Tails(None, torch.zeros(rows, dtype=torch.long))
+    window, tails = torch.hann_window(config.fft_size), ConvState(None, torch.zeros(rows, dtype=torch.long))
     spectrum = torch.stft(source, config.fft_size, config.hop, window=window, return_complex=True)
     x, spectrum = hift.first(mel), torch.cat([spectrum.real, spectrum.imag], 1)
     for level in hift.levels:
@@ -73,7 +73,9 @@ def train(run: Run) -> dict[str, Tensor]:
         rows = crops(random)
         hz = torch.stack([recordings[voice].hz[frames] for voice, frames in rows])
         voiced = torch.stack([recordings[voice].voiced[frames] for voice, frames in rows])
-        predicted = excitation.f0(mel_of(rows, F0_LOOKAHEAD_FRAMES), Tails(None, torch.zeros(_ROWS, dtype=torch.long)))
+        predicted = excitation.f0(
+            mel_of(rows, F0_LOOKAHEAD_FRAMES), ConvState(None, torch.zeros(_ROWS, dtype=torch.long))
+        )
         errors = smooth_l1_loss(predicted, hz.float() / _HZ_SPREAD, reduction="none", beta=0.02)
         return {"pitch": (errors * (0.03 + voiced)).mean()}
 

@@ -69,9 +69,11 @@ def deploy(
     check_solver(steps, guidance)
     *faster, last = choose_recipes(backend, precision)
     folder = converted(model, rl, out)
-    abilities = family_module("speechrt", folder.family, "stages").ABILITIES
-    if (sampling or draft is not None) and not abilities.samples_tokens:
-        raise InputError(f"{abilities.title} draws no tokens; leave out the draft, top-k, top-p and repetition penalty")
+    capabilities = family_module("speechrt", folder.family, "stages").CAPABILITIES
+    if (sampling or draft is not None) and not capabilities.samples_tokens:
+        raise InputError(
+            f"{capabilities.title} draws no tokens; leave out the draft, top-k, top-p and repetition penalty"
+        )
     draft_folder = None if draft is None else converted_draft(draft, folder)
     for recipe in faster:
         try:

@@ -10,10 +10,10 @@ from speechrt.request import Options, Request
 from speechrt.speech import Speech
 from speechrt_client import GrpcClient, HttpClient
 
-Speaker = Engine | GrpcClient | HttpClient
+Synthesizer = Engine | GrpcClient | HttpClient
 
 
-def client_for(url: str, stream: bool) -> Speaker:
+def client_for(url: str, stream: bool) -> Synthesizer:
     if not url.startswith(("http://", "https://")):
         return GrpcClient(url)
     if stream:
@@ -21,7 +21,7 @@ def client_for(url: str, stream: bool) -> Speaker:
     return HttpClient(url)
 
 
-def chunks_of(speaker: Speaker, request: Request) -> Iterator[Speech]:
+def chunks_of(speaker: Synthesizer, request: Request) -> Iterator[Speech]:
     """A request that is not streamed comes a segment at a time, except over HTTP."""
     if isinstance(speaker, HttpClient):
         yield speaker._call(request)
@@ -29,7 +29,7 @@ def chunks_of(speaker: Speaker, request: Request) -> Iterator[Speech]:
         yield from speaker._submit(request)
 
 
-def chunks_from(speaker: Speaker, text: str, options: Options, stream: bool) -> list[Speech]:
+def chunks_from(speaker: Synthesizer, text: str, options: Options, stream: bool) -> list[Speech]:
     if not stream:
         return [speaker.synthesize(text, **options)]
     assert not isinstance(speaker, HttpClient)

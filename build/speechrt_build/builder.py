@@ -16,7 +16,7 @@ from speechrt.deployment import Deployment, family_module, network_revision
 from speechrt.errors import ModelError, SpeechError
 from speechrt.formats.manifest import Manifest
 from speechrt.formats.model_folder import ModelFolder, file_sizes
-from speechrt_build.failures import Failures
+from speechrt_build.failures import FailureRecord
 from speechrt_build.recipe import QUANTISED, NotOffered, Recipe
 from speechrt_build.report import REPORT_FILE, Report
 from speechrt_convert.conversion import scratch_folder
@@ -36,7 +36,7 @@ def build(model: ModelFolder, recipe: Recipe, retry: bool = True) -> Path:
     if _is_ready(_current(model, recipe, folder), recipe):
         log.info("the %s engines are current", recipe.name)
         return folder
-    failures = Failures(model, recipe)
+    failures = FailureRecord(model, recipe)
     if not retry and (reason := failures.recall()):
         raise ModelError(f"{reason} (on an earlier run; `speechrt build` tries again)")
     with scratch_folder(model.path) as scratch:

@@ -15,7 +15,7 @@ _FORMAT = "speechrt-failure"
 _FORMAT_VERSION = 1
 
 
-class Failures:
+class FailureRecord:
     def __init__(self, model: ModelFolder, recipe: Recipe) -> None:
         #: The failed verification's report goes here too.
         self.folder = model.path / "failed" / recipe.name

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-from speechrt.layers.linear import Product, float_product
+from speechrt.layers.linear import Linear, float_linear
 
 #: The share of verification's limits that rounding may use. The rest is for other texts, voices and orders of sums.
 BUDGET = 0.5
@@ -20,12 +20,12 @@ MAX_FP16_PEAK = torch.finfo(torch.float16).max / 4
 _SHARES = (1, 7 / 8, 3 / 4, 1 / 2, 1 / 4)
 
 
-class Trial(Product):
+class LinearTrial(Linear):
     """Runs a product both ways, and passes on FP32's result."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, rounded: Product) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None, rounded: Linear) -> None:
         self.shape = weight.shape
-        self._exact, self._rounded = float_product(weight, bias), rounded
+        self._exact, self._rounded = float_linear(weight, bias), rounded
         #: Of each call: FP32's time over the other's, and the mean relative L2 of a row.
         self.speedups: list[float] = []
         self.errors: list[float] = []
@@ -42,7 +42,7 @@ class Trial(Product):
         return exact
 
 
-def faster_sites(trials: dict[str, Trial]) -> list[str]:
+def faster_sites(trials: dict[str, LinearTrial]) -> list[str]:
     """Products of one shape are judged together, by the median call, so that a busy moment decides nothing."""
     speedups: dict[torch.Size, list[float]] = defaultdict(list)
     for trial in trials.values():
@@ -50,7 +50,9 @@ def faster_sites(trials: dict[str, Trial]) -> list[str]:
     return [name for name, trial in trials.items() if statistics.median(speedups[trial.shape]) > 1]
 
 
-def closest_share(trials: dict[str, Trial], sites: Iterable[str], is_close: Callable[[list[str]], bool]) -> list[str]:
+def closest_share(
+    trials: dict[str, LinearTrial], sites: Iterable[str], is_close: Callable[[list[str]], bool]
+) -> list[str]:
     """The most of `sites` that are close enough together. It empties `trials`, which hold the weights twice."""
     ranked = sorted(sites, key=lambda name: (statistics.fmean(trials[name].errors), name))
     trials.clear()

@@ -13,7 +13,7 @@ from speechrt.errors import BusyError, InputError
 from speechrt.request import Options, Request
 from speechrt.speech import Speech
 from speechrt_client import contract
-from speechrt_client.retry import Patience
+from speechrt_client.retry import RetryPolicy
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -33,7 +33,7 @@ class GrpcClient:
         """`timeout` is the longest wait, in seconds, for the next audio. Without `wait`, a busy server is an error."""
         self._url = url.removeprefix("grpc://")
         self._timeout = timeout
-        self._patience = Patience(model, timeout if wait else 0)
+        self._retry_policy = RetryPolicy(model, timeout if wait else 0)
 
     def synthesize(self, text: str, **options: Unpack[Options]) -> Speech:
         return Speech.join(self._submit(Request(text, **options), contract.OFFLINE_SUFFIX))
@@ -47,7 +47,7 @@ class GrpcClient:
 
     def _submit(self, request: Request, suffix: str = "") -> Generator[Speech, None, None]:
         """A request that is not streamed still comes a segment at a time."""
-        return self._patience.call(lambda model: self._call_once(model + suffix, request))
+        return self._retry_policy.call(lambda model: self._call_once(model + suffix, request))
 
     def _call_once(self, model: str, request: Request) -> Generator[Speech, None, None]:
         import tritonclient.grpc as triton

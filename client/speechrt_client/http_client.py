@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from speechrt.request import Options, Request
 from speechrt.speech import Speech
 from speechrt_client import contract
-from speechrt_client.retry import Patience
+from speechrt_client.retry import RetryPolicy
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -27,7 +27,7 @@ class HttpClient:
     ) -> None:
         self._url = url
         self._timeout = timeout
-        self._patience = Patience(model, timeout if wait else 0)
+        self._retry_policy = RetryPolicy(model, timeout if wait else 0)
 
     def synthesize(self, text: str, **options: Unpack[Options]) -> Speech:
         return self._call(Request(text, **options))
@@ -36,7 +36,7 @@ class HttpClient:
         return self._call(Request("", source=source, **options))
 
     def _call(self, request: Request) -> Speech:
-        return next(self._patience.call(lambda model: [self._call_once(model + contract.OFFLINE_SUFFIX, request)]))
+        return next(self._retry_policy.call(lambda model: [self._call_once(model + contract.OFFLINE_SUFFIX, request)]))
 
     def _call_once(self, model: str, request: Request) -> Speech:
         import tritonclient.http as triton

@@ -11,7 +11,7 @@ from speechrt.errors import BusyError, SynthesisError
 from speechrt.speech import Speech
 
 
-class Patience:
+class RetryPolicy:
     def __init__(self, model: str | None, seconds: float) -> None:
         """With no `model`, it is whichever family the server has."""
         self._models, self._seconds = [model] if model else list(FAMILY_PACKAGES), seconds

@@ -11,7 +11,7 @@ import traceback
 from datetime import datetime, timezone
 
 from speechrt.errors import BusyError, DeadlineError, InputError, SpeechError, SynthesisError, UnavailableError
-from speechrt_triton.front.admission import Ticket
+from speechrt_triton.front.admission import AdmittedRequest
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +61,9 @@ def log_to_launcher() -> None:
     log.setLevel(logging.INFO)
 
 
-def log_request(name: str, error: Exception | None, ticket: Ticket | None = None, truncated: bool = False) -> None:
+def log_request(
+    name: str, error: Exception | None, ticket: AdmittedRequest | None = None, truncated: bool = False
+) -> None:
     outcome = "done" if error is None else _FAILURES.get(type(error), "failed")
     fields: dict[str, object] = {"outcome": outcome}
     if isinstance(error, SpeechError) and (outcome != "invalid" or _logs_text()):

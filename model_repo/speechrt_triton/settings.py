@@ -12,7 +12,7 @@ from speechrt.deployment import Deployment
 from speechrt.errors import ModelError
 from speechrt.kv_cache.memory_plan import MemoryPlan
 from speechrt_triton.limits import Limits
-from speechrt_triton.status_table import Board
+from speechrt_triton.status_table import StatusTable
 
 _ENGINES = "SPEECHRT_ENGINES"
 _MEMORY = "SPEECHRT_MEMORY"
@@ -24,14 +24,14 @@ _GRPC = "SPEECHRT_GRPC"
 _SECRET = "SPEECHRT_SECRET"
 
 
-def to_environment(deployment: Deployment, limits: Limits, board: Path, grpc: str) -> dict[str, str]:
+def to_environment(deployment: Deployment, limits: Limits, status_table: Path, grpc: str) -> dict[str, str]:
     return {
         _ENGINES: str(deployment.engines.resolve()),
         _MEMORY: json.dumps(asdict(deployment.memory_plan())),
         _SOLVER: json.dumps({name: getattr(deployment, name) for name in ("steps", "guidance", "sampling")}),
         _DRAFT: str(deployment.draft.resolve()) if deployment.draft else "",
         _LIMITS: json.dumps(asdict(limits)),
-        _BOARD: str(board),
+        _BOARD: str(status_table),
         _GRPC: grpc,
         _SECRET: secrets.token_hex(16),
     }
@@ -48,8 +48,8 @@ def limits() -> Limits:
     return Limits(**json.loads(_setting(_LIMITS)))
 
 
-def board() -> Board:
-    return Board(Path(_setting(_BOARD)))
+def status_table() -> StatusTable:
+    return StatusTable(Path(_setting(_BOARD)))
 
 
 def grpc_address() -> str:

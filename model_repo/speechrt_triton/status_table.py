@@ -33,7 +33,7 @@ _ROW = np.dtype(
 _LAYOUT = np.dtype([("is_draining", "i8"), ("rows", _ROW, _ROWS)])
 
 
-class Board:
+class StatusTable:
     """Each row has one writer, and readers take no lock."""
 
     def __init__(self, path: Path) -> None:
@@ -42,7 +42,7 @@ class Board:
             self._table = np.frombuffer(mmap.mmap(file.fileno(), 0), _LAYOUT)
 
     @classmethod
-    def create(cls, path: Path) -> Board:
+    def create(cls, path: Path) -> StatusTable:
         table = np.zeros(1, _LAYOUT)
         table["rows"]["ceiling"] = np.inf
         path.touch(0o600, exist_ok=False)

@@ -139,7 +139,7 @@ class Deployment:
         """Loads these consecutive stages, warms up some of them, and starts their threads."""
         import torch
 
-        from speechrt.backends.devices import own_stream
+        from speechrt.backends.devices import dedicated_stream
 
         planned = replace(self, memory=self.memory_plan())
         stages: list[Stage[Any]] = []
@@ -153,10 +153,15 @@ class Deployment:
         torch.cuda.empty_cache()  # what loading and warm-up used on streams that will not serve
         groups: list[list[Stage[Any]]] = []
         for stage in stages:
-            if not groups or self.device.type == "cuda" or stage.has_own_thread or groups[-1][-1].has_own_thread:
+            if (
+                not groups
+                or self.device.type == "cuda"
+                or stage.has_dedicated_thread
+                or groups[-1][-1].has_dedicated_thread
+            ):
                 groups.append([])
             groups[-1].append(stage)
-        context, share_cores = partial(own_stream, self.device), self.device.type == "cpu"
+        context, share_cores = partial(dedicated_stream, self.device), self.device.type == "cpu"
         return Pipeline(groups, sink, context, share_cores, after_close=torch.cuda.empty_cache)
 
     def _family(self) -> ModuleType:

@@ -10,7 +10,7 @@ import torch
 from speechrt import Speech
 from speechrt.models.cosyvoice.frontend.interleave import Interleaver
 from speechrt.models.cosyvoice.frontend.prompt import Prompt
-from speechrt.models.cosyvoice.loader import Parts
+from speechrt.models.cosyvoice.loader import ModelLoader
 from speechrt_app import load
 from speechrt_app.loading import converted
 from speechrt_client import GrpcClient, HttpClient
@@ -21,7 +21,7 @@ from tests.support import CPU, SEEDED_V2, assert_close, eventually, flow_stage, 
 
 @pytest.fixture(scope="module")
 def parts():
-    return Parts(converted(SEEDED_V2, False, None), CPU, steps=2)
+    return ModelLoader(converted(SEEDED_V2, False, None), CPU, steps=2)
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,7 @@ from speechrt import Engine, InputError, ModelError, Speech, Voice
 from speechrt.formats.manifest import Manifest
 from speechrt_app import demo, load
 from speechrt_app.evaluation import recognizer
-from speechrt_app.evaluation.similarity import Likeness
+from speechrt_app.evaluation.similarity import SpeakerSimilarity
 from speechrt_app.evaluation.wer import compare
 from speechrt_app.lists import Item
 from speechrt_app.loading import converted
@@ -134,8 +134,10 @@ def test_the_clip_selects_the_voice_and_generation_stops(mini, mode, name, other
     voice, instruct = Voice.from_file(VOICES / f"{name}.wav", transcript), "Be calm." if mode == "instruct" else None
     speech = mini.synthesize("Ticket nine, room two.", voice=voice, instruct=instruct, seed=0)
     assert not speech.truncated and 1 < speech.seconds < 4
-    likeness = Likeness(converted("mini", False, None), None)
-    assert likeness.of(speech, Item("", "", other)) < 0.3 and likeness.of(speech, Item("", "", name)) > 0.9
+    similarity_model = SpeakerSimilarity(converted("mini", False, None), None)
+    assert (
+        similarity_model.of(speech, Item("", "", other)) < 0.3 and similarity_model.of(speech, Item("", "", name)) > 0.9
+    )
 
 
 def test_a_clip_cut_at_its_last_sound_is_not_said_again(mini, whisper):

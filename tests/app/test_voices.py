@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from speechrt import InputError, Voice
-from speechrt.models.cosyvoice.frontend.stage import FrontendStage, encoder_name
+from speechrt.models.cosyvoice.frontend.stage import CosyVoiceFrontend, encoder_name
 from speechrt.pipeline.messages import Start
 from speechrt.request import Request
 from speechrt.voices.lookup import VoiceLookup
@@ -34,7 +34,7 @@ def test_a_saved_voice_survives_a_change_of_model(speechrt, store, seeded_model,
 
 @pytest.fixture
 def stage(store, seeded_model, parts):
-    return FrontendStage(seeded_model, parts.config)
+    return CosyVoiceFrontend(seeded_model, parts.config)
 
 
 def test_upstreams_speakers_are_imported_and_build_the_clips_prompt(

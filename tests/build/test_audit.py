@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from speechrt.models.cosyvoice.loader import Parts
+from speechrt.models.cosyvoice.loader import ModelLoader
 from speechrt.models.cosyvoice.precision import FP32, Precision, site
 from speechrt_build.cosyvoice.audit.estimator import _promote, audit, with_fused_attention
 from speechrt_build.cosyvoice.flow_trace import first_fault
@@ -19,7 +19,7 @@ LAYERS = range(QUICK.dit_depth)
 MIXED = Precision.mixed(QUICK.dit_depth)
 FP32_SOFTMAX_ONLY = MIXED.lowered([site("residual"), *(site("scores", layer) for layer in LAYERS)])
 ALL_FP16 = FP32_SOFTMAX_ONLY.lowered(site("softmax", layer) for layer in LAYERS)
-BACKENDS = {"torch": lambda model, precision: Parts(model, CPU, precision), "tensorrt": evaluated}
+BACKENDS = {"torch": lambda model, precision: ModelLoader(model, CPU, precision), "tensorrt": evaluated}
 GATE_ROWS = torch.tensor([1, 1, 1e6, 1, 1, 1]).repeat_interleave(QUICK.dit_dim)
 
 #: What is scaled; the peak that it gives; where naive builds fail; and what has to be FP32.
@@ -75,7 +75,7 @@ def test_the_audited_build_passes_and_is_within_two_percent_on_one_call(case, ba
     parts = BACKENDS[backend](case.model, case.mixed)
     assert all(result.is_within(MIXED_LIMITS) for result in compare_flow(parts, case.probes.flow))
     errors = [
-        relative_error(*(call_estimator(p, made_up_call(), chunked) for p in (parts, Parts(case.model, CPU))))
+        relative_error(*(call_estimator(p, made_up_call(), chunked) for p in (parts, ModelLoader(case.model, CPU))))
         for chunked in (False, True)
     ]
     promoted = sorted(MIXED.fp16_sites - case.mixed.fp16_sites)
@@ -118,10 +118,10 @@ def test_promotion_widens_from_the_block_to_what_feeds_it_to_everything():
 
 def test_a_chaotic_checkpoint_is_verified_step_by_step_and_a_wrong_engine_still_fails(quick_checkpoint):
     model = scaled(quick_checkpoint, {f"transformer_blocks.{n}.attn.to_{p}": 600 for n in LAYERS for p in "qk"})
-    probes, estimator = Probes(model, CPU, with_long=False).flow, Parts(model, CPU).torch_estimator()
+    probes, estimator = Probes(model, CPU, with_long=False).flow, ModelLoader(model, CPU).torch_estimator()
 
     def verify(factor):
-        parts = Parts(model, CPU)
+        parts = ModelLoader(model, CPU)
         parts.estimator = lambda: lambda *call: (factor * (result := estimator(*call))[0], result[1])
         return verify_flow(parts, probes)[1]
 
@@ -132,7 +132,7 @@ def test_a_chaotic_checkpoint_is_verified_step_by_step_and_a_wrong_engine_still_
 
 
 def test_a_vocoder_that_is_slightly_wrong_fails_its_check(quick_model):
-    parts = Parts(quick_model, CPU)
+    parts = ModelLoader(quick_model, CPU)
     hift = parts.torch_hift()
     hift.last.weight *= 1.05
     parts.torch_hift = lambda: hift

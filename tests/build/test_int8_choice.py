@@ -8,7 +8,7 @@ import torch
 from speechrt import ModelError
 from speechrt.deployment import Deployment
 from speechrt.layers.linear import has_x86_kernels
-from speechrt.layers.linear_int8 import Int8Product
+from speechrt.layers.linear_int8 import Int8Linear
 from speechrt.models.cosyvoice.precision import FP32
 from speechrt_app.loading import converted
 from speechrt_build import linear_trials
@@ -41,7 +41,7 @@ def test_a_build_verifies_and_serves_its_int8_products(quick_checkpoint):
     assert "qkv out up down" in (deployment.engines / "report.md").read_text()
     with deployment.engine() as engine:
         assert engine.precision == "int8" and engine.synthesize("Hi.", seed=0, normalize=False).samples.std() > 0
-        assert isinstance(engine._pipeline.stages[2]._solver.estimator._blocks[2]._down, Int8Product)
+        assert isinstance(engine._pipeline.stages[2]._solver.estimator._blocks[2]._down, Int8Linear)
 
 
 def test_sharp_attention_and_a_product_that_outliers_ruin_stay_in_fp32(quick_checkpoint):
@@ -62,7 +62,7 @@ def test_with_nothing_faster_it_says_that_all_is_fp32(quick_model, monkeypatch, 
 
 def test_a_wrong_int8_kernel_fails_the_build(quick_checkpoint, monkeypatch):
     monkeypatch.setattr(family, "choose_int8", lambda probes: family.Precision(int8_sites=frozenset(ESTIMATOR)))
-    monkeypatch.setattr(Int8Product, "__call__", lambda self, x, right=Int8Product.__call__: 1.3 * right(self, x))
+    monkeypatch.setattr(Int8Linear, "__call__", lambda self, x, right=Int8Linear.__call__: 1.3 * right(self, x))
     with pytest.raises(ModelError, match=r"failed verification.*--precision fp32"):
         build(converted(quick_checkpoint, False, None), *choose_recipes("torch", "int8"))
 

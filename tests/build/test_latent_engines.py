@@ -74,7 +74,7 @@ def test_real_plans_build_from_audited_networks(name, tmp_path, monkeypatch):
     pytest.importorskip("tensorrt_rtx")
     casts, right = [], family.compiling.build_plan
 
-    def build_plan(loop, network, path, *rest):
+    def build_plan(latent_model, network, path, *rest):
         casts.append(
             sum(
                 node.attribute[0].i == onnx.TensorProto.FLOAT16
@@ -82,7 +82,7 @@ def test_real_plans_build_from_audited_networks(name, tmp_path, monkeypatch):
                 if node.op_type == "Cast"
             )
         )
-        right(loop, network, path, *rest)
+        right(latent_model, network, path, *rest)
 
     monkeypatch.setattr(family.compiling, "build_plan", build_plan)
     manifest = Manifest.find(build(converted(name, False, tmp_path / "out"), *choose_recipes(target="sm89")))

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from speechrt.backends.cuda_graph import Graphed
-from speechrt.models.cosyvoice.loader import Parts
+from speechrt.backends.cuda_graph import CudaGraphRunner
+from speechrt.models.cosyvoice.loader import ModelLoader
 from speechrt.models.cosyvoice.precision import FP32
 from speechrt_app.loading import converted
 from speechrt_build.cosyvoice import graph_checks
@@ -51,7 +51,7 @@ def test_the_llm_keeps_in_fp32_what_would_fail_verification(quick_checkpoint, fa
     sites = audit_llm(probes)
     # Sharp attention also amplifies the rounding of what comes before it.
     assert LLM - set(sites) >= promoted and sites if "k_proj" in str(factors) else LLM - set(sites) == promoted
-    candidates = (Parts(probes.fp32.model, CPU, FP32.lowered(own)) for own in (sites, LLM))
+    candidates = (ModelLoader(probes.fp32.model, CPU, FP32.lowered(own)) for own in (sites, LLM))
     audited, naive = (check_llm(candidate, probes, LLM_LIMITS["fp16"]) for candidate in candidates)
     assert audited.fault is None and audited.error > 1e-5 and naive.fault is not None
 
@@ -69,7 +69,7 @@ def test_the_vocoder_keeps_in_fp32_what_would_fail_verification(quick_checkpoint
     sites = audit_vocoder(probes)
     assert VOCODER - set(sites) == promoted
     audited, naive = (
-        check_vocoder(Parts(probes.fp32.model, CPU, FP32.lowered(own)), probes) for own in (sites, VOCODER)
+        check_vocoder(ModelLoader(probes.fp32.model, CPU, FP32.lowered(own)), probes) for own in (sites, VOCODER)
     )
     assert audited.fault is None and audited.error > 1e-5 and (naive.fault is not None) == bool(promoted)
 
@@ -80,11 +80,11 @@ def test_the_vocoder_keeps_in_fp32_what_would_fail_verification(quick_checkpoint
 def test_a_graph_that_is_right_only_on_its_warm_up_rows_fails_verification(quick_checkpoint, gpu, monkeypatch, check):
     probes = probes_of(quick_checkpoint, "llm.pt", {})
 
-    def replay_with_a_stale_input(self, graph, inputs, replay=Graphed._replay):
+    def replay_with_a_stale_input(self, graph, inputs, replay=CudaGraphRunner._replay):
         first = next(index for index, value in enumerate(inputs) if not isinstance(value, int))
         return replay(self, graph, [graph.inputs[n].clone() if n == first else x for n, x in enumerate(inputs)])
 
-    monkeypatch.setattr(Graphed, "_replay", replay_with_a_stale_input)
+    monkeypatch.setattr(CudaGraphRunner, "_replay", replay_with_a_stale_input)
     probes.flow[:] = [replace(probe, context=probe.context.cuda()) for probe in probes.flow]
-    (result,) = check(Parts(probes.fp32.model, CUDA, kv_slots=2), probes, 1e-2)
+    (result,) = check(ModelLoader(probes.fp32.model, CUDA, kv_slots=2), probes, 1e-2)
     assert "from graphs is" in result.fault

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from speechrt.models.cosyvoice.loader import Parts
+from speechrt.models.cosyvoice.loader import ModelLoader
 from speechrt.models.cosyvoice.precision import FP32, Precision
 from speechrt_app.loading import converted
 from speechrt_build.cosyvoice.audit.estimator import with_fused_attention
@@ -45,7 +45,7 @@ def test_other_sizes_in_a_ragged_batch(odd_model):
 
 @pytest.mark.parametrize("name", [SEEDED, SEEDED_V2])
 def test_a_plan_with_fused_and_promoted_blocks_builds(name, tmp_path):
-    parts = Parts(seeded_model := converted(name, False, None), CPU)
+    parts = ModelLoader(seeded_model := converted(name, False, None), CPU)
     precision = with_fused_attention(Precision.mixed(2).promoted(["blocks.0.qk"]), 2)
     network = estimator_network(seeded_model, "tensorrt_rtx", precision)
     network.build(tmp_path / "plan", estimator_profiles(parts.config.flow), "sm89")

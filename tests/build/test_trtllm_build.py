@@ -13,7 +13,7 @@ from speechrt.backends.onnx_runner import OnnxRunner
 from speechrt.deployment import Deployment
 from speechrt.formats.manifest import Manifest
 from speechrt.models.cosyvoice.bench_request import bench_request
-from speechrt.models.cosyvoice.loader import Parts
+from speechrt.models.cosyvoice.loader import ModelLoader
 from speechrt.models.cosyvoice.precision import FP32, Precision
 from speechrt_build import builder
 from speechrt_build.cosyvoice import family
@@ -41,7 +41,9 @@ def test_the_binding_meets_the_estimator_vectors(trtllm_double, reference_model,
     engine = trtllm_double.ENGINES[(tmp_path / "plan").read_bytes()]
     assert not engine.has_tf32 and engine.ranges["frames"] == [(1, 50, 100), (1, 500, 1000), (1, 1500, 4500)]
     for chunked, name in ((False, "out_full"), (True, "out_streaming")):
-        velocity = call_estimator(Parts(reference_model, CPU, precision, lambda network: engine), vectors, chunked)
+        velocity = call_estimator(
+            ModelLoader(reference_model, CPU, precision, lambda network: engine), vectors, chunked
+        )
         if precision == FP32:
             assert_close(velocity, vectors[f"estimator.{name}"], 1e-4)
         else:
@@ -51,7 +53,7 @@ def test_the_binding_meets_the_estimator_vectors(trtllm_double, reference_model,
 @pytest.fixture(scope="module")
 def hift_onnx(quick_model, tmp_path_factory):
     path = tmp_path_factory.mktemp("hift") / "hift.onnx"
-    family.export_hift(Parts(quick_model, CPU), path)
+    family.export_hift(ModelLoader(quick_model, CPU), path)
     return path
 
 
@@ -84,7 +86,7 @@ def test_it_builds_verifies_and_speaks(model, monkeypatch):
     assert not executor.thread.is_alive()
 
     threads = threading.active_count()
-    monkeypatch.setattr(Parts, "vocoder", lambda parts: 1 / 0)
+    monkeypatch.setattr(ModelLoader, "vocoder", lambda parts: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         Deployment.open(folder).engine()
     assert threading.active_count() == threads  # a later stage that cannot load leaves no executor running

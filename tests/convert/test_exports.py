@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from speechrt import ModelError
 from speechrt.llm.trtllm_decoder import HEAD_BIAS_FILE
-from speechrt.models.cosyvoice.loader import Parts
+from speechrt.models.cosyvoice.loader import ModelLoader
 from speechrt_build.cosyvoice.export.llm_engine import input_peaks
 from speechrt_build.cosyvoice.probes import Probes
 from speechrt_convert.cosyvoice.export.huggingface import write_hf_folder
@@ -22,7 +22,7 @@ IDS = [6561, *range(6800, 6820), 6563, *range(100, 130)]
 
 def recorded_ids(model, vectors, mode):
     """A prefill and upstream's greedy tokens; and the positions of the recorded log-probabilities."""
-    prefill = recorded_prompt(vectors, mode).prefill_ids(Parts(model, CPU).config.llm)
+    prefill = recorded_prompt(vectors, mode).prefill_ids(ModelLoader(model, CPU).config.llm)
     return prefill + vectors[f"llm.{mode}.greedy"][0].tolist(), len(prefill) - 1 + vectors["llm.logp_steps"]
 
 
@@ -49,7 +49,9 @@ def trtllm_logits(model, folder, ids, *how):
 
     write_trtllm_checkpoint(model, folder, *how)
     # With the whole text embedding as the table, TensorRT-LLM's ids are ours.
-    return Qwen(folder / "config.json", folder / "rank0.safetensors").logits(ids, Parts(model, CPU).embeddings().text)
+    return Qwen(folder / "config.json", folder / "rank0.safetensors").logits(
+        ids, ModelLoader(model, CPU).embeddings().text
+    )
 
 
 def with_tensor(model, folder, name, tensor):
@@ -91,7 +93,7 @@ def test_the_trtllm_checkpoint_gives_the_reference_log_probabilities(
 
 def test_both_exports_follow_other_sizes(trtllm_double, odd_model, tmp_path):
     ids = [2500, 2750, 2800, 2502, 7, 8]
-    expected = Parts(odd_model, CPU).llm().extend({"a": ids})[0]
+    expected = ModelLoader(odd_model, CPU).llm().extend({"a": ids})[0]
     assert_close(trtllm_logits(odd_model, tmp_path / "trtllm", ids, "fp32")[-1], expected, 1e-4)
     network = open_hf(odd_model, tmp_path / "hf")
     merged = torch.tensor([[i + 576 if i < 2700 else i - 2700 for i in ids]])

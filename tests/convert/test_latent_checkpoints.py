@@ -12,8 +12,8 @@ from tokenizers import Tokenizer, models, normalizers
 
 from speechrt import ModelError
 from speechrt.deployment import family_module
-from speechrt.models.vibevoice.frontend_stage import FrontendStage as VibeFrontend
-from speechrt.models.voxcpm.frontend_stage import FrontendStage as VoxFrontend
+from speechrt.models.vibevoice.frontend_stage import VoxCpmFrontend as VibeFrontend
+from speechrt.models.voxcpm.frontend_stage import VoxCpmFrontend as VoxFrontend
 from speechrt.request import Request
 from speechrt_app.loading import converted
 from speechrt_convert import hub
@@ -96,8 +96,12 @@ def test_voxcpm2_reads_chinese_a_character_at_a_time(tmp_path):
 
 def test_live_text_ends_in_the_token_that_the_whole_text_does(tmp_path):
     stage = VibeFrontend(with_tokenizer("vibevoice", tmp_path / "checkpoint", ["a", ".", "\n", ".\n"], [(".", "\n")]))
-    script = stage.script(Request("a"), "preset", stage.no_voice, None)
-    assert script.add([0, 0, 0, 0, 1]) + script.close() == script.whole("aaaa.") == [([0, 0, 0, 0, 3], 1, 70, False)]
+    formatter = stage.formatter(Request("a"), "preset", stage.no_voice, None)
+    assert (
+        formatter.add([0, 0, 0, 0, 1]) + formatter.close()
+        == formatter.whole("aaaa.")
+        == [([0, 0, 0, 0, 3], 1, 70, False)]
+    )
 
 
 class Program:

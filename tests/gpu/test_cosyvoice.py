@@ -7,7 +7,7 @@ import pytest
 from speechrt import Speech
 from speechrt.deployment import Deployment
 from speechrt.models.cosyvoice.bench_request import bench_request
-from speechrt.models.cosyvoice.family import parts_of
+from speechrt.models.cosyvoice.family import model_loader
 from speechrt_app import load
 from speechrt_app.loading import converted
 from speechrt_build.builder import build
@@ -51,7 +51,7 @@ def test_verification_has_run_the_graphs_and_covers_all_that_is_fp16(deployment)
 
 
 def test_the_gpu_computes_what_the_cpu_does(deployment):
-    parts, probes = parts_of(deployment), Probes(deployment.model, CPU, True)
+    parts, probes = model_loader(deployment), Probes(deployment.model, CPU, True)
     assert (parts.llm_engine is not None) == deployment.engines.name.startswith("trtllm")
     on_gpu = [replace(probe, context=probe.context.cuda()) for probe in probes.flow]
     _, checks = verification.verify_flow(parts, on_gpu)

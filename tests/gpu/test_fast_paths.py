@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import torch
 
-from speechrt.llm.graph_decoder import GraphedDecoder
+from speechrt.llm.graph_decoder import GraphDecoder
 from speechrt.models.cosyvoice.llm.stage import LlmStage
-from speechrt.models.cosyvoice.loader import Parts
+from speechrt.models.cosyvoice.loader import ModelLoader
 from speechrt.models.cosyvoice.precision import FP32, Precision
-from speechrt.pipeline.messages import Begin, Done, Failed, Segment
+from speechrt.pipeline.messages import Begin, Done, Failed, Prefill
 from speechrt_app.loading import converted
 from tests.support import (
     CPU,
@@ -31,7 +31,7 @@ from tests.support import (
 @pytest.fixture
 def twins(odd_model, gpu):
     def make(precision=FP32, model=odd_model, **options):
-        fast, plain = (Parts(model, CUDA, precision, steps=2, eager=eager, **options) for eager in (False, True))
+        fast, plain = (ModelLoader(model, CUDA, precision, steps=2, eager=eager, **options) for eager in (False, True))
         return fast, plain, gpu
 
     return make
@@ -39,7 +39,10 @@ def twins(odd_model, gpu):
 
 @pytest.mark.parametrize("device", [CPU, CUDA], ids=["slots that grow", "six slots for seven sequences"])
 def test_the_slotted_llm_under_any_order_of_extending_idling_and_truncating(odd_model, gpu, device):
-    fast, plain = Parts(odd_model, device, kv_slots=6 if device == CUDA else None), Parts(odd_model, CPU, eager=True)
+    fast, plain = (
+        ModelLoader(odd_model, device, kv_slots=6 if device == CUDA else None),
+        ModelLoader(odd_model, CPU, eager=True),
+    )
     fast, plain, draw, was_on_host = fast.llm(), plain.llm(), random.Random(0), False
     for _ in range(80):
         was_on_host |= bool(fast.slots._on_host)
@@ -54,7 +57,7 @@ def test_the_slotted_llm_under_any_order_of_extending_idling_and_truncating(odd_
 
 @torch.inference_mode()
 def test_a_sequence_that_overflowed_leaves_nothing_in_its_slot(odd_model):
-    fast, plain = (Parts(odd_model, CPU, eager=eager).llm() for eager in (False, True))
+    fast, plain = (ModelLoader(odd_model, CPU, eager=eager).llm() for eager in (False, True))
     for backend in (fast, plain):
         backend.extend({"long": list(range(30)), "broken": list(range(30))})
     fast.slots.storage[:, 1] = torch.nan
@@ -64,7 +67,7 @@ def test_a_sequence_that_overflowed_leaves_nothing_in_its_slot(odd_model):
 
 def llm_request(parts, seed, segments=1):
     begin = Begin(f"r{seed}", made_up_voice(parts.config.flow, 8), True, seed, temperature=seed % 3 / 2)
-    segment = Segment(begin.request_id, np.arange(10, 15 + 245 * (seed == 2)), 5 + seed, 14 + 3 * seed)
+    segment = Prefill(begin.request_id, np.arange(10, 15 + 245 * (seed == 2)), 5 + seed, 14 + 3 * seed)
     return [begin, *[segment] * segments, Done(begin.request_id)]
 
 
@@ -75,7 +78,7 @@ def test_graphed_decoding_as_requests_come_idle_and_go(twins, monkeypatch, sampl
     monkeypatch.setenv("SPEECHRT_KERNELS", kernels)
     fast, plain, graphs = twins(sampling=sampling, kv_slots=6)
     stages = [LlmStage(parts.decoder(), parts.config) for parts in (fast, plain)]
-    assert isinstance(stages[0]._decoder, GraphedDecoder)
+    assert isinstance(stages[0]._decoder, GraphDecoder)
     outputs = [[], []]
     for stage, out in zip(stages, outputs, strict=True):
         stage.max_batch = 5
@@ -110,13 +113,13 @@ def test_a_later_segment_does_not_depend_on_the_batch(twins):
 def test_graphed_turns_of_live_text_beside_another_request(twins):
     fast, plain, _ = twins()
     begin = Begin("a", made_up_voice(fast.config.flow, 8), True, temperature=0)
-    turns = [Segment("a", np.arange(first, first + 5), count, count, True) for first, count in ((10, 7), (30, 15))]
+    turns = [Prefill("a", np.arange(first, first + 5), count, count, True) for first, count in ((10, 7), (30, 15))]
     outputs = []
     for parts in (fast, plain):
         stage = LlmStage(parts.decoder(), parts.config)
         out = drive(stage, [begin, turns[0]]) + drive(stage, llm_request(fast, 1))
         outputs.append(
-            out + drive(stage, [*llm_request(fast, 2), turns[1], Segment("a", np.arange(3), 6, 6), Done("a")])
+            out + drive(stage, [*llm_request(fast, 2), turns[1], Prefill("a", np.arange(3), 6, 6), Done("a")])
         )
     assert tokens_of(outputs[0]) == tokens_of(outputs[1]) and len(tokens_of(outputs[0])) == 28
 
@@ -188,7 +191,7 @@ def test_a_warm_flow_takes_new_voices_and_long_streams_from_its_graphs(twins):
     messages = flow_messages("a", made_up_voice(config, 25), range(340)) + flow_messages(
         "b", made_up_voice(config, 45), range(30)
     )
-    actual, expected = drive(stage, messages), drive(flow_stage(Parts(fast.model, CPU, steps=2)), messages)
+    actual, expected = drive(stage, messages), drive(flow_stage(ModelLoader(fast.model, CPU, steps=2)), messages)
     for name in "ab":
         assert_close(mel_of(actual, name), mel_of(expected, name), 2e-4)
     assert graphs.captured == 5 and not stage.gauges()["eager_solves"]

@@ -9,11 +9,11 @@ import torch
 from speechrt.layers import slot_attention
 from speechrt.layers.kernels import twins
 from speechrt.layers.kernels.twins import Activation, Carry, Norm, Update
-from speechrt.layers.linear import SplitProduct
+from speechrt.layers.linear import SplitFp16Linear
 from speechrt.models.cosyvoice.flow import ragged_attention
 from speechrt.models.cosyvoice.flow.cache import BlockTable, block_bytes
 from speechrt.models.cosyvoice.flow.solver import Span
-from speechrt.models.cosyvoice.loader import Parts
+from speechrt.models.cosyvoice.loader import ModelLoader
 from speechrt.models.cosyvoice.precision import FP32, Precision
 from tests.pretend_cuda import state
 from tests.support import CPU, CUDA, assert_close, relative_error, slow_without_gpu
@@ -71,7 +71,7 @@ def test_a_split_product_has_almost_fp32s_precision(scale):
     x, norm, weight, bias = drawn(5, 256), Norm(drawn(256), drawn(256), 1e-6), scale * drawn(64, 256), scale * drawn(64)
     expected = torch.nn.functional.linear(twins.add_norm(x, [], norm, FLOAT, False, False)[0].double(), weight.double())
     for split in (add_norm, twins.add_norm):
-        actual = SplitProduct(weight, bias)(split(x, [], norm, FLOAT, False, True)[0])
+        actual = SplitFp16Linear(weight, bias)(split(x, [], norm, FLOAT, False, True)[0])
         assert relative_error(actual.double(), expected + bias) < 3e-6  # FP16 operands give 3e-4
 
 
@@ -153,7 +153,7 @@ def test_ragged_batches_in_a_scattered_pool(odd_model, monkeypatch, device, prec
     monkeypatch.setattr(ragged_attention, "check_kernel", lambda *_: None)
     results = []
     for eager in (False, True):
-        parts = Parts(odd_model, device, precision, steps=1, eager=eager)
+        parts = ModelLoader(odd_model, device, precision, steps=1, eager=eager)
         if state.device is not None and parts.kernels.is_fused:  # a program for each row is slow to interpret
             parts.kernels = replace(parts.kernels, add_norm=twins.add_norm)
         solver = parts.flow_solver(7 * block_bytes(parts.config.flow, precision))

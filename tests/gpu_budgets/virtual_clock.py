@@ -12,7 +12,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from speechrt.pipeline.messages import Audio, Begin, Credit, Done, Failed, Mel, Segment
+from speechrt.pipeline.messages import Audio, Begin, Credit, Done, Failed, Mel, Prefill
 from speechrt_client.load_generator import Timeline
 from tests.helpers.stage_calls import load_stage
 
@@ -98,7 +98,7 @@ class VirtualServer:
             self._open[name], self._played[name] = Timeline(self._clock.now, [], []), 0
             tokens, prompt = round(seconds * _TOKENS_PER_SECOND), np.ones(_TEXT_TOKENS + len(voice.tokens), np.int64)
             begin = Begin(name, voice, stream=True, token_seconds=1 / _TOKENS_PER_SECOND)
-            self._deliver(0, [begin, Segment(name, prompt, tokens, tokens), Done(name)])
+            self._deliver(0, [begin, Prefill(name, prompt, tokens, tokens), Done(name)])
 
     def _deliver(self, index, messages):
         for stage in self._stages[index:] if messages else ():

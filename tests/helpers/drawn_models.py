@@ -10,10 +10,10 @@ from speechrt.deployment import Deployment, family_module
 from speechrt.formats.manifest import Manifest
 from speechrt.formats.model_folder import ModelFolder
 from speechrt.kv_cache.slot_cache import CACHE_SITE
-from speechrt.layers.linear import Product
+from speechrt.layers.linear import Linear
 from speechrt.models.cosyvoice import networks
 from speechrt.models.cosyvoice.config import SPEECH_TOKENIZER_FILE
-from speechrt.models.cosyvoice.precision import Precision, product_site, site
+from speechrt.models.cosyvoice.precision import Precision, linear_site, site
 from speechrt.models.cosyvoice.vocoder.hift_fused import rounded_parts
 from speechrt_convert.cosyvoice import seeded as cosyvoice
 from speechrt_convert.cosyvoice.read_config import QWEN_FOLDER
@@ -95,7 +95,7 @@ def _cosyvoice_sites(config, promoted_blocks):
     flow = Precision.mixed(config.flow.depth).promoted(site("qk", layer) for layer in promoted)
     flow = flow.lowered(site("split", layer) for layer in promoted)
     products = ("qkv", "out", "up", "down")
-    llm = [product_site("llm", layer, product) for layer in range(config.llm.layers) for product in products]
+    llm = [linear_site("llm", layer, product) for layer in range(config.llm.layers) for product in products]
     with torch.device("meta"):
         vocoder = [part for part, _, _ in rounded_parts(networks.hift(config.vocoder))]
     return [*flow.fp16_sites, *llm, *vocoder]
@@ -111,9 +111,9 @@ def _converted_shapes(layouts):
 
 def _latent_sites(model):
     sites = []
-    loop = family_module("speechrt", model.family, "stages").FAMILY.loop(
-        model, torch.device("cuda"), lambda site, weight, bias: sites.append(site) or Product(weight, bias)
+    latent_model = family_module("speechrt", model.family, "stages").FAMILY.latent_model(
+        model, torch.device("cuda"), lambda site, weight, bias: sites.append(site) or Linear(weight, bias)
     )
-    for name in loop.NETWORKS:
-        loop.in_torch(name)
+    for name in latent_model.NETWORKS:
+        latent_model.in_torch(name)
     return sites

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from speechrt.models.cosyvoice.flow.estimator import EstimatorInputs
-from speechrt.models.cosyvoice.flow.paged_attention import PagedHistory, block_table
-from speechrt.models.cosyvoice.loader import Parts
+from speechrt.models.cosyvoice.flow.paged_attention import PagedAttention, block_table
+from speechrt.models.cosyvoice.loader import ModelLoader
 from speechrt.request import Conditioning
 from speechrt_build.cosyvoice.export.plans import estimator_network
 from speechrt_build.tensorrt.evaluator import NetworkEvaluator
@@ -16,7 +16,7 @@ def evaluated(model, precision):
     """With the real TensorRT-RTX network of the estimator, evaluated on the CPU."""
     pytest.importorskip("tensorrt_rtx")
     evaluator = NetworkEvaluator(estimator_network(model, "tensorrt_rtx", precision))
-    return Parts(model, CPU, precision, lambda network: evaluator)
+    return ModelLoader(model, CPU, precision, lambda network: evaluator)
 
 
 def reference_voice(vectors):
@@ -26,17 +26,17 @@ def reference_voice(vectors):
 
 def call_estimator(parts, vectors, chunked):
     """The recorded `estimator.*` call: [2, 80, 130]."""
-    solver, timing = parts.flow_solver(0), parts.timing()
+    solver, time_embedding = parts.flow_solver(0), parts.time_embedding()
     x, cond, mu = (vectors[f"estimator.{name}"].mT for name in ("x", "cond", "mu"))
     frames = torch.arange(x.shape[1])
     tails = torch.zeros(2, parts.config.flow.position_kernel - 1, parts.config.flow.signal_width)
     table = block_table([[]], 1 + -(-len(frames) // parts.config.flow.block_frames))
-    history = PagedHistory(
+    history = PagedAttention(
         solver.cache, table, torch.tensor([[0, len(frames), 1, 0]]), len(frames), tails, writes=False
     )
     visible = frames // 50 <= frames[:, None] // 50 if chunked else torch.ones(len(frames), len(frames), dtype=bool)
     mask = torch.nn.functional.pad(visible & vectors["estimator.mask"].bool(), (history.past_frames, 0))
-    angles = (frames[:, None] * timing.frequencies).expand(2, -1, -1)
+    angles = (frames[:, None] * time_embedding.frequencies).expand(2, -1, -1)
     context = torch.cat([cond, mu, vectors["estimator.spks"][:, None].expand_as(mu)], 2)
-    inputs = x, context, timing(vectors["estimator.t"][:1])[0], angles.cos(), angles.sin(), mask, tails
+    inputs = x, context, time_embedding(vectors["estimator.t"][:1])[0], angles.cos(), angles.sin(), mask, tails
     return solver.estimator(EstimatorInputs(*(t.to(parts.device) for t in inputs)), history)[0].mT.cpu()

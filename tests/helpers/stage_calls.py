@@ -10,7 +10,7 @@ from speechrt.deployment import family_module
 from speechrt.llm.graph_decoder import BURST
 from speechrt.models.cosyvoice.bench_request import bench_request
 from speechrt.models.cosyvoice.config import Config
-from speechrt.pipeline.messages import Begin, Cancel, Failed, Latents, Mel, Segment, Start, Tokens
+from speechrt.pipeline.messages import Begin, Cancel, Failed, Latents, Mel, Prefill, Start, Tokens
 
 _NAMES = map(str, itertools.count())
 
@@ -49,7 +49,7 @@ def _requests(stage, count):
 
 
 def _prompt(name, voice, tokens):
-    return [Begin(name, voice, stream=False), Segment(name, np.arange(tokens) % 100, 1000, 1000)]
+    return [Begin(name, voice, stream=False), Prefill(name, np.arange(tokens) % 100, 1000, 1000)]
 
 
 @contextmanager
@@ -120,7 +120,7 @@ def generator_step(stage, deployment, streams):
 @contextmanager
 def decoder_step(stage, deployment, streams):
     """The call decodes one step's latents of each stream."""
-    latents = np.ones((1, stage._geometry.width), np.float32)
+    latents = np.ones((1, stage._step_shape.width), np.float32)
     with _requests(stage, streams) as names:
         stage.receive([Begin(name, None, stream=True) for name in names])
         yield lambda: _work_off(stage, [Latents(name, latents, False) for name in names])

@@ -13,21 +13,21 @@ from speechrt.pipeline.messages import AppendText, Audio, Cancel, Credit, Opened
 from speechrt.request import Request
 from speechrt_client.contract import Caller, MoreText
 from speechrt_triton.front import request_session
-from speechrt_triton.front.shared_admission import Desk
+from speechrt_triton.front.shared_admission import SharedAdmission
 from speechrt_triton.limits import Limits
-from speechrt_triton.status_table import Board
+from speechrt_triton.status_table import StatusTable
 
 CHUNK = Audio("a", Speech(np.zeros(8000, np.float32), 8000), 25)
 
 
 @pytest.fixture
 def front(tmp_path, monkeypatch):
-    board = Board.create(tmp_path / "board")
-    desk = Desk("front", board, Limits(deadline_seconds=100, idle_seconds=30, max_characters=10_000))
-    own = SimpleNamespace(board=board, ahead=0, posted=[], ends=[])
+    status_table = StatusTable.create(tmp_path / "board")
+    desk = SharedAdmission("front", status_table, Limits(deadline_seconds=100, idle_seconds=30, max_characters=10_000))
+    own = SimpleNamespace(status_table=status_table, ahead=0, posted=[], ends=[])
     monkeypatch.setattr(request_session, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + own.ahead))
     reply = MagicMock(is_cancelled=lambda: False, end=own.ends.append)
-    own.open = lambda request, paced=True: request_session.Exchange(
+    own.open = lambda request, paced=True: request_session.RequestSession(
         "a", request, Caller(paced), reply, desk, own.posted.append
     )
     return own
@@ -42,7 +42,7 @@ def test_a_request_that_keeps_sending_still_meets_its_deadline(front, characters
         call.check()
     assert allowed < front.ahead <= allowed + 7 and isinstance(front.ends[0], DeadlineError)
     call.end(None)
-    assert (len(front.ends), type(front.posted[-1]), front.board.load().requests) == (1, Cancel, 0)
+    assert (len(front.ends), type(front.posted[-1]), front.status_table.load().requests) == (1, Cancel, 0)
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from speechrt import InputError
-from speechrt.models.cosyvoice.frontend.stage import FrontendStage
-from speechrt.models.cosyvoice.vocoder.speed import Stretcher
-from speechrt.pipeline.messages import AppendText, Begin, Done, EndText, Failed, Segment, Start, Tokens
+from speechrt.models.cosyvoice.frontend.stage import CosyVoiceFrontend
+from speechrt.models.cosyvoice.vocoder.speed import MelStretcher
+from speechrt.pipeline.messages import AppendText, Begin, Done, EndText, Failed, Prefill, Start, Tokens
 from speechrt.request import Request
 from speechrt.text.live import LiveText
 from tests.helpers.properties import cut
@@ -28,7 +28,7 @@ few = settings(max_examples=settings.default.max_examples // 10)
 
 @pytest.fixture(scope="module")
 def frontend(seeded_model, parts):
-    return FrontendStage(seeded_model, parts.config)
+    return CosyVoiceFrontend(seeded_model, parts.config)
 
 
 @given(TEXT, TEXT, st.booleans(), st.sampled_from([None, "sentence", "clause", "token"]), st.data())
@@ -47,7 +47,7 @@ def test_any_text_is_spoken_or_refused_and_adds_no_control_token(
     added = frontend._tokenizer._tokenizer.get_added_tokens_decoder()
     control = {parts.config.llm.speech_vocab + token for token, about in added.items() if about.special}
     opens = True
-    for segment in (message for message in out if isinstance(message, Segment)):
+    for segment in (message for message in out if isinstance(message, Prefill)):
         found = [token - parts.config.llm.speech_vocab for token in segment.prompt_ids if token in control]
         assert found == [parts.config.llm.end_of_prompt_id] * opens
         opens = not segment.pauses
@@ -65,9 +65,9 @@ def test_live_text_is_cut_in_the_same_places_whatever_its_pieces(text, granulari
 
 @given(st.integers(1, 60), st.floats(0.25, 4), st.data())
 def test_a_change_of_speed_does_not_depend_on_the_chunks(frames, speed, data):
-    mel, stretcher = torch.arange(frames * 2.0).view(frames, 2) ** 0.5, Stretcher(speed)
+    mel, stretcher = torch.arange(frames * 2.0).view(frames, 2) ** 0.5, MelStretcher(speed)
     pieces = [stretcher.feed(piece, False) for piece in cut(mel, data)] + [stretcher.feed(mel[:0], True)]
-    assert_close(torch.cat(pieces), Stretcher(speed).feed(mel, True), 0)
+    assert_close(torch.cat(pieces), MelStretcher(speed).feed(mel, True), 0)
 
 
 @few

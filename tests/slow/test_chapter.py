@@ -10,7 +10,7 @@ from speechrt import Speech
 from speechrt.audio.loudness import frame_powers
 from speechrt.request import Request
 from speechrt_app import load
-from speechrt_app.evaluation.similarity import Likeness
+from speechrt_app.evaluation.similarity import SpeakerSimilarity
 from speechrt_app.lists import Item
 from speechrt_app.loading import converted
 from tests.helpers.listening import load_whisper
@@ -38,8 +38,8 @@ def test_a_chapter_of_5000_characters_keeps_its_words_voice_and_loudness():
         segments = list(engine._submit(Request(text, "linda", seed=0)))
     edits = Levenshtein.editops(words(text), words(" ".join(load_whisper().transcribe(segments, "en"))))
     deleted = sum(edit.tag == "delete" for edit in edits) / len(words(text))
-    likeness = Likeness(converted("mini", False, None), None)
-    least_like = min(likeness.of(segment, Item("", "", "linda")) for segment in segments)
+    similarity_model = SpeakerSimilarity(converted("mini", False, None), None)
+    least_like = min(similarity_model.of(segment, Item("", "", "linda")) for segment in segments)
     powers = [frame_powers(segment.samples, segment.sample_rate) for segment in segments]
     spread = np.ptp([10 * np.log10(own[own > 1e-4].mean()) for own in powers])
     print(f"{len(text)} characters, {Speech.join(segments).seconds:.0f} s in {len(segments)} segments")

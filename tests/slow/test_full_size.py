@@ -14,7 +14,7 @@ import torch
 
 from speechrt import Speech, Voice
 from speechrt.deployment import family_module
-from speechrt.models.cosyvoice.loader import Parts
+from speechrt.models.cosyvoice.loader import ModelLoader
 from speechrt.models.cosyvoice.precision import Precision
 from speechrt.request import Request
 from speechrt_app.loading import converted
@@ -89,7 +89,7 @@ def test_it_converts_builds_and_streams_through_triton(reference, tmp_path):
 def test_both_plans_build_for_each_target(tmp_path, caplog, family, least_bytes, target):
     """The audit and the evaluation do not depend on the target, and the test above runs them."""
     caplog.set_level("INFO", plans.__name__)
-    parts, recipe = Parts(converted(f"random:{family}", False, None), CPU), choose_recipes(target=target)[-1]
+    parts, recipe = ModelLoader(converted(f"random:{family}", False, None), CPU), choose_recipes(target=target)[-1]
     plans.build_estimator(
         parts.model, Precision.mixed(parts.config.flow.depth), recipe, tmp_path, tmp_path / "estimator"
     )

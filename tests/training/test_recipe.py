@@ -5,10 +5,10 @@ import pytest
 import torch
 from torch import nn
 
-from speechrt.layers.conv_state import Tails
+from speechrt.layers.conv_state import ConvState
 from speechrt.llm.speculation.draft import Draft
 from speechrt.models.cosyvoice.config import Config
-from speechrt.models.cosyvoice.loader import Parts
+from speechrt.models.cosyvoice.loader import ModelLoader
 from speechrt.models.cosyvoice.vocoder.hift import Hift
 from speechrt.models.cosyvoice.vocoder.source import Excitation
 from speechrt_app.loading import converted
@@ -35,7 +35,7 @@ def test_the_shipped_files_are_those_that_the_recipe_describes(mini, tmp_path):
 
 
 def test_the_vocoder_is_trained_as_it_is_run(mini):
-    hift, generator = Parts(mini, CPU).torch_hift(), torch.Generator().manual_seed(0)
+    hift, generator = ModelLoader(mini, CPU).torch_hift(), torch.Generator().manual_seed(0)
     mel, source = torch.randn(2, 80, 12, generator=generator) - 5, 0.01 * torch.randn(2, 4800, generator=generator)
     padded = nn.functional.pad(source, (480, 480), "reflect")
     run, _ = hift(mel, padded, torch.tensor([10, 10]), torch.tensor([True, True]), None)
@@ -50,7 +50,7 @@ def test_the_source_branch_gives_the_phase_that_the_pitch_adds_up_to(mini):
     hz = torch.linspace(90, 260, 400, dtype=torch.float64)
     spectrum = nn.functional.conv1d(vocoder._source(excitation, hz).view(1, 1, -1), hift.analysis, stride=config.hop)
     read = hift.levels[0].source(spectrum)
-    channels = hift.levels[0].source_block(read, Tails(None, torch.zeros(1, dtype=torch.long)), 1)[0]
+    channels = hift.levels[0].source_block(read, ConvState(None, torch.zeros(1, dtype=torch.long)), 1)[0]
     phase = 2 * math.pi * hz.cumsum(0)[:-1] / 50
     for multiple in (1, 3):
         assert (channels[2 * multiple] - channels[0] + torch.cos(multiple * phase)).abs().median() < 0.05 * multiple

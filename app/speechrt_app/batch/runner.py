@@ -18,14 +18,14 @@ from speechrt.speech import Speech
 from speechrt.voices.store import VoiceStore
 from speechrt_app.batch.progress import Finished, OutputFolder
 from speechrt_app.batch.rows import Job, Row
-from speechrt_app.synthesizers import Speaker, chunks_of
+from speechrt_app.synthesizers import Synthesizer, chunks_of
 
 
 @dataclass(frozen=True)
-class Plan:
+class BatchSettings:
     """What all rows share."""
 
-    speaker: Speaker
+    speaker: Synthesizer
     #: Names the weights and solver settings, or the server.
     model: str
     defaults: Options
@@ -34,7 +34,7 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RowResult:
     row: Row
     id: str | None
     #: Or why the row failed.
@@ -42,14 +42,14 @@ class Outcome:
     is_new: bool = False
 
 
-class Runner:
-    def __init__(self, plan: Plan, folder: OutputFolder, on_audio: Callable[[float], None]) -> None:
+class BatchRunner:
+    def __init__(self, plan: BatchSettings, folder: OutputFolder, on_audio: Callable[[float], None]) -> None:
         self._plan, self._folder, self._on_audio = plan, folder, on_audio
         self._store, self._stopped = VoiceStore(), threading.Event()
 
-    def run(self, rows: list[Row], own: range, concurrency: int) -> Generator[Outcome, None, None]:
+    def run(self, rows: list[Row], own: range, concurrency: int) -> Generator[RowResult, None, None]:
         """Of the `own` rows, as they end. The others are read too, so that all shards agree on whose an id is."""
-        running: set[Future[Outcome]] = set()
+        running: set[Future[RowResult]] = set()
         places: dict[str, str] = {}
         threads = ThreadPoolExecutor(concurrency)
         try:
@@ -61,7 +61,7 @@ class Runner:
                         raise InputError(f"the id {job.item.id!r} is also that of {first}; give each row its own")
                 except InputError as error:
                     if number in own:
-                        yield Outcome(row, job.item.id if job else None, str(error))
+                        yield RowResult(row, job.item.id if job else None, str(error))
                     continue
                 if number not in own:
                     continue
@@ -76,7 +76,7 @@ class Runner:
             self._stopped.set()
             threads.shutdown(wait=False, cancel_futures=True)
 
-    def _say(self, row: Row, job: Job) -> Outcome:
+    def _say(self, row: Row, job: Job) -> RowResult:
         plan, name = self._plan, f"{job.item.file_stem}.{self._plan.format}"
 
         def write(path: Path) -> Written:
@@ -86,10 +86,10 @@ class Runner:
             request = self._request(job)
             fingerprint = self._fingerprint(request)
             if finished := self._folder.finished(name, fingerprint):
-                return Outcome(row, job.item.id, finished)
-            return Outcome(row, job.item.id, self._folder.make(name, fingerprint, write), is_new=True)
+                return RowResult(row, job.item.id, finished)
+            return RowResult(row, job.item.id, self._folder.make(name, fingerprint, write), is_new=True)
         except (SpeechError, OSError) as error:
-            return Outcome(row, job.item.id, str(error))
+            return RowResult(row, job.item.id, str(error))
 
     def _chunks(self, request: Request) -> Iterator[Speech]:
         for chunk in chunks_of(self._plan.speaker, request):

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from speechrt.deployment import Deployment, family_module
-from speechrt.layers.linear import float_product
-from speechrt.layers.linear_int8 import Int8Product
+from speechrt.layers.linear import float_linear
+from speechrt.layers.linear_int8 import Int8Linear
 from speechrt_app.bench.workload import Workload
 
 #: The side of a matrix product, and the bytes read. Neither fits a cache.
@@ -39,7 +39,7 @@ def _flops(device: torch.device, dtype: torch.dtype) -> float:
     side = _SIZES[device.type][0]
     matrix = torch.randn(side, side, device=device)
     matrix = matrix if dtype == torch.int8 else matrix.to(dtype)
-    product = (Int8Product if dtype == torch.int8 else float_product)(matrix, None)
+    product = (Int8Linear if dtype == torch.int8 else float_linear)(matrix, None)
     return 2 * side**3 / _fastest(lambda: product(matrix))
 
 

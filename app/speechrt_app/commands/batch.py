@@ -15,10 +15,10 @@ from speechrt.formats.files import replacing
 from speechrt.request import Request
 from speechrt_app.batch.progress import Finished, OutputFolder
 from speechrt_app.batch.rows import read_rows
-from speechrt_app.batch.runner import Outcome, Plan, Runner
+from speechrt_app.batch.runner import BatchRunner, BatchSettings, RowResult
 from speechrt_app.batch.shard import Shard
 from speechrt_app.commands.model_flags import add_run_flags, deployment_from
-from speechrt_app.synthesizers import Speaker, client_for
+from speechrt_app.synthesizers import Synthesizer, client_for
 from speechrt_client import command_line
 
 log = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> None:
     command_line.warn_about_voice(defaults)
 
     with folder.locked(), ExitStack() as cleanup:
-        plan = Plan(*_speaker(args, cleanup), defaults, args.format, args.sample_rate)
+        plan = BatchSettings(*_speaker(args, cleanup), defaults, args.format, args.sample_rate)
         bar = cleanup.enter_context(tqdm(total=len(own), unit="row", disable=None))
         heard, outcomes = [0.0], []
 
@@ -60,7 +60,9 @@ def run(args: argparse.Namespace) -> None:
             heard[0] += seconds
             bar.set_postfix_str(f"{heard[0]:.0f} s of audio")
 
-        for outcome in cleanup.enter_context(closing(Runner(plan, folder, on_audio).run(rows, own, args.concurrency))):
+        for outcome in cleanup.enter_context(
+            closing(BatchRunner(plan, folder, on_audio).run(rows, own, args.concurrency))
+        ):
             outcomes.append(outcome)
             bar.update()
             if outcome.is_new or isinstance(outcome.result, str):
@@ -69,7 +71,7 @@ def run(args: argparse.Namespace) -> None:
     _sum_up(outcomes, args.out / f"speechrt-failed{shard.suffix}.jsonl")
 
 
-def _speaker(args: argparse.Namespace, cleanup: ExitStack) -> tuple[Speaker, str]:
+def _speaker(args: argparse.Namespace, cleanup: ExitStack) -> tuple[Synthesizer, str]:
     """A server's address is no part of the model's name, so that a batch can go on against another replica."""
     if args.url:
         return client_for(args.url, stream=False), "server"
@@ -78,12 +80,12 @@ def _speaker(args: argparse.Namespace, cleanup: ExitStack) -> tuple[Speaker, str
     return cleanup.enter_context(deployment.engine()), name
 
 
-def _describe(outcome: Outcome) -> str:
+def _describe(outcome: RowResult) -> str:
     name, result = outcome.row.place if outcome.id is None else f"{outcome.row.place}, {outcome.id!r}", outcome.result
     return f"{name}: failed: {result}" if isinstance(result, str) else f"{name}: {result.seconds:.1f} s"
 
 
-def _sum_up(outcomes: list[Outcome], listing: Path) -> None:
+def _sum_up(outcomes: list[RowResult], listing: Path) -> None:
     failed = [outcome for outcome in outcomes if isinstance(outcome.result, str)]
     made = sum(outcome.is_new for outcome in outcomes)
     print(f"{made} made, {len(outcomes) - made - len(failed)} finished earlier, {len(failed)} failed")

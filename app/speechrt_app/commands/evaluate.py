@@ -95,26 +95,28 @@ def _setups(args: argparse.Namespace) -> list[tuple[str, Setup]]:
 def _evaluate(args: argparse.Namespace, setups: list[tuple[str, Setup]], items: list[Item]) -> None:
     from speechrt_app.evaluation.recognizer import Recognizer
     from speechrt_app.evaluation.report_folder import AUDIO_FOLDER, PAGE_FILE, replacing_report, write_report
-    from speechrt_app.evaluation.scorer import Judge
-    from speechrt_app.evaluation.similarity import Likeness
-    from speechrt_app.evaluation.summary import Outcome, rows, summarize
+    from speechrt_app.evaluation.scorer import Scorer
+    from speechrt_app.evaluation.similarity import SpeakerSimilarity
+    from speechrt_app.evaluation.summary import SetupResult, rows, summarize
     from speechrt_build.report import table
 
     inputs = [args.list, *(setup.audio for _, setup in setups), *(item.ref_audio for item in items)]
-    outcomes: list[Outcome] = []
+    outcomes: list[SetupResult] = []
     with replacing_report(args.out, [path for path in inputs if path]) as folder:
-        judge = Judge(Recognizer(args.asr), args.language, args.min_similarity, folder)
+        judge = Scorer(Recognizer(args.asr), args.language, args.min_similarity, folder)
         for language in sorted(set(map(judge.language_of, items))):
             judge.recognizer.check_language(language)
         for number, (name, setup) in enumerate(setups, 1):
             if setup.model is None:
                 log.warning("speaker similarity is not measured; add --model, whose speaker encoder it takes")
-            likeness = Likeness(converted(setup.model, setup.rl, None), setup.voice) if setup.model else None
+            similarity_model = (
+                SpeakerSimilarity(converted(setup.model, setup.rl, None), setup.voice) if setup.model else None
+            )
             with setup.open() as (source, say):
                 log.info("%s: %s", name, source)
-                results = judge.run(items, say, setup.concurrency, likeness, f"{AUDIO_FOLDER}/{number}")
+                results = judge.run(items, say, setup.concurrency, similarity_model, f"{AUDIO_FOLDER}/{number}")
             summary = summarize(results, outcomes[0].utterances if outcomes else None)
-            outcomes.append(Outcome(name, source, summary, results))
+            outcomes.append(SetupResult(name, source, summary, results))
         write_report(folder, args.list.name, args.asr, outcomes)
     figures = [{"name": outcome.name, "source": outcome.source, **outcome.summary} for outcome in outcomes]
     print(json.dumps(figures, indent=2) if args.json else table(rows(outcomes)))

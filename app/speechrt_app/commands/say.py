@@ -14,7 +14,7 @@ from speechrt.formats.files import replacing
 from speechrt.request import Request
 from speechrt.speech import Speech
 from speechrt_app.commands.model_flags import add_run_flags, deployment_from
-from speechrt_app.synthesizers import Speaker, chunks_of, client_for
+from speechrt_app.synthesizers import Synthesizer, chunks_of, client_for
 from speechrt_client import command_line
 
 
@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> None:
 
     with ExitStack() as cleanup:
         if args.url is None:
-            speaker: Speaker = cleanup.enter_context(deployment_from(args).engine())
+            speaker: Synthesizer = cleanup.enter_context(deployment_from(args).engine())
         else:
             speaker = client_for(args.url, args.stream)
         command_line.warn_about_voice(options)

@@ -45,7 +45,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from speechrt_app.serving.launch import Launch
+    from speechrt_app.serving.launch import ServerLauncher
 
     keys, chosen = api_keys(args.api_key_file), _chosen_limits(args)
     if not keys and not args.no_auth and not _is_loopback(args.host):
@@ -65,7 +65,7 @@ def run(args: argparse.Namespace) -> None:
         deployment = deployment_from(args)
         name = (Path(args.model).name if Path(args.model).exists() else args.model) or deployment.model.family
         limits = replace(Limits.default(bool(deployment.manifest.gpu)), **chosen)
-        Launch(deployment, name, limits, keys, args.offline, args.one_process).run(listeners)
+        ServerLauncher(deployment, name, limits, keys, args.offline, args.one_process).run(listeners)
 
 
 def _flag(name: str) -> str:

@@ -7,7 +7,7 @@ from html import escape
 from urllib.parse import quote
 
 from speechrt_app.evaluation.samples import FAULTS, Result
-from speechrt_app.evaluation.summary import Outcome, rows
+from speechrt_app.evaluation.summary import SetupResult, rows
 
 _STYLE = """
 :root { color-scheme: light dark; font: 15px/1.45 system-ui, sans-serif }
@@ -31,7 +31,7 @@ _LEGEND = (
 )
 
 
-def render(title: str, recognizer: str, outcomes: list[Outcome]) -> str:
+def render(title: str, recognizer: str, outcomes: list[SetupResult]) -> str:
     header, *figures = rows(outcomes)
     sources = "".join(f"<li><b>{escape(o.name)}</b>: {escape(o.source)}</li>" for o in outcomes)
     table = _row(header, "th") + "".join(_row(figure, "td") for figure in figures)

@@ -12,7 +12,7 @@ from pathlib import Path
 from speechrt.errors import InputError
 from speechrt.formats.records import read_record, write_record
 from speechrt_app.evaluation import page
-from speechrt_app.evaluation.summary import Outcome
+from speechrt_app.evaluation.summary import SetupResult
 
 FORMAT, FORMAT_VERSION = "speechrt-eval", 1
 JSON_FILE, PAGE_FILE, AUDIO_FOLDER = "report.json", "report.html", "audio"
@@ -47,7 +47,7 @@ def replacing_report(out: Path, inputs: list[Path]) -> Iterator[Path]:
             out.rmdir()
 
 
-def write_report(folder: Path, title: str, recognizer: str, outcomes: list[Outcome]) -> None:
+def write_report(folder: Path, title: str, recognizer: str, outcomes: list[SetupResult]) -> None:
     fields = {"list": title, "recognizer": recognizer, "configurations": [asdict(outcome) for outcome in outcomes]}
     write_record(folder / JSON_FILE, FORMAT, FORMAT_VERSION, fields)
     (folder / PAGE_FILE).write_text(page.render(title, recognizer, outcomes), encoding="utf-8", errors="replace")

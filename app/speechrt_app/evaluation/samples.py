@@ -29,7 +29,7 @@ _SPARE_SECONDS, _SECONDS_PER_UNIT = 3.0, {"word": 1.2, "character": 0.6}
 
 
 @dataclass(frozen=True)
-class Take:
+class Sample:
     speech: Speech
     #: Where one chunk ends and the next begins, in samples.
     seams: list[int]
@@ -54,20 +54,20 @@ class Result:
     spectrogram: str | None
 
 
-def record(say: Say, item: Item, place: int) -> Take:
+def record(say: Say, item: Item, place: int) -> Sample:
     """A request that fails is a result too: the rest of the list goes on."""
     nothing = Speech(np.zeros(0, np.float32), 1)
     try:
         chunks = say(item, place)
     except SpeechError as error:
-        return Take(nothing, [], error)
+        return Sample(nothing, [], error)
     speech = Speech.join(chunks) if chunks else nothing
     if not np.isfinite(speech.samples).all():
-        return Take(nothing, [], SynthesisError("the audio holds NaN or infinite samples"))
-    return Take(speech, list(accumulate(len(chunk.samples) for chunk in chunks if len(chunk.samples)))[:-1])
+        return Sample(nothing, [], SynthesisError("the audio holds NaN or infinite samples"))
+    return Sample(speech, list(accumulate(len(chunk.samples) for chunk in chunks if len(chunk.samples)))[:-1])
 
 
-def faults_of(take: Take, difference: Difference, is_wrong_voice: bool, has_clicks: bool) -> list[str]:
+def faults_of(take: Sample, difference: Difference, is_wrong_voice: bool, has_clicks: bool) -> list[str]:
     speech = take.speech
     is_empty = waveform.is_empty(speech)
     longest = _SPARE_SECONDS + _SECONDS_PER_UNIT[difference.unit] * difference.length

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from speechrt_app.evaluation import waveform, wer
 from speechrt_app.evaluation.recognizer import Recognizer
-from speechrt_app.evaluation.samples import Result, Take, faults_of, record
+from speechrt_app.evaluation.samples import Result, Sample, faults_of, record
 from speechrt_app.evaluation.setups import Say
-from speechrt_app.evaluation.similarity import Likeness
+from speechrt_app.evaluation.similarity import SpeakerSimilarity
 from speechrt_app.evaluation.spectrogram import save_spectrogram
 from speechrt_app.lists import Item
 
@@ -25,7 +25,7 @@ _RECOGNIZER_BATCH = 10
 
 
 @dataclass(frozen=True)
-class Judge:
+class Scorer:
     recognizer: Recognizer
     #: For items that name none. Without it, each text's script decides.
     language: str | None
@@ -36,7 +36,9 @@ class Judge:
     def language_of(self, item: Item) -> str:
         return item.language or self.language or wer.language_of(item.text)
 
-    def run(self, items: list[Item], say: Say, concurrency: int, likeness: Likeness | None, name: str) -> list[Result]:
+    def run(
+        self, items: list[Item], say: Say, concurrency: int, similarity_model: SpeakerSimilarity | None, name: str
+    ) -> list[Result]:
         """Audio and spectrograms go to the folder `name`, inside the report's."""
         (self.folder / name).mkdir(parents=True)
         results: list[Result] = []
@@ -44,11 +46,13 @@ class Judge:
             for start in range(0, len(takes), _RECOGNIZER_BATCH):
                 batch = list(zip(items[len(results) :], takes[start : start + _RECOGNIZER_BATCH], strict=False))
                 heard = self._transcripts(batch)
-                results += [self._score(item, take, heard.get(item, ""), likeness, name) for item, take in batch]
+                results += [
+                    self._score(item, take, heard.get(item, ""), similarity_model, name) for item, take in batch
+                ]
                 log.info("scored %d of %d", len(results), len(items))
         return results
 
-    def _transcripts(self, batch: list[tuple[Item, Take]]) -> dict[Item, str]:
+    def _transcripts(self, batch: list[tuple[Item, Sample]]) -> dict[Item, str]:
         """Silence is left out, because Whisper hears words in it."""
         audible = {item: take.speech for item, take in batch if not waveform.is_empty(take.speech)}
         heard: dict[Item, str] = {}
@@ -57,10 +61,12 @@ class Judge:
             heard.update(zip(group, self.recognizer.transcribe(list(group.values()), language), strict=True))
         return heard
 
-    def _score(self, item: Item, take: Take, transcript: str, likeness: Likeness | None, name: str) -> Result:
+    def _score(
+        self, item: Item, take: Sample, transcript: str, similarity_model: SpeakerSimilarity | None, name: str
+    ) -> Result:
         speech, language = take.speech, self.language_of(item)
         difference = wer.compare(item.text, transcript, language, self.recognizer.spellings)
-        similarity = likeness.of(speech, item) if likeness and not waveform.is_empty(speech) else None
+        similarity = similarity_model.of(speech, item) if similarity_model and not waveform.is_empty(speech) else None
         clicks = waveform.clicks(speech, take.seams) if take.seams else []
         audio = spectrogram = None
         if len(speech.samples):
@@ -85,7 +91,7 @@ class Judge:
         )
 
 
-def _rounds(items: list[Item], say: Say, concurrency: int) -> Iterator[list[Take]]:
+def _rounds(items: list[Item], say: Say, concurrency: int) -> Iterator[list[Sample]]:
     pool, size = ThreadPoolExecutor(concurrency), max(_ROUND_ITEMS, 4 * concurrency)
     try:
         for start in range(0, len(items), size):

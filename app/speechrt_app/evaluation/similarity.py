@@ -14,7 +14,7 @@ from speechrt.speech import Speech
 from speechrt_app.lists import Item
 
 
-class Likeness:
+class SpeakerSimilarity:
     def __init__(self, model: ModelFolder, voice: str | None) -> None:
         """`voice` is for items that name none."""
         self._model = model

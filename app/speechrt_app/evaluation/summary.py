@@ -16,7 +16,7 @@ _RESAMPLES = 2000
 
 
 @dataclass(frozen=True)
-class Outcome:
+class SetupResult:
     #: The flags that set it apart from the first.
     name: str
     source: str
@@ -51,7 +51,7 @@ def _change(results: list[Result], first: list[Result], unit: str) -> dict[str, 
     return {"points": float(100 * more.sum() / max(1, lengths.sum())), "low": float(low), "high": float(high)}
 
 
-def rows(outcomes: list[Outcome]) -> list[list[str]]:
+def rows(outcomes: list[SetupResult]) -> list[list[str]]:
     """A header, then each figure with a column per configuration."""
     table = [["", *(outcome.name for outcome in outcomes)]]
 

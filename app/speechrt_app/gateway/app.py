@@ -14,8 +14,8 @@ from starlette.exceptions import HTTPException
 
 from speechrt.errors import SpeechError
 from speechrt_app.gateway.errors import error_response
-from speechrt_app.gateway.middleware.auth import Gate
-from speechrt_app.gateway.middleware.body_limit import Intake
+from speechrt_app.gateway.middleware.auth import AuthMiddleware
+from speechrt_app.gateway.middleware.body_limit import BodyLimitMiddleware
 from speechrt_app.gateway.routes import health as health_routes
 from speechrt_app.gateway.routes import speech as speech_routes
 from speechrt_app.gateway.routes import voices as voice_routes
@@ -42,8 +42,8 @@ def create_app(service: Service, triton_url: str, triton_model: str) -> FastAPI:
     app.mount("/page", StaticFiles(directory=_PAGE))
     for kind in (SpeechError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, error_response)
-    app.add_middleware(Intake)
-    app.add_middleware(Gate, service=service)
+    app.add_middleware(BodyLimitMiddleware)
+    app.add_middleware(AuthMiddleware, service=service)
     return app
 
 

@@ -14,7 +14,7 @@ from typing import Annotated
 from fastapi import Depends
 from starlette.requests import HTTPConnection
 
-from speechrt.audio.encode import Encoder, output_rate
+from speechrt.audio.encode import AudioEncoder, output_rate
 from speechrt.errors import InputError
 from speechrt.formats.model_folder import ModelFolder
 from speechrt.request import Options, Request, Voice, voice_from_bytes
@@ -23,7 +23,7 @@ from speechrt.voices.store import VoiceStore, unknown_voice
 from speechrt_app.gateway.errors import ApiError
 from speechrt_app.gateway.schema import Settings, VoiceId
 from speechrt_app.gateway.usage import Usage
-from speechrt_app.serving.status import Status
+from speechrt_app.serving.status import ServerStatus
 from speechrt_client.async_client import AsyncClient
 from speechrt_triton.limits import Limits
 
@@ -40,14 +40,16 @@ class Output:
     native_rate: int
     rate: int
 
-    def encoder(self) -> Encoder:
-        return Encoder(self.format, self.native_rate, self.rate)
+    def encoder(self) -> AudioEncoder:
+        return AudioEncoder(self.format, self.native_rate, self.rate)
 
 
 class Service:
     client: AsyncClient
 
-    def __init__(self, model: ModelFolder, name: str, limits: Limits, status: Status, api_keys: list[str]) -> None:
+    def __init__(
+        self, model: ModelFolder, name: str, limits: Limits, status: ServerStatus, api_keys: list[str]
+    ) -> None:
         """`name` is what the model was started as."""
         self.limits, self.status, self.api_keys = limits, status, api_keys
         #: A small file may decode to 60 MB, so few are read at once.

@@ -8,7 +8,7 @@ from http import HTTPStatus
 import h11
 
 from speechrt.errors import BusyError, InputError, SpeechError
-from speechrt_app.serving.status import Status
+from speechrt_app.serving.status import ServerStatus
 from speechrt_client.contract import MAX_MESSAGE_BYTES, error_message
 
 _TOO_LARGE = InputError(f"the request is over {MAX_MESSAGE_BYTES >> 20} MiB; send a shorter clip or text")
@@ -22,7 +22,7 @@ class Refusal(Exception):
 
 
 class HttpGuard:
-    def __init__(self, status: Status) -> None:
+    def __init__(self, status: ServerStatus) -> None:
         self._status, self._parser, self._body_bytes = status, h11.Connection(h11.SERVER), 0
 
     def crowded(self) -> Refusal:
@@ -61,7 +61,7 @@ class HttpGuard:
 class GrpcGuard:
     """Follows HTTP/2's frames to each gRPC message's flag and length. It cannot answer: a refusal only disconnects."""
 
-    def __init__(self, status: Status) -> None:
+    def __init__(self, status: ServerStatus) -> None:
         self._unread, self._preface = bytearray(), _HTTP2_PREFACE_BYTES
         #: By stream: the part of a message's head that has come, and how much of its body has not.
         self._messages: dict[int, tuple[bytes, int]] = {}

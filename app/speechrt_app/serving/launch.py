@@ -16,7 +16,7 @@ from speechrt_app.gateway.service import Service
 from speechrt_app.serving.log import json_log
 from speechrt_app.serving.metrics import Metrics, exporting
 from speechrt_app.serving.relay import relaying
-from speechrt_app.serving.status import Status
+from speechrt_app.serving.status import ServerStatus
 from speechrt_app.serving.supervisor import Supervisor
 from speechrt_app.serving.triton.addresses import Addresses, tune
 from speechrt_app.serving.triton.server import TritonServer
@@ -29,7 +29,7 @@ _OPEN_FILES = 65_536
 
 
 @dataclass(frozen=True)
-class Launch:
+class ServerLauncher:
     deployment: Deployment
     #: What the model was started as.
     name: str
@@ -44,7 +44,7 @@ class Launch:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
         for listener in listeners.values():
             tune(listener, self.limits.idle_seconds)
-        model, status = self.deployment.model, Status()
+        model, status = self.deployment.model, ServerStatus()
         where = {name: "{}:{}".format(*listener.getsockname()) for name, listener in listeners.items()}
         banner = (
             f"{model.family} is ready: gRPC on {where['grpc']}, HTTP on {where['http']}, metrics on "

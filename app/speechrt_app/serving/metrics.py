@@ -13,7 +13,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, gene
 from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
 
-from speechrt_app.serving.status import Status
+from speechrt_app.serving.status import ServerStatus
 from speechrt_app.serving.triton.addresses import Addresses
 from speechrt_triton.front.admission import Load
 from speechrt_triton.logs import OUTCOMES
@@ -23,7 +23,7 @@ _TIMES_REAL_TIME = (0.1, 0.25, 0.5, 0.75, 1, 1.5, 2, 3, 5, 10, 20, 50)
 
 
 class Metrics(Collector):
-    def __init__(self, status: Status, triton: Addresses) -> None:
+    def __init__(self, status: ServerStatus, triton: Addresses) -> None:
         self.load, self._status, self._triton = Load(), status, triton
         self._registry = CollectorRegistry()
         own: dict[str, Any] = {"namespace": "speechrt", "registry": self._registry}

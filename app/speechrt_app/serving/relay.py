@@ -11,7 +11,7 @@ from contextlib import closing, contextmanager, suppress
 from functools import partial
 
 from speechrt_app.serving.guards import GrpcGuard, HttpGuard, Refusal
-from speechrt_app.serving.status import Status
+from speechrt_app.serving.status import ServerStatus
 from speechrt_app.serving.triton.addresses import Addresses
 
 _GUARDS: dict[str, type[HttpGuard | GrpcGuard]] = {"http": HttpGuard, "grpc": GrpcGuard}
@@ -22,7 +22,7 @@ _LINGER_SECONDS = 2
 
 
 class _Relay:
-    def __init__(self, triton: Addresses, status: Status, max_connections: int) -> None:
+    def __init__(self, triton: Addresses, status: ServerStatus, max_connections: int) -> None:
         self._triton, self._status, self._max_connections = triton, status, max_connections
         #: One for each connection. The event loop itself keeps no task alive.
         self._tasks: set[object] = set()
@@ -89,7 +89,7 @@ async def _discard(reader: StreamReader) -> None:
 
 @contextmanager
 def relaying(
-    listeners: Mapping[str, socket.socket], triton: Addresses, status: Status, max_connections: int
+    listeners: Mapping[str, socket.socket], triton: Addresses, status: ServerStatus, max_connections: int
 ) -> Iterator[None]:
     stop = threading.Event()
     work = _Relay(triton, status, max_connections).serve(listeners, stop)

@@ -16,7 +16,7 @@ _REFUSALS = {
 
 
 @dataclass
-class Status:
+class ServerStatus:
     phase: Literal["starting", "ready", "restarting", "draining"] = "starting"
     #: The gateway's responses and utterances that a drain has to wait for.
     unfinished: set[object] = field(default_factory=set)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from speechrt.errors import ModelError, SynthesisError
 from speechrt_app.serving.metrics import Metrics
-from speechrt_app.serving.status import Status
+from speechrt_app.serving.status import ServerStatus
 from speechrt_app.serving.triton.server import TritonServer
 from speechrt_app.serving.triton.watchdog import Watchdog
 from speechrt_triton.limits import Limits
@@ -26,7 +26,7 @@ class Supervisor:
     """Any fault restarts all of Triton. Every request needs every stage, and only closing their connections tells
     callers of a dead one."""
 
-    def __init__(self, server: TritonServer, limits: Limits, status: Status, metrics: Metrics) -> None:
+    def __init__(self, server: TritonServer, limits: Limits, status: ServerStatus, metrics: Metrics) -> None:
         self._server, self._limits, self._status, self._metrics = server, limits, status, metrics
 
     def run(self, announce: Callable[[], None]) -> None:
@@ -57,7 +57,7 @@ class Supervisor:
                 announce()
             log.info("ready")
             while not (fault := watchdog.fault()):
-                self._metrics.load = self._server.board.load()
+                self._metrics.load = self._server.status_table.load()
                 time.sleep(_LOOK_SECONDS)
         except KeyboardInterrupt:
             self._drain(watchdog)
@@ -70,13 +70,13 @@ class Supervisor:
     def _drain(self, watchdog: Watchdog) -> None:
         for number in (signal.SIGTERM, signal.SIGHUP):  # `make` passes on a signal that its whole group has had
             signal.signal(number, signal.SIG_IGN)
-        board, give_up_at = self._server.board, time.monotonic() + self._limits.drain_seconds
+        status_table, give_up_at = self._server.status_table, time.monotonic() + self._limits.drain_seconds
         self._status.phase = "draining"
-        with board.locked():
-            board.start_draining()
-        log.info("finishing %d requests before stopping; Ctrl-C stops at once", board.load().requests)
-        while board.load().requests or self._status.unfinished:
-            self._metrics.load = board.load()
+        with status_table.locked():
+            status_table.start_draining()
+        log.info("finishing %d requests before stopping; Ctrl-C stops at once", status_table.load().requests)
+        while status_table.load().requests or self._status.unfinished:
+            self._metrics.load = status_table.load()
             if cause := watchdog.fault() or (time.monotonic() > give_up_at and "--drain-seconds have passed"):
                 log.error("%s, so requests in progress are cut", cause)
                 return

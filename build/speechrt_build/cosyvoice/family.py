@@ -19,9 +19,9 @@ from speechrt.formats.model_folder import ModelFolder
 from speechrt.kv_cache.slot_cache import CACHE_SITE
 from speechrt.models.cosyvoice import networks
 from speechrt.models.cosyvoice.config import MAX_SEGMENT_FRAMES
-from speechrt.models.cosyvoice.family import parts_of
-from speechrt.models.cosyvoice.loader import Parts
-from speechrt.models.cosyvoice.precision import FP32, MIXED_BLOCK_PARTS, Part, Precision, product_site, site
+from speechrt.models.cosyvoice.family import model_loader
+from speechrt.models.cosyvoice.loader import ModelLoader
+from speechrt.models.cosyvoice.precision import FP32, MIXED_BLOCK_PARTS, Part, Precision, linear_site, site
 from speechrt.models.cosyvoice.vocoder.hift_fused import rounded_parts
 from speechrt_build.checks import Check
 from speechrt_build.cosyvoice import graph_checks, verification
@@ -46,7 +46,7 @@ _CHOSEN_PARTS: tuple[Part, ...] = (*MIXED_BLOCK_PARTS, "fused", "split")
 _PRODUCTS = ("qkv", "out", "up", "down")
 
 
-class EngineBuild:
+class CosyVoiceBuild:
     """One recipe on one model. Its steps share the FP32 probes, and `work` is a folder for their own files."""
 
     def __init__(self, model: ModelFolder, recipe: Recipe, work: Path) -> None:
@@ -70,21 +70,21 @@ class EngineBuild:
             log.info("auditing the checkpoint's precision")
             self._precision = self._audit(has_llm_engine=not no_llm_engine)
         if recipe.backend == "onnx":
-            export_networks(Parts(model, _CPU), folder)
+            export_networks(ModelLoader(model, _CPU), folder)
         elif recipe.backend == "tensorrt":
             if no_llm_engine:
                 log.info("the LLM will run on PyTorch: %s", no_llm_engine)
             else:
                 limits["llm"] = build_llm_engine(self._probes, recipe.llm_weights, self._work, folder / LLM_FOLDER)
             self._build_estimator(folder / "estimator.plan")
-            export_hift(Parts(model, _CPU), self._work / "hift.onnx")
+            export_hift(ModelLoader(model, _CPU), self._work / "hift.onnx")
             plans.build_vocoder(self._work / "hift.onnx", self._config.vocoder, recipe, folder / "hift.plan")
             limits["estimator_profiles"] = plans.estimator_profiles(self._config.flow)
             limits["vocoder_profiles"] = [plans.VOCODER_PROFILE]
         return {"shape_limits": limits} | {name: sorted(sites) for name, sites in vars(self._precision).items()}
 
     def verify(self, deployment: Deployment) -> Report:
-        probes, parts = self._probes, parts_of(deployment)
+        probes, parts = self._probes, model_loader(deployment)
         is_quantised = parts.llm_engine or parts.precision.has_int8("llm")
         llm_type = self._recipe.llm_weights if is_quantised else "fp16" if parts.precision.has_fp16("llm") else "fp32"
         llm_limit = verification.LLM_LIMITS[llm_type]
@@ -93,7 +93,7 @@ class EngineBuild:
         checks = [*flow, llm, vocoder]
         if parts.device.type == "cuda" and not any(check.fault for check in checks):
             log.info("verifying the CUDA graphs")
-            parts = parts_of(replace(deployment, memory=deployment.memory_plan()))
+            parts = model_loader(replace(deployment, memory=deployment.memory_plan()))
             checks += graph_checks.check_llm_graphs(parts, probes, llm_limit)
             # No two batch sizes take a chaotic flow to one mel, so its graphs are only held to their eager steps.
             if not any(result.is_step_by_step for result in results):
@@ -109,7 +109,7 @@ class EngineBuild:
                 return OnnxRunner(self._work / "hift.onnx", _CPU)
             return NetworkEvaluator(plans.estimator_network(self._model, self._recipe.runtime, self._precision))
 
-        parts = Parts(self._model, _CPU, self._precision, runner)
+        parts = ModelLoader(self._model, _CPU, self._precision, runner)
         results, checks = verification.verify_flow(parts, self._probes.flow)
         return self._report(self._precision, results, [*checks, verification.check_vocoder(parts, self._probes)])
 
@@ -120,7 +120,9 @@ class EngineBuild:
         if recipe.can_run_here and fused != self._precision:
             try:
                 plans.build_estimator(model, fused, recipe, self._work, plan)
-                parts = Parts(model, self._device, fused, lambda _: TensorRTRunner(plan, recipe.runtime, self._device))
+                parts = ModelLoader(
+                    model, self._device, fused, lambda _: TensorRTRunner(plan, recipe.runtime, self._device)
+                )
                 fault = self._report(fused, *verification.verify_flow(parts, self._probes.flow)).fault
             except SpeechError as error:
                 fault = str(error)
@@ -146,7 +148,7 @@ class EngineBuild:
         return Report(checks, self._block_table(precision, worst), errors, self._network_table(precision))
 
     def _network_table(self, precision: Precision) -> list[list[str]]:
-        llm = [product_site("llm", layer, name) for layer in range(self._config.llm.layers) for name in _PRODUCTS]
+        llm = [linear_site("llm", layer, name) for layer in range(self._config.llm.layers) for name in _PRODUCTS]
         with torch.device("meta"):
             vocoder = [site for site, _, _ in rounded_parts(networks.hift(self._config.vocoder))]
         rows = []
@@ -162,7 +164,7 @@ class EngineBuild:
         rows = [["input", *[""] * (len(_PEAK_COLUMNS) - 1), *position]]
         for layer in range(self._config.flow.depth):
             rounded: list[str] = [part for part in _CHOSEN_PARTS if precision.is_fp16(part, layer)]
-            rounded += [name for name in _PRODUCTS if product_site("estimator", layer, name) in precision.int8_sites]
+            rounded += [name for name in _PRODUCTS if linear_site("estimator", layer, name) in precision.int8_sites]
             row = [f"{peaks[site(part, layer)]:.1e}" for part in _PEAK_COLUMNS]
             rows.append([f"block {layer}", *row, " ".join(rounded) or "nothing"])
         kind = "INT8" if self._recipe.is_cpu_int8 else "FP16"

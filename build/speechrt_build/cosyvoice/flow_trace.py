@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 
 from speechrt.layers.attention import rotate
 from speechrt.layers.kernels.twins import Carry
-from speechrt.models.cosyvoice.flow.estimator import EstimatorInputs, FusedHistory, Rotary
+from speechrt.models.cosyvoice.flow.estimator import EstimatorInputs, FusedFlowAttention, Rotary
 from speechrt.models.cosyvoice.flow.solver import FlowSolver, Span
 
 #: (layer, queries, keys), in the layouts of `History.attend`
@@ -78,7 +78,7 @@ class FlowTracer:
         frames, rows = max(len(span.context) for span in spans), self._solver.config.guidance_rows
         followed = torch.cat([pad(v, (0, 0, 0, frames - v.shape[2])) for v in follow], 1) if follow else None
 
-        def traced(inputs: EstimatorInputs, history: FusedHistory) -> tuple[Tensor, Tensor | None]:
+        def traced(inputs: EstimatorInputs, history: FusedFlowAttention) -> tuple[Tensor, Tensor | None]:
             watched = _WatchedHistory(history, self._signs, self._on_attend)
             velocity, signals = self._estimator(inputs, watched)
             steps.append((velocity.cpu(), torch.stack(watched.cached).cpu()))
@@ -95,7 +95,7 @@ class FlowTracer:
 
 
 class _WatchedHistory:
-    def __init__(self, history: FusedHistory, signs: Tensor, on_attend: OnAttend) -> None:
+    def __init__(self, history: FusedFlowAttention, signs: Tensor, on_attend: OnAttend) -> None:
         self._history, self._signs, self._on_attend = history, signs, on_attend
         self.cached: list[Tensor] = []
 

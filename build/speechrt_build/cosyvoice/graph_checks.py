@@ -15,13 +15,13 @@ import torch
 from torch import Tensor
 
 from speechrt.backends.cuda_graph import ROW_BUCKETS, buckets_down_from
-from speechrt.llm.graph_decoder import BURST, PREFILL_TOKENS, GraphedDecoder
-from speechrt.llm.token_decoder import Decoding
+from speechrt.llm.graph_decoder import BURST, PREFILL_TOKENS, GraphDecoder
+from speechrt.llm.token_decoder import TokenSequence
 from speechrt.models.cosyvoice.flow import stage as flow_stage
 from speechrt.models.cosyvoice.flow.cache import BlockTable, block_bytes
 from speechrt.models.cosyvoice.flow.solver import Span
-from speechrt.models.cosyvoice.loader import Parts
-from speechrt.models.cosyvoice.vocoder.causal import AnyVocoder
+from speechrt.models.cosyvoice.loader import ModelLoader
+from speechrt.models.cosyvoice.vocoder.causal import Vocoder
 from speechrt.models.cosyvoice.vocoder.stage import VocoderStage
 from speechrt_build.checks import Check, relative_error, worst
 from speechrt_build.cosyvoice.probes import Probes
@@ -30,12 +30,12 @@ from speechrt_build.cosyvoice.probes import Probes
 _VARIANTS = 3
 
 
-def check_llm_graphs(candidate: Parts, probes: Probes, limit: float) -> Iterator[Check]:
+def check_llm_graphs(candidate: ModelLoader, probes: Probes, limit: float) -> Iterator[Check]:
     """Compares the logits of every prefill graph and every decode graph with those of a plain FP32 pass."""
     if candidate.llm_engine is not None:
         return
     with closing(candidate.decoder()) as decoder:
-        if not isinstance(decoder, GraphedDecoder):
+        if not isinstance(decoder, GraphDecoder):
             return
         decoder.warm_up(decoder.max_batch)
         plain, utterance = probes.fp32.llm(), probes.utterances[-1]
@@ -58,12 +58,14 @@ def check_llm_graphs(candidate: Parts, probes: Probes, limit: float) -> Iterator
             yield Check("llm logits from graphs", worst(errors), limit)
 
 
-def _decode(decoder: GraphedDecoder, prompts: list[list[int]], count: int) -> list[tuple[tuple[int, ...], Tensor]]:
+def _decode(decoder: GraphDecoder, prompts: list[list[int]], count: int) -> list[tuple[tuple[int, ...], Tensor]]:
     """Decodes `count` tokens greedily after each prompt. For each token it gives the ids before it, and its logits."""
-    rows = [Decoding(str(n), ids, count, count, 0, torch.Generator(decoder.device)) for n, ids in enumerate(prompts)]
-    logits: dict[Decoding, list[Tensor]] = defaultdict(list)
+    rows = [
+        TokenSequence(str(n), ids, count, count, 0, torch.Generator(decoder.device)) for n, ids in enumerate(prompts)
+    ]
+    logits: dict[TokenSequence, list[Tensor]] = defaultdict(list)
 
-    def note(placed: Sequence[Decoding], scores: Tensor) -> None:
+    def note(placed: Sequence[TokenSequence], scores: Tensor) -> None:
         for row, row_scores in zip(placed, scores.cpu(), strict=False):
             logits[row].append(row_scores)
 
@@ -76,7 +78,7 @@ def _decode(decoder: GraphedDecoder, prompts: list[list[int]], count: int) -> li
     return results
 
 
-def check_flow_graphs(candidate: Parts, probes: Probes, limit: float) -> Iterator[Check]:
+def check_flow_graphs(candidate: ModelLoader, probes: Probes, limit: float) -> Iterator[Check]:
     """Streams the long probe block by block, and then fills each graph with pieces of it that start at other blocks."""
     probe, size = probes.flow[-2], candidate.config.flow.block_frames
     total = len(probe.context) // size
@@ -100,7 +102,7 @@ def check_flow_graphs(candidate: Parts, probes: Probes, limit: float) -> Iterato
     yield Check("mel from graphs", worst(errors), limit)
 
 
-def check_vocoder_graphs(candidate: Parts, probes: Probes, limit: float) -> Iterator[Check]:
+def check_vocoder_graphs(candidate: ModelLoader, probes: Probes, limit: float) -> Iterator[Check]:
     """Feeds each graph two pieces of the probe's mel, so that the second reads what the first has carried."""
     vocoder, plain = candidate.vocoder(), probes.fp32.vocoder()
     stage = VocoderStage(vocoder, candidate.config.sample_rate)
@@ -118,7 +120,7 @@ def check_vocoder_graphs(candidate: Parts, probes: Probes, limit: float) -> Iter
     yield Check("vocoder audio from graphs", worst(errors), limit)
 
 
-def _in_two_pieces(vocoder: AnyVocoder, mels: list[Tensor], frames: int) -> Tensor:
+def _in_two_pieces(vocoder: Vocoder, mels: list[Tensor], frames: int) -> Tensor:
     states = [vocoder.new_state() for _ in mels]
     first = vocoder.feed(states, [mel[:frames] for mel in mels], [False] * len(mels))
     second = vocoder.feed(states, [mel[frames:] for mel in mels], [True] * len(mels))

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from speechrt.errors import ModelError
 from speechrt.formats.model_folder import ModelFolder
-from speechrt.llm.token_decoder import NOT_FINITE, Decoding
+from speechrt.llm.token_decoder import NOT_FINITE, TokenSequence
 from speechrt.models.cosyvoice.flow.cache import BlockTable
 from speechrt.models.cosyvoice.flow.solver import Span
 from speechrt.models.cosyvoice.frontend.prompt import PromptBuilder
-from speechrt.models.cosyvoice.loader import Parts
+from speechrt.models.cosyvoice.loader import ModelLoader
 from speechrt.text.tokenizer import TOKENIZER_FILE, TextTokenizer
 from speechrt_build.cosyvoice.flow_trace import FlowTracer, Trace
 from speechrt_build.cosyvoice.ranges import Ranges
@@ -50,7 +50,7 @@ class Probes:
     """Each part is computed when it is first needed, and once."""
 
     def __init__(self, model: ModelFolder, device: torch.device, with_long: bool) -> None:
-        self.fp32 = Parts(model, device, eager=True)
+        self.fp32 = ModelLoader(model, device, eager=True)
         self._config, self._with_long = self.fp32.config.flow, with_long
         #: Filled as the probes are computed.
         self.ranges = Ranges()
@@ -63,10 +63,10 @@ class Probes:
         tokenizer = TextTokenizer(self.fp32.model.path / TOKENIZER_FILE)
         prompts = PromptBuilder(tokenizer, None, None, [], has_system_prompt=self.fp32.config.llm.has_system_prompt)
         with closing(self.fp32.decoder()) as decoder:
-            spoken: dict[Decoding, list[int]] = {}
+            spoken: dict[TokenSequence, list[int]] = {}
             for text, count in ((_SHORT_TEXT, short), (_LONG_TEXT, long)):
                 ids, generator = prompts.build(text).prefill_ids(self.fp32.config.llm), torch.Generator(decoder.device)
-                spoken[Decoding(text, ids, count, count, 1.0, generator.manual_seed(0))] = []
+                spoken[TokenSequence(text, ids, count, count, 1.0, generator.manual_seed(0))] = []
             while batch := [row for row, tokens in spoken.items() if len(tokens) < row.max_tokens]:
                 for row, token in zip(batch, decoder.next_tokens(batch).values(), strict=True):
                     if isinstance(token, Exception) or token == NOT_FINITE:

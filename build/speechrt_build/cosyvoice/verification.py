@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 
 from speechrt.errors import SynthesisError
-from speechrt.llm.token_decoder import Decoding
+from speechrt.llm.token_decoder import TokenSequence
 from speechrt.models.cosyvoice.flow.cache import BlockTable, block_bytes
 from speechrt.models.cosyvoice.flow.solver import Span
-from speechrt.models.cosyvoice.loader import Parts
+from speechrt.models.cosyvoice.loader import ModelLoader
 from speechrt.models.cosyvoice.precision import Precision
-from speechrt.models.cosyvoice.vocoder.causal import AnyVocoder
+from speechrt.models.cosyvoice.vocoder.causal import Vocoder
 from speechrt_build.checks import Check, relative_error, worst
 from speechrt_build.cosyvoice.flow_trace import FlowTracer, Trace, first_fault
 from speechrt_build.cosyvoice.probes import Probe, Probes
@@ -73,7 +73,7 @@ class FlowResult:
         ]
 
 
-def compare_flow(candidate: Parts, probes: Sequence[Probe], in_step: bool = False) -> Iterator[FlowResult]:
+def compare_flow(candidate: ModelLoader, probes: Sequence[Probe], in_step: bool = False) -> Iterator[FlowResult]:
     """`probes` are pairs of a streamed and a whole one, and each pair is solved when its results are read.
 
     With `in_step`, each Euler step starts from FP32's state, and not from the candidate's own.
@@ -112,7 +112,7 @@ def vocoder_limit(precision: Precision) -> float:
     return VOCODER_LIMITS["fp16" if precision.has_fp16("vocoder") else "fp32"]
 
 
-def verify_flow(candidate: Parts, probes: Sequence[Probe]) -> tuple[list[FlowResult], list[Check]]:
+def verify_flow(candidate: ModelLoader, probes: Sequence[Probe]) -> tuple[list[FlowResult], list[Check]]:
     limits = flow_limits(candidate.precision)
     results = list(compare_flow(candidate, probes))
     if limits == FP32_LIMITS and not all(result.is_within(limits) for result in results):
@@ -131,18 +131,18 @@ def verify_flow(candidate: Parts, probes: Sequence[Probe]) -> tuple[list[FlowRes
     return results, [check for result in results for check in result.checks(limits)]
 
 
-def check_llm(candidate: Parts, probes: Probes, limit: float) -> Check:
+def check_llm(candidate: ModelLoader, probes: Probes, limit: float) -> Check:
     """Both utterances at once, held to their FP32 tokens."""
     scripts = {str(row): u for row, u in enumerate(probes.utterances)}
     seen: dict[str, list[Tensor]] = {name: [] for name in scripts}
 
-    def follow(batch: Sequence[Decoding], generated: Sequence[Sequence[int]], logits: Tensor) -> Tensor:
+    def follow(batch: Sequence[TokenSequence], generated: Sequence[Sequence[int]], logits: Tensor) -> Tensor:
         for row, scores in zip(batch, logits.cpu(), strict=True):
             seen[row.name].append(scores)
         tokens = [scripts[row.name].tokens[len(past)] for row, past in zip(batch, generated, strict=True)]
         return torch.tensor(tokens, device=logits.device)
 
-    rows = [Decoding(name, u.prompt_ids, 0, _LLM_STEPS, 0, torch.Generator()) for name, u in scripts.items()]
+    rows = [TokenSequence(name, u.prompt_ids, 0, _LLM_STEPS, 0, torch.Generator()) for name, u in scripts.items()]
     received: dict[str, list[int | Exception]] = {name: [] for name in scripts}
     with closing(candidate.decoder(follow)) as decoder:
         deadline = time.monotonic() + _LLM_SECONDS
@@ -162,12 +162,12 @@ def check_llm(candidate: Parts, probes: Probes, limit: float) -> Check:
     return Check("llm logits", relative_error(actual, torch.cat(expected)), limit)
 
 
-def check_vocoder(candidate: Parts, probes: Probes) -> Check:
+def check_vocoder(candidate: ModelLoader, probes: Probes) -> Check:
     """On noise with the level and spread of speech; and on the probe's own mel too, if anything is FP16."""
-    plain: AnyVocoder = probes.fp32.vocoder()
+    plain: Vocoder = probes.fp32.vocoder()
     vocoder = candidate.vocoder()
 
-    def in_pieces(vocoder: AnyVocoder, mel: Tensor) -> Tensor:
+    def in_pieces(vocoder: Vocoder, mel: Tensor) -> Tensor:
         state = vocoder.new_state()
         first, *_ = vocoder.feed(
             [state, vocoder.new_state(), vocoder.new_state()], [mel[:22], mel[5:40], mel[1:23]], [False, True, True]

@@ -10,9 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from speechrt.formats.model_folder import ModelFolder
-from speechrt.layers.linear import Narrowed, Product
+from speechrt.layers.linear import HalfLinear, Linear
 from speechrt.models.latent import decoder_stage, generator_stage
-from speechrt.models.latent.model import DECODER_INPUTS, DECODER_OUTPUTS, HEAD, HEAD_INPUTS, HEAD_OUTPUT, Loop, Network
+from speechrt.models.latent.model import (
+    DECODER_INPUTS,
+    DECODER_OUTPUTS,
+    HEAD,
+    HEAD_INPUTS,
+    HEAD_OUTPUT,
+    LatentModel,
+    Network,
+)
 from speechrt_build.onnx_export import export_onnx
 from speechrt_build.recipe import Recipe
 from speechrt_build.tensorrt.plan_builder import PlanBuilder
@@ -35,30 +43,32 @@ class _Traced(nn.Module):
         return self._network(*inputs)
 
 
-def export(kind: type[Loop], model: ModelFolder, name: str, fp16_sites: Collection[str], path: Path) -> None:
+def export(kind: type[LatentModel], model: ModelFolder, name: str, fp16_sites: Collection[str], path: Path) -> None:
     """Its types are explicit casts around the products, which a strongly typed network keeps."""
 
-    def make(site: str, weight: Tensor, bias: Tensor | None) -> Product:
-        return Narrowed(torch.float16, weight, bias, is_traced=True) if site in fp16_sites else Product(weight, bias)
+    def make(site: str, weight: Tensor, bias: Tensor | None) -> Linear:
+        return HalfLinear(torch.float16, weight, bias, is_traced=True) if site in fp16_sites else Linear(weight, bias)
 
-    loop = kind(model, torch.device("cpu"), make)
+    latent_model = kind(model, torch.device("cpu"), make)
     examples = {
         own: (torch.full(shape, _EXAMPLE) if own == "steps" else torch.zeros(shape), range(max(1, len(shape) - 1)))
-        for own, shape in _shapes(loop, name, _EXAMPLE, _EXAMPLE).items()
+        for own, shape in _shapes(latent_model, name, _EXAMPLE, _EXAMPLE).items()
     }
-    export_onnx(_Traced(loop.in_torch(name)), examples, [HEAD_OUTPUT] if name == HEAD else DECODER_OUTPUTS, path)
+    export_onnx(
+        _Traced(latent_model.in_torch(name)), examples, [HEAD_OUTPUT] if name == HEAD else DECODER_OUTPUTS, path
+    )
 
 
-def build_plan(loop: Loop, name: str, onnx: Path, recipe: Recipe, plan: Path) -> None:
+def build_plan(latent_model: LatentModel, name: str, onnx: Path, recipe: Recipe, plan: Path) -> None:
     builder = PlanBuilder(recipe.runtime)
     builder.parse(onnx)
     sizes = zip(HEAD_ROWS if name == HEAD else DECODER_ROWS, DECODER_STEPS, strict=True)
-    bounds = [_shapes(loop, name, rows, steps) for rows, steps in sizes]
+    bounds = [_shapes(latent_model, name, rows, steps) for rows, steps in sizes]
     builder.build(plan, [{own: [shapes[own] for shapes in bounds] for own in bounds[0]}], recipe.rtx_target)
 
 
-def _shapes(loop: Loop, name: str, rows: int, steps: int) -> dict[str, tuple[int, ...]]:
-    width = loop.geometry.width
+def _shapes(latent_model: LatentModel, name: str, rows: int, steps: int) -> dict[str, tuple[int, ...]]:
+    width = latent_model.step_shape.width
     if name == HEAD:
-        return dict(zip(HEAD_INPUTS, [(rows, width), (rows, loop.geometry.condition)], strict=True))
-    return dict(zip(DECODER_INPUTS, [(rows, steps, width), (rows,), (rows, loop.tail_size)], strict=True))
+        return dict(zip(HEAD_INPUTS, [(rows, width), (rows, latent_model.step_shape.condition)], strict=True))
+    return dict(zip(DECODER_INPUTS, [(rows, steps, width), (rows,), (rows, latent_model.tail_size)], strict=True))

@@ -19,11 +19,11 @@ from speechrt.backends.cuda_graph import ROW_BUCKETS, buckets_down_from
 from speechrt.errors import ModelError
 from speechrt.formats.model_folder import ModelFolder
 from speechrt.kv_cache.memory_plan import MemoryPlan
-from speechrt.layers.linear import Product
+from speechrt.layers.linear import Linear
 from speechrt.models.latent.decoder_stage import DecoderStage
-from speechrt.models.latent.family import Family
+from speechrt.models.latent.family import LatentFamily
 from speechrt.models.latent.generator_stage import GeneratorStage
-from speechrt.models.latent.model import Loop, Network
+from speechrt.models.latent.model import LatentModel, Network
 from speechrt.pipeline.messages import Audio, Failed, Message, Start
 from speechrt.pipeline.stage import Stage
 from speechrt.request import BENCH_TEXT, Request
@@ -32,15 +32,17 @@ from speechrt_build.checks import relative_error, worst
 
 class Probes:
     @torch.inference_mode()
-    def __init__(self, family: Family, model: ModelFolder, device: torch.device, steps: int) -> None:
+    def __init__(self, family: LatentFamily, model: ModelFolder, device: torch.device, steps: int) -> None:
         """Two requests: a stream, and a shorter one that is not streamed."""
         self._calls: dict[str, list[tuple[list[Tensor], tuple[Tensor, ...]]]] = defaultdict(list)
-        loop = family.loop(model, device, lambda site, weight, bias: Product(weight, bias))
-        loop.loaded = {name: partial(self._record, name, loop.network(name)) for name in loop.NETWORKS}
+        latent_model = family.latent_model(model, device, lambda site, weight, bias: Linear(weight, bias))
+        latent_model.loaded = {
+            name: partial(self._record, name, latent_model.network(name)) for name in latent_model.NETWORKS
+        }
         self._frontend, generator, decoder = (
             family.frontend(model),
-            GeneratorStage(loop, MemoryPlan(0)),
-            DecoderStage(loop),
+            GeneratorStage(latent_model, MemoryPlan(0)),
+            DecoderStage(latent_model),
         )
         stream = Request(BENCH_TEXT, seed=0, normalize=False, stream=True, exact_tokens=steps)
         whole = Request("Is it 3:45 yet?", seed=1, normalize=False, exact_tokens=steps // 2 + 1)
@@ -50,7 +52,7 @@ class Probes:
                 raise ModelError(f"the checkpoint cannot speak in FP32: {message.reason.partition(';')[0]}")
 
     @torch.inference_mode()
-    def error(self, name: str, candidate: Loop) -> float:
+    def error(self, name: str, candidate: LatentModel) -> float:
         """Relative L2 of the worst result of any call of that network."""
         return worst(list(self._errors(name, candidate.network(name), candidate.cache_dtype)))
 
@@ -58,17 +60,17 @@ class Probes:
         """Gives the largest key or value that an LLM has read."""
         return max(float(inputs[-1].abs().max()) for inputs, _ in self._calls[name])
 
-    def graph_error(self, loop: Loop, memory: MemoryPlan) -> float | None:
+    def graph_error(self, latent_model: LatentModel, memory: MemoryPlan) -> float | None:
         """Compares two steps of real requests from graphs and without, at every batch size. None means no graphs.
 
         The median row stands for its batch, since the least rounding can move one row to another quantised level.
         """
-        graphed = GeneratorStage(loop, memory, uses_graphs=True), DecoderStage(loop, uses_graphs=True)
+        graphed = GeneratorStage(latent_model, memory, uses_graphs=True), DecoderStage(latent_model, uses_graphs=True)
         for stage in graphed:
             stage.warm_up()
         if not any(stage.graphs.is_on for stage in graphed):
             return None
-        eager, errors = (GeneratorStage(loop, MemoryPlan(0)), DecoderStage(loop)), []
+        eager, errors = (GeneratorStage(latent_model, MemoryPlan(0)), DecoderStage(latent_model)), []
         request = Request(BENCH_TEXT, normalize=False, stream=True, exact_tokens=2)
         for size in buckets_down_from(graphed[0].max_batch, ROW_BUCKETS):
             starts: list[Message] = [Start(f"{size} {seed}", replace(request, seed=seed)) for seed in range(size)]

@@ -81,9 +81,9 @@ def _matmul(layer: Any) -> Operation:
 
 def _convolution(layer: Any) -> Operation:
     kernel = torch.from_numpy(layer.kernel).view(layer.num_output_maps, -1, *layer.kernel_size_nd).float()
-    geometry = (tuple(layer.stride_nd), tuple(layer.padding_nd), tuple(layer.dilation_nd), layer.num_groups)
+    step_shape = (tuple(layer.stride_nd), tuple(layer.padding_nd), tuple(layer.dilation_nd), layer.num_groups)
     bias = torch.from_numpy(layer.bias).float()
-    return lambda x: functional.conv2d(x, kernel, bias, *geometry)
+    return lambda x: functional.conv2d(x, kernel, bias, *step_shape)
 
 
 def _activation(layer: Any) -> Operation:

@@ -32,7 +32,7 @@ class Load:
 
 
 @dataclass(eq=False)
-class Ticket:
+class AdmittedRequest:
     request: Request
     opened_at: float
     first_audio_at: float | None = None
@@ -55,13 +55,13 @@ class Admission:
 
     def __init__(self, limits: Limits, clock: Callable[[], float] = time.monotonic) -> None:
         self._limits, self._clock = limits, clock
-        self._tickets: set[Ticket] = set()
+        self._tickets: set[AdmittedRequest] = set()
         # The time that one request has had the server to itself, if all shared it evenly. Audio per unit of that is
         # the server's throughput, however the number of requests changes meanwhile.
         self._share, self._share_at = 0.0, clock()
         self._recent_audio = self._recent_share = 0.0
 
-    def admit(self, request: Request, server: Load, cache_seconds: float, goes_on: bool) -> Ticket:
+    def admit(self, request: Request, server: Load, cache_seconds: float, goes_on: bool) -> AdmittedRequest:
         """`server` is the load of all fronts. A request that `goes_on` with admitted speech has only hard limits."""
         limits = self._limits
         if server.requests >= limits.max_requests * (2 if goes_on else 1):
@@ -76,11 +76,11 @@ class Admission:
             streams = [ticket.request for ticket in self._tickets if ticket.request.stream]
             if request.stream and streams and _cached_seconds([*streams, request]) > cache_seconds:
                 raise _busy("the cache has no room for another stream")
-        ticket = Ticket(request, self._advance())
+        ticket = AdmittedRequest(request, self._advance())
         self._tickets.add(ticket)
         return ticket
 
-    def sent(self, ticket: Ticket, seconds: float) -> None:
+    def sent(self, ticket: AdmittedRequest, seconds: float) -> None:
         now = self._advance()
         if ticket.is_playing:
             ticket.underruns += now > ticket.dry_at
@@ -91,14 +91,14 @@ class Admission:
         ticket.audio_seconds += seconds
         ticket.dry_at, ticket.share_at_last_audio = max(ticket.dry_at, now) + seconds, self._share
 
-    def set_unread(self, ticket: Ticket, seconds: float) -> None:
+    def set_unread(self, ticket: AdmittedRequest, seconds: float) -> None:
         """A caller who has paused has that much still to play, and the pause says nothing of the server."""
         now = self._advance()
         if ticket.unread_seconds >= _BEHIND_SECONDS:
             ticket.dry_at, ticket.share_at_last_audio = max(ticket.dry_at, now + ticket.unread_seconds), self._share
         ticket.unread_seconds = seconds
 
-    def leave(self, ticket: Ticket) -> None:
+    def leave(self, ticket: AdmittedRequest) -> None:
         self._advance()
         self._tickets.remove(ticket)
 

@@ -25,7 +25,7 @@ from speechrt_triton import codec
 log = logging.getLogger(__name__)
 
 
-class EnsembleCaller:
+class EnsembleClient:
     def __init__(self, address: str, ensemble: str, steps: list[str]) -> None:
         self._ensemble, self._steps = ensemble, steps
         self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)

@@ -9,10 +9,10 @@ from speechrt.errors import InputError
 from speechrt.pipeline.stage import RecentIds
 from speechrt_client import contract
 from speechrt_triton import settings
-from speechrt_triton.front.ensemble_client import EnsembleCaller
-from speechrt_triton.front.request_session import Exchange
-from speechrt_triton.front.response_sender import Reply
-from speechrt_triton.front.shared_admission import Desk
+from speechrt_triton.front.ensemble_client import EnsembleClient
+from speechrt_triton.front.request_session import RequestSession
+from speechrt_triton.front.response_sender import ResponseSender
+from speechrt_triton.front.shared_admission import SharedAdmission
 from speechrt_triton.logs import Cancelled, log_request, log_to_launcher
 
 _CHECK_SECONDS = 0.05
@@ -24,11 +24,11 @@ class _Front:
     def initialize(self, args: dict[str, str]) -> None:
         log_to_launcher()
         called = settings.parameter(args, "ensemble"), settings.parameter(args, "steps").split()
-        self._caller = EnsembleCaller(settings.grpc_address(), *called)
-        self._desk = Desk(args["model_name"], settings.board(), settings.limits())
-        self._exchanges: set[Exchange] = set()
+        self._caller = EnsembleClient(settings.grpc_address(), *called)
+        self._admission = SharedAdmission(args["model_name"], settings.status_table(), settings.limits())
+        self._exchanges: set[RequestSession] = set()
         #: Those that a caller can send more to.
-        self._by_name: dict[str, Exchange] = {}
+        self._by_name: dict[str, RequestSession] = {}
         self._ended = RecentIds()
         self._closed = threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="speechrt-watch", daemon=True)
@@ -42,7 +42,7 @@ class _Front:
     def execute(self, requests: list[Any]) -> None:
         """Waits for nothing, so that a refusal is quick. Live text keeps its order."""
         for call in requests:
-            reply = Reply(call.get_response_sender(), self.streams)
+            reply = ResponseSender(call.get_response_sender(), self.streams)
             try:
                 tensors = contract.bounded({tensor.name(): tensor.as_numpy() for tensor in call.inputs()})
                 if "continues" in tensors:
@@ -53,12 +53,14 @@ class _Front:
             except Exception as error:
                 log_request(call.request_id(), reply.end(error))
 
-    def _start(self, name: str, tensors: contract.Tensors, reply: Reply) -> None:
+    def _start(self, name: str, tensors: contract.Tensors, reply: ResponseSender) -> None:
         request, caller = contract.request_from_tensors(tensors, self.streams), contract.Caller.from_tensors(tensors)
         is_named = request.live or caller.paced
         if is_named and (not name or len(name) > contract.MAX_ID_CHARACTERS or name in self._by_name):
             raise InputError("a live or paced request needs a request id of its own; use a UUID")
-        exchange = Exchange(name[: contract.MAX_ID_CHARACTERS], request, caller, reply, self._desk, self._caller.post)
+        exchange = RequestSession(
+            name[: contract.MAX_ID_CHARACTERS], request, caller, reply, self._admission, self._caller.post
+        )
         self._exchanges.add(exchange)
         if is_named:
             self._by_name[name] = exchange
@@ -80,7 +82,7 @@ class _Front:
         else:
             exchange.add(more)
 
-    def _answer(self, exchange: Exchange) -> None:
+    def _answer(self, exchange: RequestSession) -> None:
         try:
             self._caller.speak(exchange.id, exchange.request, exchange.take, exchange.end)
         except Exception as error:
@@ -88,7 +90,7 @@ class _Front:
         else:
             self._close(exchange, None)
 
-    def _close(self, exchange: Exchange, error: Exception | None) -> None:
+    def _close(self, exchange: RequestSession, error: Exception | None) -> None:
         self._exchanges.discard(exchange)
         if self._by_name.get(exchange.name) is exchange:
             self._ended.add(exchange.name)
@@ -98,7 +100,7 @@ class _Front:
     def _watch(self) -> None:
         """A request's own thread is blocked on the ensemble, and would notice only at the next chunk."""
         while not self._closed.wait(_CHECK_SECONDS):
-            self._desk.beat()
+            self._admission.beat()
             for exchange in list(self._exchanges):
                 exchange.check()
 

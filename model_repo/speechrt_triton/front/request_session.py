@@ -13,24 +13,30 @@ from speechrt.errors import DeadlineError, InputError
 from speechrt.pipeline.messages import AppendText, Audio, Cancel, Control, Credit, EndText, Message, Opened
 from speechrt.request import Request
 from speechrt_client.contract import Caller, MoreText
-from speechrt_triton.front.shared_admission import Desk
+from speechrt_triton.front.shared_admission import SharedAdmission
 from speechrt_triton.limits import DEADLINE_CHARACTERS
 from speechrt_triton.logs import Cancelled, log_request
 
 if TYPE_CHECKING:  # only Triton has its Python API
-    from speechrt_triton.front.response_sender import Reply
+    from speechrt_triton.front.response_sender import ResponseSender
 
 # Far below the LLM's lead, and rare enough to cost little.
 _CREDIT_EVERY_TOKENS = 100
 
 
-class Exchange:
+class RequestSession:
     def __init__(
-        self, name: str, request: Request, caller: Caller, reply: Reply, desk: Desk, post: Callable[[Control], None]
+        self,
+        name: str,
+        request: Request,
+        caller: Caller,
+        reply: ResponseSender,
+        desk: SharedAdmission,
+        post: Callable[[Control], None],
     ) -> None:
         """`name` is the caller's id for the request. It raises if the request is not admitted."""
         self.name, self.request, self.id = name, request, f"{name}/{uuid.uuid4().hex}"
-        self._is_paced, self._reply, self._desk, self._post = caller.paced, reply, desk, post
+        self._is_paced, self._reply, self._admission, self._post = caller.paced, reply, desk, post
         self._lock, self._has_ended, self._truncated = threading.RLock(), False, False
         #: None once the stages know the request. They drop what comes before that.
         self._held: list[Control] | None = []
@@ -52,7 +58,7 @@ class Exchange:
                     self._post(control)
             elif isinstance(message, Audio):
                 self._active_at, self._truncated = time.monotonic(), self._truncated or message.speech.truncated
-                with self._desk.admission() as admission:
+                with self._admission.admission() as admission:
                     admission.sent(self._ticket, message.speech.seconds)
                 self._reply.send(message.speech)
                 self._unread.append((message.num_tokens, message.speech.seconds))
@@ -64,7 +70,7 @@ class Exchange:
             while self._unread and self._chunks_read < chunks:
                 self._chunks_read, self._active_at = self._chunks_read + 1, time.monotonic()
                 self._tokens_read += self._unread.popleft()[0]
-            with self._desk.admission() as admission:
+            with self._admission.admission() as admission:
                 admission.set_unread(self._ticket, sum(seconds for _, seconds in self._unread))
             if self._tokens_read - self._tokens_credited >= _CREDIT_EVERY_TOKENS:
                 self._tokens_credited = self._tokens_read
@@ -88,7 +94,7 @@ class Exchange:
 
     def check(self) -> None:
         """Ends it if its caller has left or its time is up, whatever the stages are doing."""
-        limits, now = self._desk.limits, time.monotonic()
+        limits, now = self._admission.limits, time.monotonic()
         allowed = limits.deadline_seconds * max(1, self._characters / DEADLINE_CHARACTERS)
         with self._lock:
             if self._has_ended:  # Triton must not be asked about a finished request
@@ -106,14 +112,16 @@ class Exchange:
             if self._has_ended:
                 return
             self._has_ended = True
-            with self._desk.admission() as admission:  # first, so that the caller's next request finds the place free
+            with (
+                self._admission.admission() as admission
+            ):  # first, so that the caller's next request finds the place free
                 admission.leave(self._ticket)
             if error:
                 self._post(Cancel(self.id))
             log_request(self.name, self._reply.end(error), self._ticket, self._truncated)
 
     def _count(self, text: str) -> None:
-        limits = self._desk.limits
+        limits = self._admission.limits
         self._characters += len(text)
         if self._characters > limits.max_characters:
             raise InputError(f"the text is over {limits.max_characters} characters; send it in parts")

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 FINAL = pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 
 
-class Reply:
+class ResponseSender:
     def __init__(self, sender: Any, streams: bool) -> None:
         self._sender, self._streams = sender, streams
         self._held: list[Speech] = []

@@ -8,15 +8,15 @@ from contextlib import contextmanager
 
 from speechrt.errors import UnavailableError
 from speechrt.request import Request
-from speechrt_triton.front.admission import Admission, Ticket
+from speechrt_triton.front.admission import Admission, AdmittedRequest
 from speechrt_triton.limits import Limits
-from speechrt_triton.status_table import Board
+from speechrt_triton.status_table import StatusTable
 
 
-class Desk:
-    def __init__(self, name: str, board: Board, limits: Limits) -> None:
+class SharedAdmission:
+    def __init__(self, name: str, status_table: StatusTable, limits: Limits) -> None:
         self.limits = limits
-        self._board, self._row = board, board.join(name)
+        self._status_table, self._row = status_table, status_table.join(name)
         self._admission, self._lock = Admission(limits), threading.Lock()
 
     @contextmanager
@@ -26,11 +26,11 @@ class Desk:
             for name, value in vars(self._admission.load()).items():
                 self._row[name] = value
 
-    def admit(self, request: Request, goes_on: bool) -> Ticket:
-        with self._board.locked(), self.admission() as admission:
-            if self._board.is_draining and not goes_on:
+    def admit(self, request: Request, goes_on: bool) -> AdmittedRequest:
+        with self._status_table.locked(), self.admission() as admission:
+            if self._status_table.is_draining and not goes_on:
                 raise UnavailableError("the server is stopping; send the request to another")
-            return admission.admit(request, self._board.load(), self._board.cache_seconds(), goes_on)
+            return admission.admit(request, self._status_table.load(), self._status_table.cache_seconds(), goes_on)
 
     def beat(self) -> None:
         self._row["beat"] = self._row["progress"] = self._row["beat"] + 1

@@ -10,7 +10,7 @@ from speechrt.pipeline.worker import Pipeline
 _PERIOD_SECONDS = 0.2
 
 
-class Pulse:
+class Heartbeat:
     def __init__(self, row: Any, pipeline: Pipeline) -> None:
         self._row, self._workers = row, pipeline.workers
         row["cache_seconds"] = sum(stage.gauges().get("cache_seconds", 0) for stage in pipeline.stages)

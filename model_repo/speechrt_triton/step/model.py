@@ -13,7 +13,7 @@ from speechrt.pipeline.stage import RecentIds
 from speechrt_triton import codec, settings
 from speechrt_triton.front.response_sender import FINAL
 from speechrt_triton.logs import log_to_launcher
-from speechrt_triton.step.heartbeat import Pulse
+from speechrt_triton.step.heartbeat import Heartbeat
 from speechrt_triton.step.metrics import StageMetrics
 
 
@@ -34,7 +34,7 @@ class StepModel:
         for stage in self._pipeline.stages:
             stage.idle_seconds += settings.limits().idle_seconds  # the front's limit comes first
         self._metrics = StageMetrics(self._pipeline.stages)
-        self._pulse = Pulse(settings.board().join(args["model_name"]), self._pipeline)
+        self._heartbeat = Heartbeat(settings.status_table().join(args["model_name"]), self._pipeline)
 
     def execute(self, requests: list[Any]) -> None:
         messages = []
@@ -55,7 +55,7 @@ class StepModel:
         self._pipeline.submit(*messages)
 
     def finalize(self) -> None:
-        self._pulse.close()
+        self._heartbeat.close()
         self._pipeline.close()
         self._deliver([Failed(key, "internal", "the server is shutting down") for key in list(self._senders)])
         self._metrics.close()

@@ -60,7 +60,7 @@ class _Outbox:
         return len(data)
 
 
-class Encoder:
+class AudioEncoder:
     """Returns the bytes as they are made; or writes them to `file`, whose header then gets the length."""
 
     def __init__(self, name: str, source_rate: int, rate: int | None = None, file: BinaryIO | None = None) -> None:
@@ -101,7 +101,7 @@ class Encoder:
 
 def encode_whole(speech: Speech, name: str, rate: int | None) -> bytes:
     file = io.BytesIO()
-    Encoder(name, speech.sample_rate, rate, file).encode(speech.samples, last=True)
+    AudioEncoder(name, speech.sample_rate, rate, file).encode(speech.samples, last=True)
     return file.getvalue()
 
 
@@ -131,7 +131,7 @@ def write_chunks(chunks: Iterable[Speech], path: Path, name: str = "wav", rate: 
     with _Target(path, "w") as file:
         try:
             for chunk in chunks:
-                encoder = encoder or Encoder(name, chunk.sample_rate, rate, file)
+                encoder = encoder or AudioEncoder(name, chunk.sample_rate, rate, file)
                 encoder.encode(chunk.samples)
                 written = Written(written.seconds + chunk.seconds, written.truncated or chunk.truncated)
                 if file.error:

@@ -39,7 +39,7 @@ def buckets_down_from(size: int, buckets: Sequence[int]) -> list[int]:
 
 
 @dataclass(frozen=True)
-class Joined:
+class Concatenated:
     """An input that is tensors on the device joined along an axis. They are joined straight into a graph's buffer."""
 
     parts: Sequence[Tensor]
@@ -53,7 +53,7 @@ class Joined:
 
 
 #: A tensor may be on the host or on the device. A number is part of the graph.
-Input = Tensor | Joined | int
+Input = Tensor | Concatenated | int
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class _Graph:
     outputs: Outputs
 
 
-class Graphed:
+class CudaGraphRunner:
     """Keeps one graph for each step and set of input shapes, which is captured at its first call.
 
     A step must not wait for the device or change its inputs, and running it twice must equal running it once. A new
@@ -114,7 +114,7 @@ class Graphed:
         return step(*map(self._on_device, inputs))
 
     def _on_device(self, value: Input) -> Tensor | int:
-        if isinstance(value, Joined):
+        if isinstance(value, Concatenated):
             return torch.cat(list(value.parts), value.axis)
         return value if isinstance(value, int) else upload(value, self._device)
 
@@ -147,7 +147,7 @@ class Graphed:
 
     def _replay(self, graph: _Graph, inputs: Sequence[Input]) -> Outputs:
         for buffer, given in zip(graph.inputs, inputs, strict=True):
-            if isinstance(given, Joined):
+            if isinstance(given, Concatenated):
                 torch.cat(list(given.parts), given.axis, out=buffer)
             elif isinstance(given, Tensor):
                 buffer.copy_(given.pin_memory() if given.is_cpu else given, non_blocking=True)

@@ -25,7 +25,7 @@ def device_for(backend: str, precision: str | None = None) -> torch.device:
     return torch.device("cuda", 0)
 
 
-def own_stream(device: torch.device) -> AbstractContextManager[Any]:
+def dedicated_stream(device: torch.device) -> AbstractContextManager[Any]:
     """On a GPU, the thread's kernels then overlap those of other threads. They follow whatever loaded the weights."""
     if device.type != "cuda":
         return nullcontext()

@@ -41,7 +41,7 @@ class SlotShape:
         return 2 * self.layers * self.heads * self.positions * self.head_dim * self.dtype.itemsize
 
 
-class KvSlots:
+class SlotCache:
     """A batch is moved into adjacent slots, so attention reads a view. Slots move only when the batch changes.
 
     With a `count`, the storage is allocated once, because CUDA graphs hold its address. A sequence that finds no free

@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 from speechrt.layers.kernels.twins import Carry
 
 
-class Tails:
+class ConvState:
     """Hands each convolution, in call order, the inputs that came before this chunk, and collects the next ones.
 
     Rows may be padded on the right: a row's next tails are cut after its own `frames`.
@@ -60,7 +60,7 @@ class Tails:
         return self._packed[:, first : self._offset].reshape(-1, channels, length)
 
 
-class Centred(Tails):
+class CentredPadding(ConvState):
     """In place of tails, for the same convolutions where they are not causal: silence on both sides."""
 
     def __init__(self) -> None:
@@ -75,5 +75,5 @@ class Centred(Tails):
 
 
 class CausalConv(torch.nn.Conv1d):
-    def after(self, tails: Tails, x: Tensor, per_frame: int) -> Tensor:
+    def after(self, tails: ConvState, x: Tensor, per_frame: int) -> Tensor:
         return self(tails.prepend(x, (self.kernel_size[0] - 1) * self.dilation[0], per_frame))

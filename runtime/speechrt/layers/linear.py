@@ -20,7 +20,7 @@ _MIN_PACKED_WORK = 1 << 23
 USUAL_ROWS = 100
 
 
-class Product:
+class Linear:
     """[rows, inputs] -> [rows, outputs], in the type of the weights."""
 
     #: An input of this type needs no cast, so the kernel before the product writes it.
@@ -46,10 +46,10 @@ class Product:
 
 
 #: (the product's name, weight, bias)
-ProductMaker = Callable[[str, Tensor, Tensor | None], Product]
+LinearFactory = Callable[[str, Tensor, Tensor | None], Linear]
 
 
-class _Packed(Product):
+class _PackedLinear(Linear):
     """A BLAS call rearranges the weights every time, which at a chunk's few rows is a third of its time."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
@@ -66,11 +66,11 @@ class _Packed(Product):
         return torch.ops.mkldnn._linear_pointwise(x, self._weight, self._bias, activation, [], variant)
 
 
-class _Small(Product):
+class _SmallLinear(Linear):
     """Keeps its weights plain for few rows, and packed for many."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self._plain, self._packed = Product(weight, bias), _Packed(weight, bias)
+        self._plain, self._packed = Linear(weight, bias), _PackedLinear(weight, bias)
         self._many_rows = _MIN_PACKED_WORK // weight.numel()
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -79,27 +79,27 @@ class _Small(Product):
     def with_gelu(self, x: Tensor, approximate: str) -> Tensor:
         return self._for(x).with_gelu(x, approximate)
 
-    def _for(self, x: Tensor) -> Product:
+    def _for(self, x: Tensor) -> Linear:
         return self._plain if len(x) < self._many_rows else self._packed
 
 
-class _ImitatedFp16(Product):
+class _EmulatedFp16Linear(Linear):
     """Most CPUs have no FP16 units. This rounds as a GPU's do: operands and result, but not the sum."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self._wide = float_product(weight.float(), None if bias is None else bias.float())
+        self._wide = float_linear(weight.float(), None if bias is None else bias.float())
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._wide(x.half().float()).half()
 
 
-class Narrowed(Product):
+class HalfLinear(Linear):
     """FP32 in and out, with operands and result of a 16-bit type in between. The bias is added in FP32."""
 
     def __init__(self, dtype: torch.dtype, weight: Tensor, bias: Tensor | None, is_traced: bool = False) -> None:
         weight = weight.to(dtype)
-        self._inner, self._bias = (Product if is_traced else float_product)(weight, None), bias
-        self._with_bias = Product(weight, None if bias is None else bias.to(dtype)) if weight.is_cuda else None
+        self._inner, self._bias = (Linear if is_traced else float_linear)(weight, None), bias
+        self._with_bias = Linear(weight, None if bias is None else bias.to(dtype)) if weight.is_cuda else None
         self.input_dtype = self._inner.input_dtype
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -110,7 +110,7 @@ class Narrowed(Product):
         return (self._with_bias or self)(x)
 
 
-class SplitProduct(Product):
+class SplitFp16Linear(Linear):
     """An FP32 product on the FP16 tensor cores, which are over ten times as fast as a server GPU's FP32 units.
 
     Each operand is its rounding to FP16 plus a remainder. Three of the four cross terms are summed in FP32, which keeps
@@ -151,16 +151,18 @@ class FrameConvolution:
         return conv2d(image, self._weight, None, 1, 0, self._dilation, self._groups)[:, :, 0].mT.to(self.dtype)
 
 
-def fp16_product(weight: Tensor, bias: Tensor | None) -> Product:
-    return float_product(weight.half(), None if bias is None else bias.half())
+def fp16_linear(weight: Tensor, bias: Tensor | None) -> Linear:
+    return float_linear(weight.half(), None if bias is None else bias.half())
 
 
-def float_product(weight: Tensor, bias: Tensor | None) -> Product:
+def float_linear(weight: Tensor, bias: Tensor | None) -> Linear:
     if weight.is_cpu and weight.dtype == torch.float16:
-        return _ImitatedFp16(weight, bias)
+        return _EmulatedFp16Linear(weight, bias)
     if _is_worth_packing(weight):
-        return _Packed(weight, bias)
-    return (_Small if weight.is_cpu and weight.dtype == torch.float32 and has_x86_kernels() else Product)(weight, bias)
+        return _PackedLinear(weight, bias)
+    return (_SmallLinear if weight.is_cpu and weight.dtype == torch.float32 and has_x86_kernels() else Linear)(
+        weight, bias
+    )
 
 
 def has_x86_kernels() -> bool:

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, pad
 
-from speechrt.layers.linear import USUAL_ROWS, Product
+from speechrt.layers.linear import USUAL_ROWS, Linear
 
 #: From this many rows on, it pays to widen the weights for a BLAS call, this many outputs at a time.
 _WIDEN_FROM_ROWS, _WIDENED_OUTPUTS = 12, 512
 
 
-class Int8Product(Product):
+class Int8Linear(Linear):
     """For many rows, where arithmetic takes the time. Inputs are 8-bit too, with a scale per row.
 
     A processor without VNNI adds two byte products in 16 bits, so the weights have to do with 7.
@@ -34,7 +34,7 @@ class Int8Product(Product):
         return sums if self._bias is None else sums.add_(self._bias)
 
 
-class Int8Weights(Product):
+class Int8WeightOnlyLinear(Linear):
     """For few rows, where reading the weights takes the time.
 
     Inputs and sums are rounded to BF16, because a language model's have outliers that 8 bits cannot span.
@@ -56,8 +56,8 @@ class Int8Weights(Product):
         return sums if self._bias is None else sums.add_(self._bias)
 
 
-def int8_product(site: str, weight: Tensor, bias: Tensor | None) -> Product:
-    return (Int8Weights if site.startswith("llm") else Int8Product)(weight, bias)
+def int8_linear(site: str, weight: Tensor, bias: Tensor | None) -> Linear:
+    return (Int8WeightOnlyLinear if site.startswith("llm") else Int8Linear)(weight, bias)
 
 
 def _row_scales(x: Tensor, limit: int) -> Tensor:

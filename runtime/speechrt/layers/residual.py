@@ -9,7 +9,7 @@ from speechrt.layers.kernels.selection import Kernels
 from speechrt.layers.kernels.twins import Norm, Update, with_updates
 
 
-class Residual:
+class ResidualStream:
     """Holds x [rows, width]. With fused kernels, an addition waits for the next norm, which reads x anyway.
 
     Only every second norm writes the sum back, since reading an FP16 update twice moves fewer bytes than that.
@@ -26,7 +26,7 @@ class Residual:
             self.value()
 
     def normed(self, norm: Norm, dtype: torch.dtype, splits: bool = False) -> Tensor:
-        """With `splits`, the result is laid out for a `SplitProduct`."""
+        """With `splits`, the result is laid out for a `SplitFp16Linear`."""
         normed, total = self._kernels.add_norm(self._x, self._pending, norm, dtype, len(self._pending) > 1, splits)
         if total is not None:
             self._x, self._pending = total, []

@@ -13,7 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from speechrt.layers.kernels.selection import TOLERANCES, Kernels, passes, require_close
 
 
-class Sizes(Protocol):
+class AttentionSizes(Protocol):
     @property
     def heads(self) -> int: ...
     @property
@@ -30,7 +30,7 @@ class SlotAttention:
     #: True if positions that a row does not have cost nothing, so that a graph can be given whole slots.
     has_free_length = False
 
-    def __init__(self, sizes: Sizes, frequencies: Tensor, positions: Tensor, cache: Tensor | None) -> None:
+    def __init__(self, sizes: AttentionSizes, frequencies: Tensor, positions: Tensor, cache: Tensor | None) -> None:
         """Each row of `positions` [B, T] counts up by one. Without a cache, one row serves all, and all see all."""
         self._sizes, self._tokens = sizes, int(positions.shape[1])
         at = positions[:, None, :, None]
@@ -69,7 +69,7 @@ class FusedSlotAttention(SlotAttention):
 
     has_free_length = True
 
-    def __init__(self, sizes: Sizes, frequencies: Tensor, positions: Tensor, cache: Tensor | None) -> None:
+    def __init__(self, sizes: AttentionSizes, frequencies: Tensor, positions: Tensor, cache: Tensor | None) -> None:
         self._sizes, self._positions = sizes, positions.contiguous()
         angles = self._positions[:, :, None] * frequencies
         self._cos, self._sin = angles.cos(), angles.sin()
@@ -88,7 +88,7 @@ Types = tuple[torch.dtype, torch.dtype | None, torch.dtype]
 
 
 def fastest_attention(
-    sizes: Sizes, frequencies: Tensor, types: Iterable[Types], kernels: Kernels
+    sizes: AttentionSizes, frequencies: Tensor, types: Iterable[Types], kernels: Kernels
 ) -> type[SlotAttention]:
     if not kernels.is_fused:
         return SlotAttention
@@ -97,7 +97,7 @@ def fastest_attention(
 
 
 @torch.inference_mode()
-def check_kernel(sizes: Sizes, frequencies: Tensor, types: Types) -> None:
+def check_kernel(sizes: AttentionSizes, frequencies: Tensor, types: Types) -> None:
     """Raises unless the kernel gives the twin's result and cache, for a decode step and a prefill of ragged rows."""
     (qkv_type, cache_type, result_type), device = types, frequencies.device
     generator, width = torch.Generator(device), (sizes.heads + 2 * sizes.kv_heads) * sizes.head_dim

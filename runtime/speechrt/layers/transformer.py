@@ -10,21 +10,21 @@ from torch import Tensor
 
 from speechrt.layers.kernels.selection import Kernels
 from speechrt.layers.kernels.twins import Norm
-from speechrt.layers.linear import Product
-from speechrt.layers.residual import Residual
-from speechrt.layers.slot_attention import Sizes, fastest_attention
+from speechrt.layers.linear import Linear
+from speechrt.layers.residual import ResidualStream
+from speechrt.layers.slot_attention import AttentionSizes, fastest_attention
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerWeights:
     """The weights of one layer."""
 
     attention_norm: Tensor
     mlp_norm: Tensor
-    qkv: Product
-    out: Product
-    gate_up: Product
-    down: Product
+    qkv: Linear
+    out: Linear
+    gate_up: Linear
+    down: Linear
 
 
 class Transformer:
@@ -32,8 +32,8 @@ class Transformer:
 
     def __init__(
         self,
-        sizes: Sizes,
-        layers: Sequence[Layer],
+        sizes: AttentionSizes,
+        layers: Sequence[LayerWeights],
         frequencies: Tensor,
         cache_dtype: torch.dtype | None,
         kernels: Kernels,
@@ -53,7 +53,7 @@ class Transformer:
         """
         attend, eps = self.attention(self._sizes, self._frequencies, positions, cache), self._sizes.norm_eps
         caches = [None] * len(self._layers) if cache is None else cache.split(2)
-        stream, tapped = Residual(embeds.flatten(0, 1), self._kernels), dict[int, Tensor]()
+        stream, tapped = ResidualStream(embeds.flatten(0, 1), self._kernels), dict[int, Tensor]()
         for index, (layer, layer_cache) in enumerate(zip(self._layers, caches, strict=True)):
             if index in taps:
                 tapped[index] = stream.value()

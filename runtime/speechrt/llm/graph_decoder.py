@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding, pad
 
-from speechrt.backends.cuda_graph import ROW_BUCKETS, Graphed, Outputs, bucket, buckets_down_from
+from speechrt.backends.cuda_graph import ROW_BUCKETS, CudaGraphRunner, Outputs, bucket, buckets_down_from
 from speechrt.llm.sampler import noise_size
-from speechrt.llm.slotted_llm import SlottedLlm
-from speechrt.llm.token_decoder import Decoding, RasPick
+from speechrt.llm.slotted_llm import SlotModelRunner
+from speechrt.llm.token_decoder import RasSampler, TokenSequence
 from speechrt.pipeline.batching import similar_lengths
 
 #: Steps between two waits for the device. Those past a sequence's end are wasted, and a new request waits them out.
@@ -31,26 +31,26 @@ class _Sequence:
     unread: deque[int] = field(default_factory=deque)
 
 
-class GraphedDecoder:
-    """A `Decoder`, whose twin is `SteppedDecoder`.
+class GraphDecoder:
+    """A `TokenDecoder`, whose twin is `EagerDecoder`.
 
     A sequence's bursts count from its own first token, so the randomness that it uses up never depends on the batch.
     """
 
-    def __init__(self, backend: SlottedLlm, pick: RasPick, table: Tensor, graphs: Graphed) -> None:
+    def __init__(self, backend: SlotModelRunner, sampler: RasSampler, table: Tensor, graphs: CudaGraphRunner) -> None:
         """`table` has the embedding of every id that can be picked."""
         self.capabilities, self.device, self.graphs = backend.capabilities, backend.device, graphs
         self.max_batch = max(size for size in ROW_BUCKETS if size <= (backend.slots.count or ROW_BUCKETS[-1]))
         #: Verification sets this, to see the logits from which each token was drawn.
-        self.on_logits: Callable[[Sequence[Decoding], Tensor], None] | None = None
-        self._backend, self._slots, self._pick = backend, backend.slots, pick
+        self.on_logits: Callable[[Sequence[TokenSequence], Tensor], None] | None = None
+        self._backend, self._slots, self._sampler = backend, backend.slots, sampler
         self._table = table.to(self.device)
         self._lengths = self._prefill_lengths = self._slots.length_buckets(backend.has_free_length)
         self._one_step = torch.tensor([1, -1], device=self.device)
         self._sequences: dict[str, _Sequence] = {}
 
     @torch.inference_mode()
-    def next_tokens(self, batch: Sequence[Decoding]) -> dict[str, int]:
+    def next_tokens(self, batch: Sequence[TokenSequence]) -> dict[str, int]:
         if new := [row for row in batch if row.name not in self._sequences]:
             self._sequences |= {row.name: _Sequence() for row in new}
             self._prefill(new)
@@ -88,31 +88,31 @@ class GraphedDecoder:
         shapes = [(rows, tokens) for rows in PREFILL_ROWS if rows <= most_rows for tokens in PREFILL_TOKENS]
         return sorted((shape for shape in shapes if shape[0] * shape[1] <= _MAX_PREFILL_TOKENS), key=math.prod)
 
-    def _made_up(self, count: int, tokens: int) -> list[Decoding]:
-        prompts = torch.randint(self._pick.first_stop, (count, tokens), generator=torch.Generator().manual_seed(0))
+    def _made_up(self, count: int, tokens: int) -> list[TokenSequence]:
+        prompts = torch.randint(self._sampler.first_stop, (count, tokens), generator=torch.Generator().manual_seed(0))
         generator = torch.Generator(self.device)
-        return [Decoding(f"warm-up {row}", ids, 8, 8, 1.0, generator) for row, ids in enumerate(prompts.tolist())]
+        return [TokenSequence(f"warm-up {row}", ids, 8, 8, 1.0, generator) for row, ids in enumerate(prompts.tolist())]
 
     def _drop_all(self) -> None:
         for name in list(self._sequences):
             self.drop(name)
 
-    def _warm(self, rows: Sequence[Decoding], length: int) -> None:
+    def _warm(self, rows: Sequence[TokenSequence], length: int) -> None:
         self._run(rows, len(rows), length, 1)
 
-    def _prefill(self, batch: Sequence[Decoding]) -> None:
+    def _prefill(self, batch: Sequence[TokenSequence]) -> None:
         """Reads the prompts, and draws each sequence's first token."""
         if not self.graphs.is_on:
             first_slot = len(self._sequences) - len(batch) if self._slots.count is None else 0
             logits = self._backend.extend({row.name: self._unread_prompt(row) for row in batch}, first_slot)
-            for row, token in zip(batch, self._pick(batch, [[]] * len(batch), logits).tolist(), strict=True):
+            for row, token in zip(batch, self._sampler(batch, [[]] * len(batch), logits).tolist(), strict=True):
                 self._note(row, [token])
             return
         for row in batch:
             while len(self._unread_prompt(row)) > PREFILL_TOKENS[-1]:
                 self._read_prompts([row], is_last_piece=False)
 
-        def padded_tokens(row: Decoding) -> int:
+        def padded_tokens(row: TokenSequence) -> int:
             return bucket(len(self._unread_prompt(row)), PREFILL_TOKENS)
 
         for group in similar_lengths(batch, padded_tokens, sys.maxsize):
@@ -121,10 +121,10 @@ class GraphedDecoder:
             for first in range(0, len(group), most_rows):
                 self._read_prompts(group[first : first + most_rows], is_last_piece=True)
 
-    def _unread_prompt(self, row: Decoding) -> list[int]:
+    def _unread_prompt(self, row: TokenSequence) -> list[int]:
         return row.prompt_ids[self._slots.lengths.get(row.name, 0) :]
 
-    def _read_prompts(self, batch: Sequence[Decoding], is_last_piece: bool) -> None:
+    def _read_prompts(self, batch: Sequence[TokenSequence], is_last_piece: bool) -> None:
         """Replays one prefill graph. Only a prompt's last piece uses up any of its sequence's randomness."""
         size = bucket(len(batch), PREFILL_ROWS)
         rows, _ = self._place(batch, size, 0)
@@ -148,7 +148,7 @@ class GraphedDecoder:
             for row, token in zip(rows, tokens.tolist(), strict=False):
                 self._note(row, [token])
 
-    def _burst(self, batch: Sequence[Decoding]) -> None:
+    def _burst(self, batch: Sequence[TokenSequence]) -> None:
         size = self._bucket(len(batch))
         rows, length = self._place(batch, size, BURST)
         for row, tokens in zip(rows, self._run(rows, size, length, BURST).tolist(), strict=False):
@@ -157,7 +157,7 @@ class GraphedDecoder:
     def _bucket(self, rows: int) -> int:
         return bucket(rows, ROW_BUCKETS) if self.graphs.is_on else rows
 
-    def _place(self, batch: Sequence[Decoding], size: int, tokens: int) -> tuple[list[Decoding], int]:
+    def _place(self, batch: Sequence[TokenSequence], size: int, tokens: int) -> tuple[list[TokenSequence], int]:
         """Gives the batch in the order of the first `size` slots, and a length with room for more tokens in each."""
         by_name = {row.name: row for row in batch}
         rows = [by_name[name] for name in self._slots.place(list(by_name), 0)]
@@ -166,16 +166,16 @@ class GraphedDecoder:
         self._slots.reserve(size, length)
         return rows, bucket(length, self._lengths) if self.graphs.is_on else length
 
-    def _take(self, row: Decoding, tokens: list[int]) -> None:
+    def _take(self, row: TokenSequence, tokens: list[int]) -> None:
         """Each decode step has read one token into the cache, and drawn the next."""
         self._slots.lengths[row.name] += len(tokens)
         self._note(row, tokens)
 
-    def _note(self, row: Decoding, tokens: list[int]) -> None:
+    def _note(self, row: TokenSequence, tokens: list[int]) -> None:
         self._sequences[row.name].generated += tokens
         self._sequences[row.name].unread += tokens
 
-    def _state(self, rows: Sequence[Decoding], size: int, with_seen: bool = False) -> Outputs:
+    def _state(self, rows: Sequence[TokenSequence], size: int, with_seen: bool = False) -> Outputs:
         """Gives the temperatures, the recent tokens, the counters and, under a penalty, the ids seen; on the host.
 
         The counters are a row's position, and the tokens that are still due before a stop id. A padding row writes past
@@ -186,23 +186,23 @@ class GraphedDecoder:
         recent = [[*row.earlier, *tokens] for row, tokens in zip(rows, generated, strict=True)] + [[]] * padding
         state = (
             torch.tensor([float(row.temperature) for row in rows] + [0.0] * padding),
-            torch.tensor([self._pick.window(tokens) for tokens in recent]),
+            torch.tensor([self._sampler.window(tokens) for tokens in recent]),
             torch.tensor([[self._slots.length_in(slot), count] for slot, count in enumerate(due)]),
         )
-        if self._pick.config.penalty is None and not with_seen:
+        if self._sampler.config.penalty is None and not with_seen:
             return state
-        return *state, pad(self._pick.seen(rows, generated, len(self._table)), (0, 0, 0, padding))
+        return *state, pad(self._sampler.seen(rows, generated, len(self._table)), (0, 0, 0, padding))
 
     def _new_noise(self, size: int) -> Tensor:
-        return self._table.new_ones(size, noise_size(len(self._table), self._pick.config))
+        return self._table.new_ones(size, noise_size(len(self._table), self._sampler.config))
 
     @staticmethod
-    def _draw(rows: Sequence[Decoding], noise: Tensor) -> None:
+    def _draw(rows: Sequence[TokenSequence], noise: Tensor) -> None:
         """Each sequence has its generator, which a graph cannot hold."""
         for row, row_noise in zip(rows, noise, strict=False):
             row_noise.exponential_(generator=row.generator)
 
-    def _run(self, rows: Sequence[Decoding], size: int, length: int, steps: int) -> Tensor:
+    def _run(self, rows: Sequence[TokenSequence], size: int, length: int, steps: int) -> Tensor:
         """Returns the tokens [size, steps] of that many decode steps."""
         (temperature, *state), noise, picked = self._state(rows, size), self._new_noise(size), []
         for _ in range(steps):
@@ -217,13 +217,13 @@ class GraphedDecoder:
         temperature, recent, counters, *seen = state
         positions = counters[:, :1] + torch.arange(embeds.shape[1], device=self.device)
         logits = self._backend.network(embeds, positions, last, self._slots.storage[:, : len(embeds), :, :length])
-        return logits, self._pick.on_device(logits, counters[:, 1] > 0, temperature, recent, noise, *seen)
+        return logits, self._sampler.on_device(logits, counters[:, 1] > 0, temperature, recent, noise, *seen)
 
     def _decode_step(self, length: int, noise: Tensor, *state: Tensor) -> Outputs:
         """Reads the last of the recent tokens. It returns the logits, and the next step's state after temperature."""
         temperature, recent, counters, *seen = state
         embeds = embedding(recent[:, -1:].clamp(min=0), self._table)
         logits = self._backend.network(embeds, counters[:, :1], None, self._slots.storage[:, : len(recent), :, :length])
-        tokens = self._pick.on_device(logits, counters[:, 1] > 0, temperature, recent, noise, *seen)[:, None]
+        tokens = self._sampler.on_device(logits, counters[:, 1] > 0, temperature, recent, noise, *seen)[:, None]
         seen = [marks.scatter(1, tokens.clamp(min=0), True) for marks in seen]
         return logits, torch.cat([recent[:, 1:], tokens], 1), counters + self._one_step, *seen

@@ -25,7 +25,7 @@ class Capabilities:
     truncates: bool
 
 
-class LlmBackend(Protocol):
+class ModelRunner(Protocol):
     capabilities: Capabilities
     device: torch.device
 
@@ -44,7 +44,7 @@ class LlmBackend(Protocol):
 LlmNetwork = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
-class SteppedLlm:
+class EagerModelRunner:
     """Runs an `LlmNetwork` on any backend, and keeps each sequence's keys and values."""
 
     capabilities = Capabilities(stepwise=True, truncates=True)

@@ -1,4 +1,4 @@
-"""The LLM backend that serves on PyTorch. `SteppedLlm` is its eager twin."""
+"""The LLM backend that serves on PyTorch. `EagerModelRunner` is its eager twin."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from speechrt.kv_cache.slot_cache import KvSlots
+from speechrt.kv_cache.slot_cache import SlotCache
 from speechrt.llm.model_runner import MAX_BATCH_TOKENS, Capabilities
 from speechrt.pipeline.batching import similar_lengths
 
@@ -21,11 +21,15 @@ def states_at(states: Tensor, last: Tensor | None) -> Tensor:
     return (states if last is None else states.gather(1, last[:, None, None].expand(-1, 1, states.shape[2])))[:, 0]
 
 
-class SlottedLlm:
+class SlotModelRunner:
     capabilities = Capabilities(stepwise=True, truncates=True)
 
     def __init__(
-        self, network: InPlaceNetwork, embed: Callable[[Tensor], Tensor], slots: KvSlots, has_free_length: bool = False
+        self,
+        network: InPlaceNetwork,
+        embed: Callable[[Tensor], Tensor],
+        slots: SlotCache,
+        has_free_length: bool = False,
     ) -> None:
         """`has_free_length` is that of the network's `SlotAttention`."""
         self.network, self.slots, self.device = network, slots, slots.storage.device

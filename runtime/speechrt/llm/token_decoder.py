@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from speechrt.llm.distribution import distribution, draw
-from speechrt.llm.model_runner import MAX_BATCH, Capabilities, LlmBackend
+from speechrt.llm.model_runner import MAX_BATCH, Capabilities, ModelRunner
 from speechrt.llm.sampler import RasConfig, draw_noise, sample
 
 #: In place of a token, where the logits held NaN or infinity.
@@ -18,7 +18,7 @@ NOT_FINITE = -1
 
 
 @dataclass(frozen=True, eq=False)
-class Decoding:
+class TokenSequence:
     """One sequence. It ends at a stop id, or after `max_tokens`."""
 
     name: str
@@ -32,15 +32,15 @@ class Decoding:
 
 
 #: (sequences, the tokens that each has generated, logits [sequences, vocab]) -> tokens [sequences], on the device
-Pick = Callable[[Sequence[Decoding], Sequence[Sequence[int]], Tensor], Tensor]
+Sampler = Callable[[Sequence[TokenSequence], Sequence[Sequence[int]], Tensor], Tensor]
 
 
-class Decoder(Protocol):
+class TokenDecoder(Protocol):
     capabilities: Capabilities
     device: torch.device
     max_batch: int
 
-    def next_tokens(self, batch: Sequence[Decoding]) -> Mapping[str, int | Exception]:
+    def next_tokens(self, batch: Sequence[TokenSequence]) -> Mapping[str, int | Exception]:
         """Starts the sequences that are new. By name: one more token of each that has one ready, or why it failed."""
 
     def drop(self, name: str, keep: int = 0) -> None:
@@ -56,13 +56,13 @@ class Decoder(Protocol):
 
 
 @dataclass(frozen=True)
-class RasPick:
-    """A `Pick`. Every id from `first_stop` on is a stop id, and all are banned until `min_tokens`."""
+class RasSampler:
+    """A `Sampler`. Every id from `first_stop` on is a stop id, and all are banned until `min_tokens`."""
 
     config: RasConfig
     first_stop: int
 
-    def __call__(self, batch: Sequence[Decoding], generated: Sequence[Sequence[int]], logits: Tensor) -> Tensor:
+    def __call__(self, batch: Sequence[TokenSequence], generated: Sequence[Sequence[int]], logits: Tensor) -> Tensor:
         device = logits.device
         too_short = [len(tokens) < row.min_tokens for row, tokens in zip(batch, generated, strict=True)]
         is_short = torch.tensor(too_short, device=device)
@@ -72,7 +72,7 @@ class RasPick:
         seen = None if self.config.penalty is None else self.seen(batch, generated, logits.shape[1]).to(device)
         return self.on_device(logits, is_short, temperature, torch.tensor(windows, device=device), noise, seen)
 
-    def seen(self, batch: Sequence[Decoding], generated: Sequence[Sequence[int]], vocab: int) -> Tensor:
+    def seen(self, batch: Sequence[TokenSequence], generated: Sequence[Sequence[int]], vocab: int) -> Tensor:
         """[sequences, vocab], on the host: the speech in each prompt and after it, which a penalty applies to."""
         marks = torch.zeros(len(batch), vocab, dtype=torch.bool)
         if self.config.penalty is not None:
@@ -103,10 +103,10 @@ class RasPick:
         return torch.where(logits.isfinite().all(1), tokens, NOT_FINITE)
 
 
-def warm_up_by_decoding(decoder: Decoder) -> None:
+def warm_up_by_decoding(decoder: TokenDecoder) -> None:
     """A GPU loads its kernels at their first use. A CPU has nothing to prepare."""
     if decoder.device.type == "cuda":
-        row, count = Decoding("warm-up", [0, 0], 2, 2, 1.0, torch.Generator(decoder.device)), 0
+        row, count = TokenSequence("warm-up", [0, 0], 2, 2, 1.0, torch.Generator(decoder.device)), 0
         while count < row.max_tokens:
             tokens = list(decoder.next_tokens([row]).values())
             if tokens and isinstance(tokens[0], Exception):
@@ -115,22 +115,22 @@ def warm_up_by_decoding(decoder: Decoder) -> None:
         decoder.drop(row.name)
 
 
-class SteppedDecoder:
-    """A `Decoder` that runs one step of the backend per call."""
+class EagerDecoder:
+    """A `TokenDecoder` that runs one step of the backend per call."""
 
-    def __init__(self, backend: LlmBackend, pick: Pick, max_batch: int = MAX_BATCH) -> None:
+    def __init__(self, backend: ModelRunner, sampler: Sampler, max_batch: int = MAX_BATCH) -> None:
         self.capabilities, self.device, self.max_batch = backend.capabilities, backend.device, max_batch
-        self._backend, self._pick = backend, pick
+        self._backend, self._sampler = backend, sampler
         self._generated: dict[str, list[int]] = {}
         self._kept: dict[str, int] = {}
 
-    def next_tokens(self, batch: Sequence[Decoding]) -> dict[str, int]:
+    def next_tokens(self, batch: Sequence[TokenSequence]) -> dict[str, int]:
         generated = [self._generated.setdefault(row.name, []) for row in batch]
         new_ids = {
             row.name: tokens[-1:] or row.prompt_ids[self._kept.pop(row.name, 0) :]
             for row, tokens in zip(batch, generated, strict=True)
         }
-        picked = self._pick(batch, generated, self._backend.extend(new_ids)).tolist()
+        picked = self._sampler(batch, generated, self._backend.extend(new_ids)).tolist()
         for tokens, token in zip(generated, picked, strict=True):
             tokens.append(token)
         return dict(zip(new_ids, picked, strict=True))

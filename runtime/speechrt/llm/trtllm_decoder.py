@@ -1,7 +1,7 @@
-"""A `Decoder` on TensorRT-LLM's executor, which batches in flight on a thread of its own.
+"""A `TokenDecoder` on TensorRT-LLM's executor, which batches in flight on a thread of its own.
 
 The engine's vocabulary is the speech ids alone. Any larger id in a prompt travels as a row of that request's
-prompt-embedding table. Our `Pick` runs as the batched logits processor and leaves one id possible, so the executor's
+prompt-embedding table. Our `Sampler` runs as the batched logits processor and leaves one id possible, so the executor's
 own sampler and stop rules decide nothing.
 """
 
@@ -24,7 +24,7 @@ from torch import Tensor
 from speechrt.backends.libraries import TENSORRT_LLM, import_library
 from speechrt.errors import InputError, ModelError, SynthesisError, first_line
 from speechrt.llm.model_runner import Capabilities
-from speechrt.llm.token_decoder import NOT_FINITE, Decoding, Pick, warm_up_by_decoding
+from speechrt.llm.token_decoder import NOT_FINITE, Sampler, TokenSequence, warm_up_by_decoding
 
 #: Beside the engine, for a model whose head has a bias: TensorRT-LLM's Qwen2 has no place for one.
 HEAD_BIAS_FILE = "head_bias.safetensors"
@@ -34,7 +34,7 @@ _WAIT = timedelta(milliseconds=5)
 
 @dataclass
 class _Sequence:
-    decoding: Decoding
+    decoding: TokenSequence
     client_id: int
     #: Set while the executor works on it.
     request_id: int | None = None
@@ -45,10 +45,10 @@ class TrtLlmDecoder:
     capabilities = Capabilities(stepwise=False, truncates=False)
 
     def __init__(
-        self, folder: Path, embed: Callable[[Tensor], Tensor], pick: Pick, first_stop: int, device: torch.device
+        self, folder: Path, embed: Callable[[Tensor], Tensor], sampler: Sampler, first_stop: int, device: torch.device
     ) -> None:
         """`folder` is what `trtllm-build` wrote. Ids from `first_stop` on, of which there are two or more, all stop."""
-        self.device, self._embed, self._pick = device, embed, pick
+        self.device, self._embed, self._sampler = device, embed, sampler
         self._end_id, self._not_finite_id = first_stop, first_stop + 1
         config = json.loads((folder / "config.json").read_bytes())
         model, limits = config["pretrained_config"], config["build_config"]
@@ -79,7 +79,7 @@ class TrtLlmDecoder:
                 f"TensorRT-LLM cannot start {folder} ({first_line(error)}); free the GPU, or run `speechrt build`"
             ) from None
 
-    def next_tokens(self, batch: Sequence[Decoding]) -> dict[str, int | Exception]:
+    def next_tokens(self, batch: Sequence[TokenSequence]) -> dict[str, int | Exception]:
         sequences = [self._by_name.get(row.name) or self._start(row) for row in batch]
         wait = timedelta() if any(sequence.ready for sequence in sequences) else _WAIT
         for response in self._executor.await_responses(timeout=wait):
@@ -103,7 +103,7 @@ class TrtLlmDecoder:
         self._executor.shutdown()
         del self._executor
 
-    def _start(self, decoding: Decoding) -> _Sequence:
+    def _start(self, decoding: TokenSequence) -> _Sequence:
         sequence = _Sequence(decoding, next(self._client_ids))
         self._by_name[decoding.name] = self._by_client[sequence.client_id] = sequence
         api, ids = self._api, torch.tensor(decoding.prompt_ids)
@@ -164,7 +164,7 @@ class TrtLlmDecoder:
         with _on_stream(stream, self.device):
             views = [logits[row].view(-1) for _, row in rows]
             scores = torch.stack(views).float() + self._bias
-            tokens = self._pick([decoding for decoding, _ in rows], generated, scores)
+            tokens = self._sampler([decoding for decoding, _ in rows], generated, scores)
             tokens = torch.where(tokens == NOT_FINITE, self._not_finite_id, tokens.clamp(max=self._end_id))
             forced = torch.full_like(scores, -torch.inf).scatter_(1, tokens[:, None], 0)
             for view, row in zip(views, forced, strict=True):

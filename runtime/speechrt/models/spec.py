@@ -8,7 +8,7 @@ import torch
 
 
 @dataclass(frozen=True)
-class Work:
+class StageWork:
     flops: float
     bytes_read: float
     dtype: torch.dtype

@@ -19,7 +19,7 @@ class Mode:
 
 
 @dataclass(frozen=True)
-class Abilities:
+class Capabilities:
     title: str
     #: A request that names none gets the first that fits it.
     modes: Mapping[str, Mode]

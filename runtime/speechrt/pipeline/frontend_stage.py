@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from speechrt.audio.loudness import cut_at_pauses
 from speechrt.errors import InputError
 from speechrt.formats.model_folder import ModelFolder
-from speechrt.pipeline.capabilities import Abilities
-from speechrt.pipeline.messages import AppendText, Begin, Done, EndText, Message, Segment, Start, Tokens
-from speechrt.pipeline.segmenter import Script, Segmenter, TokenSegmenter, Turn, is_verbatim
+from speechrt.pipeline.capabilities import Capabilities
+from speechrt.pipeline.messages import AppendText, Begin, Done, EndText, Message, Prefill, Start, Tokens
+from speechrt.pipeline.segmenter import PromptFormatter, Segmenter, TokenSegmenter, Turn, is_verbatim
 from speechrt.pipeline.stage import Stage
 from speechrt.request import MAX_CLIP_SECONDS, NOTHING_TO_SAY, Conditioning, Request, Voice
 from speechrt.text.live import LiveText
@@ -45,11 +45,11 @@ class _Request:
     has_spoken: bool = False
 
 
-class Frontend(Stage[_Request]):
+class FrontendStage(Stage[_Request]):
     """Each step takes one paragraph of one request, so a long document starts at once and holds up nobody."""
 
     name = "frontend"
-    has_own_thread = True  # a new voice must not stall streams that are playing
+    has_dedicated_thread = True  # a new voice must not stall streams that are playing
     reads_text = True
 
     #: What the networks get in place of a voice.
@@ -58,19 +58,19 @@ class Frontend(Stage[_Request]):
     def __init__(
         self,
         model: ModelFolder,
-        abilities: Abilities,
+        capabilities: Capabilities,
         encoder: CachingEncoder | None,
         encoder_name: str,
         tokens_per_second: float,
     ) -> None:
         super().__init__(max_batch=1)
-        self._abilities, self._encoder, self._token_seconds = abilities, encoder, 1 / tokens_per_second
+        self._capabilities, self._encoder, self._token_seconds = capabilities, encoder, 1 / tokens_per_second
         self._tokenizer, self._has_warned = TextTokenizer(model.path / TOKENIZER_FILE), False
         self._voices = VoiceLookup(model, self._encode, encoder_name)
         self._vocabulary = Vocabulary(model.path / VOCABULARY_FILE) if VOCABULARY_FILE in model.files else None
 
     @abstractmethod
-    def script(self, request: Request, mode: str, voice: Conditioning, transcript: str | None) -> Script:
+    def formatter(self, request: Request, mode: str, voice: Conditioning, transcript: str | None) -> PromptFormatter:
         """There is a transcript only if the mode needs one."""
 
     def tokens_of(self, samples: NDArray[np.float32], rate: int) -> NDArray[np.int64]:
@@ -86,19 +86,19 @@ class Frontend(Stage[_Request]):
         assert isinstance(message, Start)
         request = message.request
         found, transcript = self._voices.find(request)
-        mode, voice = self._abilities.mode_of(request, bool(found), bool(transcript)), found or self.no_voice
-        transcript = transcript if "transcript" in self._abilities.modes[mode].needs else None
+        mode, voice = self._capabilities.mode_of(request, bool(found), bool(transcript)), found or self.no_voice
+        transcript = transcript if "transcript" in self._capabilities.modes[mode].needs else None
         if len(self._tokenizer.encode(transcript or request.instruct or "")) > _MAX_PROMPT_TEXT_TOKENS:
             raise InputError(f"the transcript or instruction is over {_MAX_PROMPT_TEXT_TOKENS} tokens; shorten it")
-        script = self.script(request, mode, voice, transcript)
+        formatter = self.formatter(request, mode, voice, transcript)
         if transcript and request.source is None:
-            self._check_words("the transcript", script.spoken_part(transcript), request, "so leave it out")
+            self._check_words("the transcript", formatter.spoken_part(transcript), request, "so leave it out")
 
         def on_text(text: str) -> None:
             self._check_words("the text", text, request, "which it will skip or garble")
 
         kind = TokenSegmenter if request.granularity == "token" else Segmenter
-        state = _Request(message.request_id, request, kind(request, script, self._tokenizer, on_text))
+        state = _Request(message.request_id, request, kind(request, formatter, self._tokenizer, on_text))
         if request.source is not None:
             state.pieces += cut_at_pauses(request.source.samples, request.source.sample_rate, MAX_CLIP_SECONDS)
         elif request.live:
@@ -145,7 +145,9 @@ class Frontend(Stage[_Request]):
 
     def _encode(self, voice: Voice) -> Conditioning:
         if self._encoder is None:
-            raise InputError(f"{self._abilities.title} cannot clone a clip; use a preset from `speechrt voices import`")
+            raise InputError(
+                f"{self._capabilities.title} cannot clone a clip; use a preset from `speechrt voices import`"
+            )
         return self._encoder.encode(voice)
 
     def _read(self, state: _Request, piece: str | NDArray[np.float32]) -> list[Message]:
@@ -168,4 +170,4 @@ class Frontend(Stage[_Request]):
 
 
 def _segments(state: _Request, turns: list[Turn]) -> list[Message]:
-    return [Segment(state.id, np.array(turn.ids, np.int64), turn.least, turn.most, turn.pauses) for turn in turns]
+    return [Prefill(state.id, np.array(turn.ids, np.int64), turn.least, turn.most, turn.pauses) for turn in turns]

@@ -48,13 +48,13 @@ class Begin(Message):
 
 
 @dataclass(frozen=True, eq=False)
-class Segment(Message):
+class Prefill(Message):
     """One piece of the text, as the LLM's prefill ids. Segments are synthesised independently."""
 
     prompt_ids: NDArray[np.int64]
     min_tokens: int
     max_tokens: int
-    #: This is one turn of live text: the next `Segment` goes on from its end, and has only the further ids.
+    #: This is one turn of live text: the next `Prefill` goes on from its end, and has only the further ids.
     pauses: bool = False
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 #: A request that is not streamed ranks as a stream with this much audio in hand, so it yields but does not starve.
-PATIENCE_SECONDS = 2.0
+OFFLINE_SLACK_SECONDS = 2.0
 #: How far generation may run ahead of the listener.
 LEAD_SECONDS = 30
 #: A stream with less audio in hand than this waits for no batch. The later stages need part of that time.
@@ -24,7 +24,7 @@ class Playback:
 
     @classmethod
     def start(cls, now: float, is_stream: bool) -> Playback:
-        return cls(-math.inf if is_stream else now + PATIENCE_SECONDS, is_stream)
+        return cls(-math.inf if is_stream else now + OFFLINE_SLACK_SECONDS, is_stream)
 
     @property
     def has_started(self) -> bool:
@@ -32,7 +32,7 @@ class Playback:
 
     def served(self, now: float, audio_seconds: float) -> None:
         if not self.is_stream:
-            self.deadline = now + PATIENCE_SECONDS
+            self.deadline = now + OFFLINE_SLACK_SECONDS
         elif audio_seconds:
             # A listener who ran dry has waited: that time is not owed twice.
             self.deadline = max(self.deadline, now) + audio_seconds

@@ -18,7 +18,7 @@ _ENDS_SENTENCE = re.compile(r"[.?!。？！]\W*$")
 
 
 class Turn(NamedTuple):
-    """The fields of a `Segment` message."""
+    """The fields of a `Prefill` message."""
 
     ids: list[int]
     least: int
@@ -26,7 +26,7 @@ class Turn(NamedTuple):
     pauses: bool = False
 
 
-class Script(ABC):
+class PromptFormatter(ABC):
     """How a family lays out one request's segments."""
 
     def spoken_part(self, text: str) -> str:
@@ -59,22 +59,22 @@ class Segmenter:
     """Each piece of text gives whole segments."""
 
     def __init__(
-        self, request: Request, script: Script, tokenizer: TextTokenizer, on_text: Callable[[str], None]
+        self, request: Request, formatter: PromptFormatter, tokenizer: TextTokenizer, on_text: Callable[[str], None]
     ) -> None:
         """`on_text` sees the text as the model gets it."""
-        self._request, self._script, self._tokenizer, self._on_text = request, script, tokenizer, on_text
+        self._request, self._formatter, self._tokenizer, self._on_text = request, formatter, tokenizer, on_text
         self._language = "en"
 
     def add(self, piece: str) -> list[Turn]:
         texts = self.split(piece)
-        self._on_text(self._script.spoken_part(" ".join(texts)))
-        return [turn for text in texts for turn in self._script.whole(text)]
+        self._on_text(self._formatter.spoken_part(" ".join(texts)))
+        return [turn for text in texts for turn in self._formatter.whole(text)]
 
     def end(self) -> list[Turn]:
         return []
 
     def split(self, text: str) -> list[str]:
-        if not is_speakable(self._script.spoken_part(text)):
+        if not is_speakable(self._formatter.spoken_part(text)):
             return []
         if is_verbatim(self._request, text):
             return [text.strip()]
@@ -97,11 +97,11 @@ class TokenSegmenter(Segmenter):
         text = piece.strip()
         if self._request.normalize:
             text = normalize(text, self._tokenizer.tags, self._language, is_whole=False)
-        self._on_text(self._script.spoken_part(text))
+        self._on_text(self._formatter.spoken_part(text))
         is_spaced = self._open_tokens and piece[0].isspace() and (self._language != "zh" or text[:1].isascii())
         ids, out = self._tokenizer.encode(" " + text if is_spaced else text), []
         for start in range(0, len(ids), MAX_SENTENCE_LENGTH):
-            out += self._script.add(part := ids[start : start + MAX_SENTENCE_LENGTH])
+            out += self._formatter.add(part := ids[start : start + MAX_SENTENCE_LENGTH])
             self._open_tokens += len(part)
             if self._open_tokens >= (MIN_LENGTH if _ENDS_SENTENCE.search(text) else MAX_SENTENCE_LENGTH):
                 out += self._close()
@@ -112,8 +112,8 @@ class TokenSegmenter(Segmenter):
             return []
         needs_stop = self._request.normalize and self._sentence.rstrip()[-1].isalnum()
         stop = self._tokenizer.encode("。" if self._language in ("zh", "ja") else ".") if needs_stop else []
-        return self._script.add(stop) + self._close()
+        return self._formatter.add(stop) + self._close()
 
     def _close(self) -> list[Turn]:
         self._open_tokens = 0
-        return self._script.close()
+        return self._formatter.close()

@@ -64,7 +64,7 @@ class Stage(ABC, Generic[State]):
     #: A library's error may then quote it, so only the error's type is passed on.
     reads_text = False
     #: Also on a CPU, where other stages share one, since each can use every core.
-    has_own_thread = False
+    has_dedicated_thread = False
     #: The stage passes on what it can still make before it passes on an earlier stage's failure.
     drains_before_failing = False
 

@@ -11,7 +11,7 @@ from websockets.sync.client import connect
 from speechrt import Speech, SynthesisError
 from speechrt_app.gateway.server import gateway
 from speechrt_app.gateway.service import Service
-from speechrt_app.serving.status import Status
+from speechrt_app.serving.status import ServerStatus
 from speechrt_app.serving.triton.addresses import Addresses
 from speechrt_client.async_client import Call
 from speechrt_triton.limits import Limits
@@ -24,7 +24,7 @@ def address(seeded_model):
         own = f"127.0.0.1:{listener.getsockname()[1]}"
         with gateway(
             listener,
-            Service(seeded_model, "seeded", Limits(), Status("ready"), []),
+            Service(seeded_model, "seeded", Limits(), ServerStatus("ready"), []),
             Addresses.unused().of("grpc"),
             "cosyvoice3",
         ):

@@ -9,7 +9,7 @@ import pytest
 
 from speechrt import Speech
 from speechrt.audio.encode import FORMATS
-from speechrt_app.evaluation.similarity import Likeness
+from speechrt_app.evaluation.similarity import SpeakerSimilarity
 from speechrt_app.lists import Item
 from speechrt_app.loading import converted
 from speechrt_convert.sources import SHIPPED
@@ -143,9 +143,17 @@ def test_a_refused_upload_saves_nothing(web, served, name, clip, headers, status
 def test_a_conversion_keeps_the_length_and_changes_the_voice(web, served):
     form = {"voice": "linda", "response_format": "wav"}
     response = web.post(f"{served.url}/v1/audio/conversions", data=form, files={"file": TOM})
-    speech, likeness = Speech(*decoded(response.content, "wav")), Likeness(converted("mini", False, None), None)
+    speech, similarity_model = (
+        Speech(*decoded(response.content, "wav")),
+        SpeakerSimilarity(converted("mini", False, None), None),
+    )
     assert speech.seconds == pytest.approx(Speech(*decoded(TOM, "wav")).seconds, abs=0.04)
-    assert likeness.of(speech, Item("", "", "linda")) > 0.9 > 0.3 > likeness.of(speech, Item("", "", "tom"))
+    assert (
+        similarity_model.of(speech, Item("", "", "linda"))
+        > 0.9
+        > 0.3
+        > similarity_model.of(speech, Item("", "", "tom"))
+    )
 
 
 @pytest.mark.parametrize("heard_bytes", [0, 2])

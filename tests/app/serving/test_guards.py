@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from speechrt_app.serving.guards import GrpcGuard, HttpGuard, Refusal
-from speechrt_app.serving.status import Status
+from speechrt_app.serving.status import ServerStatus
 from speechrt_client.contract import MAX_MESSAGE_BYTES
 from tests.helpers.properties import cut
 
@@ -34,7 +34,7 @@ def test_grpc_finds_each_messages_length_among_frames_of_other_streams(bodies, l
     own = cut(b"".join(b"\0" + len(body).to_bytes(4, "big") + body for body in bodies) + head, data)
     other = frame(3, b"\0\0\0\0\2\xff\xff", 0)
     wire = PREFACE + b"".join(frame(1, piece, padding) + other for piece in own)
-    assert refusal(GrpcGuard(Status("ready")), cut(wire, data)) == (b"" if last else None)
+    assert refusal(GrpcGuard(ServerStatus("ready")), cut(wire, data)) == (b"" if last else None)
 
 
 @pytest.mark.parametrize(
@@ -49,11 +49,11 @@ def test_grpc_finds_each_messages_length_among_frames_of_other_streams(bodies, l
 @given(st.data())
 def test_http_checks_every_request_of_a_connection(last, status, data):
     wire = GET + POST % b"content-length: 2" + b"{}" + POST % b"transfer-encoding: chunked" + b"1\r\na\r\n0\r\n\r\n"
-    answer = refusal(HttpGuard(Status("ready")), cut(wire + last, data))
+    answer = refusal(HttpGuard(ServerStatus("ready")), cut(wire + last, data))
     assert answer is None if status is None else status in answer
 
 
 def test_a_chunked_body_is_counted():
     pieces = [POST % b"transfer-encoding: chunked", *[b"100000\r\n" + bytes(1 << 20) + b"\r\n"] * 64]
-    assert refusal(guard := HttpGuard(Status("ready")), pieces) is None
+    assert refusal(guard := HttpGuard(ServerStatus("ready")), pieces) is None
     assert b" 413 " in refusal(guard, [b"1\r\na\r\n"])

@@ -10,16 +10,16 @@ import pytest
 from speechrt.pipeline.messages import Message
 from speechrt.pipeline.worker import Pipeline
 from speechrt_app.serving.triton.watchdog import Watchdog
-from speechrt_triton.status_table import Board
-from speechrt_triton.step.heartbeat import Pulse
+from speechrt_triton.status_table import StatusTable
+from speechrt_triton.step.heartbeat import Heartbeat
 from tests.runtime.pipeline.test_stage import Echo
 from tests.support import eventually
 
 
 @pytest.fixture
 def watched(tmp_path):
-    board = Board.create(tmp_path / "board")
-    own = SimpleNamespace(board=board, row=board.join("flow"), now=0.0, exit_status=lambda: None)
+    status_table = StatusTable.create(tmp_path / "board")
+    own = SimpleNamespace(status_table=status_table, row=status_table.join("flow"), now=0.0, exit_status=lambda: None)
     own.answers_ready = lambda: True
     own.dog = Watchdog(own, 60, lambda: own.now)
     return own
@@ -72,7 +72,7 @@ def test_what_a_stages_fault_shows_on_the_board(watched, fault):
 
     stage.run = run
     pipeline = Pipeline([[Echo()], [stage]], sink, nullcontext)
-    pulse, row = Pulse(watched.row, pipeline), watched.row
+    pulse, row = Heartbeat(watched.row, pipeline), watched.row
     try:
         eventually(lambda: row["beat"] and row["progress"])
         pipeline.submit(Message("a"))

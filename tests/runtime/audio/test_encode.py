@@ -5,7 +5,7 @@ import pytest
 import soxr
 
 from speechrt import InputError, Speech
-from speechrt.audio.encode import FORMATS, Encoder, write_chunks
+from speechrt.audio.encode import FORMATS, AudioEncoder, write_chunks
 from speechrt.speech import to_int16
 from tests.helpers.audio import decoded, tone
 
@@ -13,7 +13,7 @@ CUTS = [7000, 7001, 7001, 30_000]
 
 
 def streamed(samples, name, rate=None):
-    encoder = Encoder(name, 24_000, rate)
+    encoder = AudioEncoder(name, 24_000, rate)
     return [encoder.encode(chunk) for chunk in np.split(samples, CUTS)] + [encoder.finish()]
 
 
@@ -46,12 +46,12 @@ def test_chunked_resampling_equals_whole_and_does_not_alias():
 @pytest.mark.parametrize(("name", "codes"), [("mulaw", b"\xff\x80\x00"), ("alaw", b"\xd5\xaa\x2a")])
 def test_g711_has_the_standards_codes_and_whole_frames(name, codes):
     assert all(len(piece) % 160 == 0 for piece in streamed(tone(440, 1.333), name))
-    assert Encoder(name, 8000).encode(np.array([0, 1, -1], np.float32), last=True) == codes + codes[:1] * 157
+    assert AudioEncoder(name, 8000).encode(np.array([0, 1, -1], np.float32), last=True) == codes + codes[:1] * 157
 
 
 def test_a_rate_that_a_format_lacks_is_refused():
     with pytest.raises(InputError, match="mulaw cannot have a sample rate of 16000; use 8000"):
-        Encoder("mulaw", 24_000, 16_000, io.BytesIO())
+        AudioEncoder("mulaw", 24_000, 16_000, io.BytesIO())
 
 
 def test_a_file_written_in_chunks_is_the_one_saved_whole(tmp_path):

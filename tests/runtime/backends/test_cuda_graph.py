@@ -2,14 +2,14 @@ import pytest
 import torch
 
 from speechrt.backends import cuda_graph as graphs_module
-from speechrt.backends.cuda_graph import Graphed, Joined
+from speechrt.backends.cuda_graph import Concatenated, CudaGraphRunner
 from tests.support import CUDA
 
 pytestmark = pytest.mark.usefixtures("pretend_gpu")
 
 
 def test_there_is_a_graph_for_each_shape_and_plain_argument(pretend_gpu):
-    graphs, calls = Graphed("test", CUDA), []
+    graphs, calls = CudaGraphRunner("test", CUDA), []
 
     def step(x, power):
         calls.append(x)
@@ -22,10 +22,10 @@ def test_there_is_a_graph_for_each_shape_and_plain_argument(pretend_gpu):
 
 
 def test_inputs_reach_a_graph_without_a_wait_from_the_host_the_device_and_in_pieces(pretend_gpu):
-    graphs, one = Graphed("test", CUDA), torch.ones(1, device=CUDA)
+    graphs, one = CudaGraphRunner("test", CUDA), torch.ones(1, device=CUDA)
     for value in (1.0, 2.0):
         before = pretend_gpu.counts["blocking_copies"]
-        inputs = torch.full((2,), value), 10 * value * one, Joined([100 * value * one, 0 * one])
+        inputs = torch.full((2,), value), 10 * value * one, Concatenated([100 * value * one, 0 * one])
         (result,) = graphs.run(lambda *terms: (sum(terms),), *inputs)
     assert pretend_gpu.counts["blocking_copies"] == before and result.tolist() == [222, 22]
 
@@ -37,7 +37,7 @@ def test_a_graph_that_fails_gives_way_to_the_eager_step(caplog, fault):
             return (x + 1,)
         return (x + x.item() if fault == "waits" else x + 2,)
 
-    graphs = Graphed("flow", CUDA)
+    graphs = CudaGraphRunner("flow", CUDA)
     assert [graphs.run(step, torch.full((1,), value))[0].item() for value in (1.0, 2.0)] == [2, 3]
     assert not graphs.is_on and caplog.text.count("the flow runs without CUDA graphs") == 1
 
@@ -46,7 +46,7 @@ def test_a_graph_that_fails_gives_way_to_the_eager_step(caplog, fault):
 def test_a_capture_that_runs_out_of_memory_is_tried_again_and_costs_no_other_graph(
     pretend_gpu, monkeypatch, earlier_graphs
 ):
-    graphs, now, is_short = Graphed("flow", CUDA), [0.0], False
+    graphs, now, is_short = CudaGraphRunner("flow", CUDA), [0.0], False
     monkeypatch.setattr(graphs_module, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
 
     def step(x):

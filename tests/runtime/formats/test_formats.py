@@ -15,7 +15,7 @@ from speechrt.formats.manifest import Manifest
 from speechrt.formats.model_folder import ModelFolder
 from speechrt.llm.speculation.draft import Draft
 from speechrt.models.cosyvoice.config import Config
-from speechrt.models.cosyvoice.loader import Parts
+from speechrt.models.cosyvoice.loader import ModelLoader
 from speechrt.models.cosyvoice.precision import Precision
 from speechrt.models.latent.weights import WEIGHTS_FILE
 from speechrt_app.loading import converted
@@ -46,7 +46,7 @@ def test_a_version_2_manifest_opens_with_its_precision():
 
 def test_a_version_3_manifest_opens_with_its_int8_products(parts):
     sites, names = Manifest.find(ROOT / "tests/data/format_3").int8_sites, []
-    named = Parts(parts.model, parts.device)
+    named = ModelLoader(parts.model, parts.device)
     named.product = lambda name, weight, bias: names.append(name)
     named.llm(), named.estimator()
     assert sites == sorted(names) and Manifest.find(ROOT / "tests/data/format_2").int8_sites == []

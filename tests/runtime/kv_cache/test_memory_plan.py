@@ -9,7 +9,7 @@ import pytest
 from speechrt import InputError, Speech
 from speechrt.deployment import family_module
 from speechrt.kv_cache.memory_plan import PROCESS_BYTES, MemoryNeeds, MemoryPlan, plan_for_gpu
-from speechrt.pipeline.messages import Audio, Begin, Done, Segment, Start
+from speechrt.pipeline.messages import Audio, Begin, Done, Prefill, Start
 from speechrt_app.serving.triton.server import TritonServer
 from speechrt_triton import settings
 from speechrt_triton.limits import Limits
@@ -76,7 +76,7 @@ def heaviest_work(deployment, frontend):
     if deployment.model.family.startswith("cosyvoice"):
         voice, lengths = voice_of(deployment, 1), [2200, *[250] * 9]
         pieces = [
-            (Begin(str(n), voice, False), Segment(str(n), np.ones(2000, np.int64), count, count))
+            (Begin(str(n), voice, False), Prefill(str(n), np.ones(2000, np.int64), count, count))
             for n, count in enumerate(lengths)
         ]
         return [message for begin, segment in pieces for message in (begin, segment, Done(begin.request_id))]

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.nn.functional import gelu, linear
 
-from speechrt.layers.linear import float_product, has_x86_kernels, pack_convolutions
-from speechrt.layers.linear_int8 import Int8Product, Int8Weights
+from speechrt.layers.linear import float_linear, has_x86_kernels, pack_convolutions
+from speechrt.layers.linear_int8 import Int8Linear, Int8WeightOnlyLinear
 from tests.support import assert_close, relative_error
 
 pytestmark = pytest.mark.skipif(not has_x86_kernels(), reason="needs an x86 processor with AVX2")
@@ -20,7 +20,7 @@ def drawn(*shapes):
 @pytest.mark.parametrize(("rows", "outputs", "inputs"), SHAPES)
 @pytest.mark.parametrize("has_bias", [False, True])
 @pytest.mark.parametrize(
-    ("make", "least", "most"), [(float_product, 0, 1e-6), (Int8Product, 1e-3, 2.5e-2), (Int8Weights, 1e-3, 1e-2)]
+    ("make", "least", "most"), [(float_linear, 0, 1e-6), (Int8Linear, 1e-3, 2.5e-2), (Int8WeightOnlyLinear, 1e-3, 1e-2)]
 )
 def test_any_shape(make, least, most, has_bias, rows, outputs, inputs):
     x, weight, bias = drawn((rows, 2 * inputs), (outputs, inputs), outputs)
@@ -32,7 +32,7 @@ def test_any_shape(make, least, most, has_bias, rows, outputs, inputs):
 
 @pytest.mark.parametrize(("rows", "outputs", "inputs"), SHAPES)
 @pytest.mark.parametrize("approximate", ["none", "tanh"])
-@pytest.mark.parametrize("make", [float_product, Int8Product])
+@pytest.mark.parametrize("make", [float_linear, Int8Linear])
 def test_either_gelu_in_the_same_call(make, approximate, rows, outputs, inputs):
     x, weight, bias = drawn((rows, inputs), (outputs, inputs), outputs)
     product = make(weight * inputs**-0.5, bias)
@@ -45,17 +45,17 @@ def test_either_gelu_in_the_same_call(make, approximate, rows, outputs, inputs):
 def test_an_overflow_shows_through_gelu_in_its_own_row(overflow, approximate, rows, outputs, inputs):
     x, weight = drawn((rows, inputs), (outputs, inputs))
     x[0, 0] = overflow
-    is_finite = float_product(weight, None).with_gelu(x, approximate).isfinite().all(1)
+    is_finite = float_linear(weight, None).with_gelu(x, approximate).isfinite().all(1)
     assert is_finite.tolist() == [False] + [True] * (rows - 1)
 
 
-@pytest.mark.parametrize("make", [Int8Product, Int8Weights])
+@pytest.mark.parametrize("make", [Int8Linear, Int8WeightOnlyLinear])
 def test_the_largest_values_do_not_saturate_and_zeros_stay_zero(make):
     signs = torch.tensor([[1.0], [-1.0], [0.0]]).expand(3, 256)
     assert_close(make(signs.contiguous(), None)(signs) / 256, signs @ signs.T / 256, 1e-2)
 
 
-@pytest.mark.parametrize("make", [Int8Product, Int8Weights])
+@pytest.mark.parametrize("make", [Int8Linear, Int8WeightOnlyLinear])
 @pytest.mark.parametrize("other", [1e6, torch.inf, torch.nan])
 def test_a_row_is_untouched_by_the_next_and_an_overflow_shows(make, other):
     x, weight = drawn((2, 64), (32, 64))

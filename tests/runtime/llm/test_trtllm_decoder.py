@@ -6,8 +6,8 @@ import torch
 
 from speechrt.llm.trtllm_decoder import HEAD_BIAS_FILE
 from speechrt.models.cosyvoice.llm.stage import LlmStage
-from speechrt.models.cosyvoice.loader import Parts
-from speechrt.pipeline.messages import Begin, Cancel, Credit, Done, Failed, Segment, Tokens
+from speechrt.models.cosyvoice.loader import ModelLoader
+from speechrt.pipeline.messages import Begin, Cancel, Credit, Done, Failed, Prefill, Tokens
 from speechrt_convert.cosyvoice.export.trtllm import write_trtllm_checkpoint
 from speechrt_convert.folder_files import write_tensors
 from tests.support import CPU, drive, eventually, made_up_voice, tokens_of
@@ -29,7 +29,7 @@ def start(trtllm_double, seeded_model, tmp_path):
         if bias:
             values = torch.zeros(6761).index_put((torch.tensor(list(bias)),), torch.tensor(list(bias.values())))
             write_tensors(tmp_path / "engine" / HEAD_BIAS_FILE, {"bias": values})
-        parts = Parts(seeded_model, CPU, llm_engine=tmp_path / "engine")
+        parts = ModelLoader(seeded_model, CPU, llm_engine=tmp_path / "engine")
         decoder = parts.decoder()
         stages.append(LlmStage(decoder, parts.config))
         return stages[-1], decoder._executor
@@ -42,7 +42,7 @@ def start(trtllm_double, seeded_model, tmp_path):
 
 def request(parts, name, *segments, **options):
     begin = Begin(name, made_up_voice(parts.config.flow, 78), True, **options)
-    return [begin, *(Segment(name, np.array(ids), least, most) for ids, least, most in segments), Done(name)]
+    return [begin, *(Prefill(name, np.array(ids), least, most) for ids, least, most in segments), Done(name)]
 
 
 def test_a_batch_of_seeded_requests_gives_the_tokens_of_the_pytorch_llm(start, parts):

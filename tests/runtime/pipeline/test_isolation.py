@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from speechrt import Speech, SynthesisError
-from speechrt.llm.slotted_llm import SlottedLlm
+from speechrt.llm.slotted_llm import SlotModelRunner
 from speechrt.models.cosyvoice.flow.solver import FlowSolver
 from speechrt.models.cosyvoice.llm.stage import LlmStage
-from speechrt.models.cosyvoice.vocoder.causal import Vocoder
+from speechrt.models.cosyvoice.vocoder.causal import CausalVocoder
 from speechrt.pipeline.messages import Failed
 from speechrt.request import Request
 from tests.runtime.models.cosyvoice.llm.test_stage import request
@@ -18,9 +18,9 @@ from tests.support import assert_close, drive, eventually, flow_messages, flow_s
 REQUEST = Request("Hi.", "low", stream=True, trace=True, exact_tokens=40)
 NO_MEMORY = torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
 CALLS = {
-    "llm": (SlottedLlm, "extend", lambda new_ids, *_: len(new_ids)),
+    "llm": (SlotModelRunner, "extend", lambda new_ids, *_: len(new_ids)),
     "flow": (FlowSolver, "_integrate", lambda context, tails, table, *_: len(table)),
-    "vocoder": (Vocoder, "feed", lambda states, *_: len(states)),
+    "vocoder": (CausalVocoder, "feed", lambda states, *_: len(states)),
 }
 
 

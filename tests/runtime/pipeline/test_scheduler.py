@@ -9,7 +9,7 @@ import pytest
 
 from speechrt.pipeline import worker
 from speechrt.pipeline.messages import Begin, Tokens
-from speechrt.pipeline.scheduler import PATIENCE_SECONDS, BatchPolicy, Playback
+from speechrt.pipeline.scheduler import OFFLINE_SLACK_SECONDS, BatchPolicy, Playback
 from speechrt.pipeline.stage import Stage
 from speechrt.pipeline.worker import Pipeline, Worker
 from tests.support import eventually
@@ -94,7 +94,7 @@ def test_a_whole_request_yields_to_needy_streams_and_does_not_starve():
         stage.start(name)
     order = stage.steps(100)
     assert order.startswith("abcdef")
-    assert max(map(len, order.split("w"))) * 0.25 <= PATIENCE_SECONDS + 1
+    assert max(map(len, order.split("w"))) * 0.25 <= OFFLINE_SLACK_SECONDS + 1
 
 
 def playing_in_fours(seconds_in_hand):

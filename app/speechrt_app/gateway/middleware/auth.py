@@ -21,7 +21,7 @@ _REQUEST_ID = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
 _OPEN_PATHS = re.compile(r"/|/page/.*|/health/(?:live|ready)")
 
 
-class Gate:
+class AuthMiddleware:
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app, self._status = app, service.status
         self._keys = [key.encode() for key in service.api_keys]

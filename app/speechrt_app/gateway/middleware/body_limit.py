@@ -24,7 +24,7 @@ def json_marks(text: bytes) -> int:
     return sum(map(text.count, b",[{"))
 
 
-class Intake:
+class BodyLimitMiddleware:
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
         self._sizes: dict[object, int] = {}

@@ -20,7 +20,7 @@ from speechrt.errors import SpeechError
 from speechrt.speech import Speech
 from speechrt_app.gateway.errors import api_error
 from speechrt_app.gateway.service import Output
-from speechrt_app.serving.status import Status
+from speechrt_app.serving.status import ServerStatus
 from speechrt_client.async_client import Call
 
 #: An utterance that follows audio this closely, as after a barge-in, takes over its place on the server.
@@ -42,10 +42,10 @@ class Utterance:
         self.leveler = Leveler(self.output.native_rate)
 
 
-class Speaker:
+class AudioSender:
     """Once a call has its first audio, the next one starts, so that no gap opens between sentences."""
 
-    def __init__(self, socket: WebSocket, status: Status) -> None:
+    def __init__(self, socket: WebSocket, status: ServerStatus) -> None:
         self._socket, self._status = socket, status
         #: Those that have begun, and whose end is not yet sent.
         self.utterances: set[Utterance] = set()

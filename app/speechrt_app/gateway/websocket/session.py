@@ -20,7 +20,7 @@ from speechrt_app.gateway.errors import api_error
 from speechrt_app.gateway.middleware.body_limit import MAX_JSON_MARKS, json_marks
 from speechrt_app.gateway.schema import SessionConfig
 from speechrt_app.gateway.service import Output, RequestId, Served, Service
-from speechrt_app.gateway.websocket.audio_sender import Speaker, Utterance
+from speechrt_app.gateway.websocket.audio_sender import AudioSender, Utterance
 from speechrt_client.async_client import Call
 
 router = APIRouter()
@@ -35,7 +35,7 @@ _TYPES = "session.config, input.text, input.done, input.cancel or session.close"
 @router.websocket("/v1/audio/speech/stream")
 async def stream(socket: WebSocket, service: Served, request_id: RequestId) -> None:
     await socket.accept()
-    session = Session(socket, service, request_id)
+    session = WebSocketSession(socket, service, request_id)
     with contextlib.suppress(WebSocketDisconnect):
         try:
             while (frame := await socket.receive())["type"] != "websocket.disconnect":
@@ -93,10 +93,10 @@ class _Input:
         return [self._call(Request(text, stream=True, **self._options)) for text in spoken]
 
 
-class Session:
+class WebSocketSession:
     def __init__(self, socket: WebSocket, service: Service, request_id: str) -> None:
         self._socket, self._service, self._request_id = socket, service, request_id
-        self.speaker = Speaker(socket, service.status)
+        self.speaker = AudioSender(socket, service.status)
         self._settings: tuple[SessionConfig, Options, Output] | None = None
         self._input: _Input | None = None
         self._utterances = 0

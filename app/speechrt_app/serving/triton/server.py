@@ -29,7 +29,7 @@ from speechrt_triton import settings
 from speechrt_triton.limits import Limits
 from speechrt_triton.logs import REQUEST_EVENT
 from speechrt_triton.repository import write_repository
-from speechrt_triton.status_table import Board
+from speechrt_triton.status_table import StatusTable
 
 log = logging.getLogger(__name__)
 
@@ -99,11 +99,11 @@ class TritonServer:
             "--log-info=false",
         ]
         log.info("starting Triton")
-        self.board = Board.create(board := reaper.SHARED_MEMORY / f"{prefix}board")
+        self.status_table = StatusTable.create(status_table := reaper.SHARED_MEMORY / f"{prefix}board")
         limits = self.limits or Limits.default(bool(self.deployment.manifest.gpu))
         self._process = subprocess.Popen(
             [sys.executable, "-I", "-S", reaper.__file__, str(folder), prefix, *command],
-            env=environment | settings.to_environment(self.deployment, limits, board, self.addresses.of("grpc")),
+            env=environment | settings.to_environment(self.deployment, limits, status_table, self.addresses.of("grpc")),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

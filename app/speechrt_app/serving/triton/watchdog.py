@@ -28,7 +28,7 @@ class Watchdog:
         self._looked_at, self._watched = now, self._watched + min(now - self._looked_at, _MOST_COUNTED_SECONDS)
         if (status := self._server.exit_status()) is not None:
             return f"Triton stopped with status {status}"
-        for row in self._server.board.members():
+        for row in self._server.status_table.members():
             name, pid = row["name"].decode(), int(row["pid"])
             if not is_running(pid):
                 return f"{name} died"

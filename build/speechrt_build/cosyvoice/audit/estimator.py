@@ -6,7 +6,7 @@ import logging
 
 import torch
 
-from speechrt.models.cosyvoice.loader import Parts
+from speechrt.models.cosyvoice.loader import ModelLoader
 from speechrt.models.cosyvoice.precision import FP32, MIXED_BLOCK_PARTS, Precision, site
 from speechrt_build.cosyvoice.flow_trace import first_fault
 from speechrt_build.cosyvoice.probes import Probe, Probes
@@ -54,7 +54,7 @@ def with_fused_attention(precision: Precision, depth: int) -> Precision:
 
 
 def _column_at_fault(probes: Probes, trial: list[Probe], precision: Precision) -> int | None:
-    parts, worst_call = Parts(probes.fp32.model, probes.fp32.device, precision), 0.0
+    parts, worst_call = ModelLoader(probes.fp32.model, probes.fp32.device, precision), 0.0
     for result in compare_flow(parts, trial):
         if not result.is_within(MIXED_LIMITS, BUDGET):
             return first_fault(result.errors, BUDGET * MIXED_LIMITS.mel)[1]

@@ -7,15 +7,15 @@ from collections.abc import Callable, Iterable
 
 import torch
 
-from speechrt.layers.linear_int8 import int8_product
+from speechrt.layers.linear_int8 import int8_linear
 from speechrt.models.cosyvoice.flow.cache import BlockTable
 from speechrt.models.cosyvoice.flow.solver import Span
-from speechrt.models.cosyvoice.loader import Parts
-from speechrt.models.cosyvoice.precision import Precision, product_site, site
+from speechrt.models.cosyvoice.loader import ModelLoader
+from speechrt.models.cosyvoice.precision import Precision, linear_site, site
 from speechrt_build import linear_trials
 from speechrt_build.cosyvoice.probes import Probes
 from speechrt_build.cosyvoice.verification import INT8_LIMITS, LLM_LIMITS, check_llm, compare_flow
-from speechrt_build.linear_trials import BUDGET, Trial, closest_share
+from speechrt_build.linear_trials import BUDGET, LinearTrial, closest_share
 
 log = logging.getLogger(__name__)
 
@@ -28,16 +28,16 @@ def choose_int8(probes: Probes) -> Precision:
     flow, model, device = probes.flow[:2], probes.fp32.model, probes.fp32.device
 
     def llm_is_close(sites: list[str]) -> bool:
-        candidate = Parts(model, device, Precision(int8_sites=frozenset(sites)))
+        candidate = ModelLoader(model, device, Precision(int8_sites=frozenset(sites)))
         return check_llm(candidate, probes, BUDGET * LLM_LIMITS["int8"]).fault is None
 
     def flow_is_close(sites: list[str]) -> bool:
-        candidate = Parts(model, device, Precision(int8_sites=frozenset(sites)))
+        candidate = ModelLoader(model, device, Precision(int8_sites=frozenset(sites)))
         return all(result.is_within(INT8_LIMITS, BUDGET) for result in compare_flow(candidate, flow))
 
     layers, peaks = range(probes.fp32.config.flow.depth), probes.ranges.peaks
     sharp = [layer for layer in layers if peaks[site("scores", layer)] > _MAX_SCORE_OF_INT8_OPERANDS]
-    unsafe = [product_site("estimator", layer, "qkv") for layer in sharp]
+    unsafe = [linear_site("estimator", layer, "qkv") for layer in sharp]
     sites = _choose("LLM", _trials(probes, _decode), llm_is_close)
     sites += _choose("estimator", _trials(probes, _solve), flow_is_close, unsafe)
     if not sites:
@@ -46,7 +46,7 @@ def choose_int8(probes: Probes) -> Precision:
 
 
 def _choose(
-    network: str, trials: dict[str, Trial], is_close: Callable[[list[str]], bool], unsafe: Iterable[str] = ()
+    network: str, trials: dict[str, LinearTrial], is_close: Callable[[list[str]], bool], unsafe: Iterable[str] = ()
 ) -> list[str]:
     faster, count = linear_trials.faster_sites(trials), len(trials)
     chosen = closest_share(trials, set(faster).difference(unsafe), is_close)
@@ -57,21 +57,21 @@ def _choose(
 
 
 @torch.inference_mode()
-def _trials(probes: Probes, run: Callable[[Parts, Probes], None]) -> dict[str, Trial]:
-    parts, trials = Parts(probes.fp32.model, probes.fp32.device), dict[str, Trial]()
+def _trials(probes: Probes, run: Callable[[ModelLoader, Probes], None]) -> dict[str, LinearTrial]:
+    parts, trials = ModelLoader(probes.fp32.model, probes.fp32.device), dict[str, LinearTrial]()
     parts.product = lambda name, weight, bias: trials.setdefault(
-        name, Trial(weight, bias, int8_product(name, weight, bias))
+        name, LinearTrial(weight, bias, int8_linear(name, weight, bias))
     )
     run(parts, probes)
     return trials
 
 
-def _decode(parts: Parts, probes: Probes) -> None:
+def _decode(parts: ModelLoader, probes: Probes) -> None:
     llm, utterance = parts.llm(), probes.utterances[0]
     for ids in (utterance.prompt_ids, *([token] for token in utterance.tokens[:_TIMED_TOKENS])):
         llm.extend({"trial": ids})
 
 
-def _solve(parts: Parts, probes: Probes) -> None:
+def _solve(parts: ModelLoader, probes: Probes) -> None:
     block = probes.flow[0].context[: parts.config.flow.block_frames]
     parts.flow_solver(0).solve([Span(BlockTable(), block, chunked=True, keep=False)])

@@ -8,27 +8,27 @@ import torch
 from torch import Tensor
 
 from speechrt.kv_cache.slot_cache import CACHE_SITE
-from speechrt.layers.linear import fp16_product
-from speechrt.models.cosyvoice.loader import Parts
+from speechrt.layers.linear import fp16_linear
+from speechrt.models.cosyvoice.loader import ModelLoader
 from speechrt.models.cosyvoice.precision import FP32
 from speechrt_build.checks import relative_error
 from speechrt_build.cosyvoice.probes import Probes
 from speechrt_build.cosyvoice.verification import LLM_LIMITS
-from speechrt_build.linear_trials import BUDGET, MAX_FP16_PEAK, Trial, closest_share
+from speechrt_build.linear_trials import BUDGET, MAX_FP16_PEAK, LinearTrial, closest_share
 
 
 @torch.inference_mode()
 def audit_llm(probes: Probes) -> list[str]:
     """Gives the FP16 sites. The head stays FP32, since it is small and its results are the logits."""
-    model, device, trials = probes.fp32.model, probes.fp32.device, dict[str, Trial]()
-    watched = Parts(model, device)
+    model, device, trials = probes.fp32.model, probes.fp32.device, dict[str, LinearTrial]()
+    watched = ModelLoader(model, device)
     watched.product = lambda site, weight, bias: trials.setdefault(
-        site, Trial(weight, bias, fp16_product(weight, bias))
+        site, LinearTrial(weight, bias, fp16_linear(weight, bias))
     )
     expected, cache_peak = _read_probes(watched, probes)
 
     def is_close(sites: Iterable[str]) -> bool:
-        logits, _ = _read_probes(Parts(model, device, FP32.lowered(sites)), probes)
+        logits, _ = _read_probes(ModelLoader(model, device, FP32.lowered(sites)), probes)
         return relative_error(logits, expected) <= BUDGET * LLM_LIMITS["fp16"]
 
     sites = [site for site, trial in trials.items() if trial.peak <= MAX_FP16_PEAK and not site.endswith("head")]
@@ -40,7 +40,7 @@ def audit_llm(probes: Probes) -> list[str]:
     return sites
 
 
-def _read_probes(parts: Parts, probes: Probes) -> tuple[Tensor, float]:
+def _read_probes(parts: ModelLoader, probes: Probes) -> tuple[Tensor, float]:
     """Gives the logits before every token of both utterances, and the largest cached key or value."""
     network, embed, shape = parts.fused_llm(), parts.embeddings(), parts.slot_shape()
     logits, peak = [], 0.0

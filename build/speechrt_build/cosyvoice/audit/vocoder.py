@@ -7,9 +7,9 @@ from collections.abc import Iterable
 
 from torch import Tensor, nn
 
-from speechrt.models.cosyvoice.loader import Parts
+from speechrt.models.cosyvoice.loader import ModelLoader
 from speechrt.models.cosyvoice.precision import FP32
-from speechrt.models.cosyvoice.vocoder.causal import AnyVocoder
+from speechrt.models.cosyvoice.vocoder.causal import Vocoder
 from speechrt.models.cosyvoice.vocoder.hift_fused import rounded_parts
 from speechrt_build.checks import relative_error, worst
 from speechrt_build.cosyvoice.probes import Probes
@@ -27,13 +27,13 @@ def audit_vocoder(probes: Probes) -> list[str]:
             if isinstance(layer, nn.Conv1d | nn.ConvTranspose1d):
                 ranges.watch_layer(layer, site)
 
-    def audio(vocoder: AnyVocoder) -> list[Tensor]:
+    def audio(vocoder: Vocoder) -> list[Tensor]:
         return [vocoder.feed([vocoder.new_state()], [mel], [True])[0] for mel in probes.vocoder_mels]
 
     expected = audio(plain)
 
     def error(sites: Iterable[str]) -> float:
-        candidate = Parts(probes.fp32.model, probes.fp32.device, FP32.lowered(sites)).vocoder()
+        candidate = ModelLoader(probes.fp32.model, probes.fp32.device, FP32.lowered(sites)).vocoder()
         largest = worst(list(map(relative_error, audio(candidate), expected)))
         return math.inf if math.isnan(largest) else largest
 

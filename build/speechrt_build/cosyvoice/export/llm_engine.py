@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from speechrt.backends.libraries import TENSORRT_LLM
 from speechrt.errors import ModelError
-from speechrt.llm.model_runner import MAX_BATCH, SteppedLlm
+from speechrt.llm.model_runner import MAX_BATCH, EagerModelRunner
 from speechrt.llm.trtllm_decoder import HEAD_BIAS_FILE
 from speechrt.models.cosyvoice.config import MAX_LLM_TOKENS, LlmConfig
 from speechrt_build.cosyvoice.probes import Probes
@@ -96,7 +96,7 @@ def input_peaks(probes: Probes) -> dict[str, float]:
 
     for module in names:
         module.register_forward_pre_hook(note)
-    backend = SteppedLlm(network, parts.embeddings(), config.layers, config.kv_width, parts.device)
+    backend = EagerModelRunner(network, parts.embeddings(), config.layers, config.kv_width, parts.device)
     for row, utterance in enumerate(probes.utterances):
         backend.extend({str(row): utterance.prompt_ids + utterance.tokens})
     return peaks

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from speechrt.layers.attention import split_heads
 from speechrt.models.cosyvoice import compiled
 from speechrt.models.cosyvoice.flow.estimator import Estimator, EstimatorInputs
-from speechrt.models.cosyvoice.loader import Parts
+from speechrt.models.cosyvoice.loader import ModelLoader
 from speechrt.models.cosyvoice.vocoder.hift import tail_size
 from speechrt_build.onnx_export import Example, export_onnx
 
@@ -19,13 +19,13 @@ from speechrt_build.onnx_export import Example, export_onnx
 _ROWS, _NEW, _PAST = 2, 5, 7
 
 
-def export_networks(parts: Parts, folder: Path) -> None:
+def export_networks(parts: ModelLoader, folder: Path) -> None:
     _export_llm(parts, folder / "llm.onnx")
     _export_estimator(parts, folder / "estimator.onnx")
     export_hift(parts, folder / "hift.onnx")
 
 
-def _export_llm(parts: Parts, path: Path) -> None:
+def _export_llm(parts: ModelLoader, path: Path) -> None:
     config = parts.config.llm
     examples: list[Example] = [
         (torch.zeros(_ROWS, _NEW, config.hidden), (0, 1)),
@@ -37,7 +37,7 @@ def _export_llm(parts: Parts, path: Path) -> None:
     export_onnx(parts.torch_llm(), dict(zip(compiled.LLM_INPUTS, examples, strict=True)), compiled.LLM_OUTPUTS, path)
 
 
-def _export_estimator(parts: Parts, path: Path) -> None:
+def _export_estimator(parts: ModelLoader, path: Path) -> None:
     config = parts.config.flow
 
     def per_frame(width: int) -> Example:
@@ -61,7 +61,7 @@ def _export_estimator(parts: Parts, path: Path) -> None:
     export_onnx(_ExplicitCache(parts.torch_estimator()), inputs, outputs, path)
 
 
-def export_hift(parts: Parts, path: Path) -> None:
+def export_hift(parts: ModelLoader, path: Path) -> None:
     config = parts.config.vocoder
     examples: list[Example] = [
         (torch.zeros(_ROWS, config.mel_bins, _NEW + config.lookahead_frames * config.is_causal), (0, 2)),

@@ -1,6 +1,6 @@
 """One kernel for rotary embedding, the cache write and attention, on the LLMs' slots and the flow's paged cache.
 
-Scores and softmax are FP32 in every precision. `SlotAttention` and `PagedHistory` are its twins.
+Scores and softmax are FP32 in every precision. `SlotAttention` and `PagedAttention` are its twins.
 """
 
 from collections.abc import Sequence
@@ -204,7 +204,7 @@ def paged_attention(
     counts: Tensor,
     is_exact: bool,
 ) -> Tensor:
-    """Does what `PagedHistory.rotate_and_attend` does, with that history's table and counts.
+    """Does what `PagedAttention.rotate_and_attend` does, with that history's table and counts.
 
     `qk` is [B, T, 2, heads, D], `values` [B, T, heads, D], the cosines and sines [spans, T, D / 2], and the pool's keys
     and values [tiles, block_frames, D]. Unless it `is_exact`, an FP32 product runs on the tensor cores as three TF32

@@ -66,7 +66,7 @@ def with_updates(x: Tensor, updates: Sequence[Update]) -> Tensor:
 
 
 def split_fp16(x: Tensor) -> Tensor:
-    """Returns FP32 rows as [remainder, rounded, rounded] in FP16, which is what a `SplitProduct` reads."""
+    """Returns FP32 rows as [remainder, rounded, rounded] in FP16, which is what a `SplitFp16Linear` reads."""
     rounded = x.half()
     return torch.cat([(x - rounded).half(), rounded, rounded], 1)
 

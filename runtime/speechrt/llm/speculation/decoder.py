@@ -7,28 +7,28 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from speechrt.backends.cuda_graph import Graphed, Outputs
-from speechrt.llm.graph_decoder import GraphedDecoder
-from speechrt.llm.slotted_llm import SlottedLlm
-from speechrt.llm.speculation.policy import Policy
-from speechrt.llm.speculation.round import Drafted
-from speechrt.llm.token_decoder import Decoding
+from speechrt.backends.cuda_graph import CudaGraphRunner, Outputs
+from speechrt.llm.graph_decoder import GraphDecoder
+from speechrt.llm.slotted_llm import SlotModelRunner
+from speechrt.llm.speculation.policy import ProposalPolicy
+from speechrt.llm.speculation.round import SpeculativeModel
+from speechrt.llm.token_decoder import TokenSequence
 
 #: A draft gains nothing in larger batches, and each batch size takes a graph for every length and count of proposals.
 _MAX_BATCH = 32
 
 
-class SpeculativeDecoder(GraphedDecoder):
+class SpeculativeDecoder(GraphDecoder):
     """What a round writes for failed proposals lies past the sequence's length, and the next one writes over it."""
 
-    def __init__(self, backend: SlottedLlm, network: Drafted, graphs: Graphed) -> None:
-        super().__init__(backend, network.pick, network.table, graphs)
+    def __init__(self, backend: SlotModelRunner, network: SpeculativeModel, graphs: CudaGraphRunner) -> None:
+        super().__init__(backend, network.sampler, network.table, graphs)
         self.max_batch = min(self.max_batch, _MAX_BATCH)
-        self._network, self.policy = network, Policy(network.draft.config.proposals)
+        self._network, self.policy = network, ProposalPolicy(network.draft.config.proposals)
         # In a round, the draft's attention runs in PyTorch, and reads all that it is given.
         self._lengths = self._slots.length_buckets(has_free_length=False)
 
-    def _burst(self, batch: Sequence[Decoding]) -> None:
+    def _burst(self, batch: Sequence[TokenSequence]) -> None:
         count, started = self.policy.choose(size := self._bucket(len(batch))), time.perf_counter()
         rows, length = self._place(batch, size, count + 1)
         tokens, accepted = (result.tolist()[: len(rows)] for result in self._round(rows, size, length, count))
@@ -36,11 +36,11 @@ class SpeculativeDecoder(GraphedDecoder):
         for row, own, stood in zip(rows, tokens, accepted, strict=True):
             self._take(row, own[: stood + 1])
 
-    def _warm(self, rows: Sequence[Decoding], length: int) -> None:
+    def _warm(self, rows: Sequence[TokenSequence], length: int) -> None:
         for count in reversed(self.policy.counts):
             self._round(rows, len(rows), length, count)
 
-    def _round(self, rows: Sequence[Decoding], size: int, length: int, count: int) -> Outputs:
+    def _round(self, rows: Sequence[TokenSequence], size: int, length: int, count: int) -> Outputs:
         noise = self._table.new_ones(size, count + 1, len(self._table) + 1)
         self._draw(rows, noise)
         return self.graphs.run(self._round_step, length, noise, *self._state(rows, size, with_seen=True))

@@ -16,7 +16,7 @@ _MEMORY = 0.99
 _RISE = 1.05
 
 
-class Policy:
+class ProposalPolicy:
     def __init__(self, most: int) -> None:
         self.counts = sorted({count for count in (0, 1, 2, 4, most) if count <= most})
         self._seconds: dict[tuple[int, int], float] = {}

@@ -11,7 +11,7 @@ from torch.nn.functional import embedding, pad
 from speechrt.llm.distribution import BANNED, distribution, draw
 from speechrt.llm.slotted_llm import states_at
 from speechrt.llm.speculation.draft import Draft
-from speechrt.llm.token_decoder import NOT_FINITE, RasPick
+from speechrt.llm.token_decoder import NOT_FINITE, RasSampler
 
 
 class TappedNetwork(Protocol):
@@ -23,12 +23,12 @@ class TappedNetwork(Protocol):
     def logits(self, states: Tensor) -> Tensor: ...
 
 
-class Drafted:
+class SpeculativeModel:
     """An `InPlaceNetwork`. The draft's keys and values are the cache's last planes, and roll back with it."""
 
-    def __init__(self, target: TappedNetwork, draft: Draft, table: Tensor, pick: RasPick) -> None:
+    def __init__(self, target: TappedNetwork, draft: Draft, table: Tensor, sampler: RasSampler) -> None:
         """`table` has the target's embedding of every id that can be picked."""
-        self.target, self.draft, self.table, self.pick = target, draft, table, pick
+        self.target, self.draft, self.table, self.sampler = target, draft, table, sampler
         self._planes = 2 * len(draft.layers)
 
     def __call__(self, embeds: Tensor, positions: Tensor, last: Tensor | None, cache: Tensor) -> Tensor:
@@ -51,7 +51,7 @@ class Drafted:
         """
         rows, count, ids = len(recent), noise.shape[1] - 1, torch.arange(len(self.table), device=recent.device)
         steps, window = torch.arange(count + 1, device=recent.device), recent.shape[1]
-        too_short = (owed[:, None] > steps)[:, :, None] & (ids >= self.pick.first_stop)
+        too_short = (owed[:, None] > steps)[:, :, None] & (ids >= self.sampler.first_stop)
         history, marks, proposed = recent, [seen], []
         if count:
             anchor = recent[:, -1:].clamp(min=0)
@@ -59,10 +59,10 @@ class Drafted:
             for step in range(count):
                 scores = (bases[:, step] + self.draft.markov(history[:, -1].clamp(min=0))).nan_to_num(0, 0, BANNED)
                 scores = scores.masked_fill(too_short[:, step], 2 * BANNED)
-                proposed.append(distribution(scores, temperature, history[:, -window:], marks[-1], self.pick.config))
+                proposed.append(distribution(scores, temperature, history[:, -window:], marks[-1], self.sampler.config))
                 token = draw(proposed[-1], noise[:, step, :-1])[:, None]
                 history = torch.cat([history, token], 1)
-                marks.append(marks[-1] | ((ids == token) & (token < self.pick.first_stop)))
+                marks.append(marks[-1] | ((ids == token) & (token < self.sampler.first_stop)))
 
         block = history[:, window - 1 :].clamp(min=0)
         states = self._read(embedding(block, self.table), positions[:, None] + steps, cache)
@@ -72,7 +72,7 @@ class Drafted:
             temperature[:, None].expand(-1, count + 1).flatten(),
             history.unfold(1, window, 1).flatten(0, 1),
             torch.stack(marks, 1).flatten(0, 1),
-            self.pick.config,
+            self.sampler.config,
         ).view(rows, count + 1, -1)
         drafted = torch.stack([*proposed, torch.zeros_like(target[:, 0])], 1)
         accepted, last = accept(block[:, 1:], target, drafted, noise)

@@ -13,16 +13,18 @@ from speechrt.deployment import Deployment
 from speechrt.llm.model_runner import MAX_BATCH
 from speechrt.models.cosyvoice import networks
 from speechrt.models.cosyvoice.config import VocoderConfig
-from speechrt.models.cosyvoice.family import parts_of
+from speechrt.models.cosyvoice.family import model_loader
 from speechrt.models.cosyvoice.flow import stage as flow_stage
 from speechrt.models.cosyvoice.llm.qwen2 import Qwen2
 from speechrt.models.cosyvoice.precision import Network
-from speechrt.models.spec import Work
+from speechrt.models.spec import StageWork
 
 
-def work_of(deployment: Deployment, seconds: float, prompt_seconds: float, segments: int, streams: int) -> list[Work]:
+def work_of(
+    deployment: Deployment, seconds: float, prompt_seconds: float, segments: int, streams: int
+) -> list[StageWork]:
     """Of the LLM, the flow and the vocoder."""
-    parts = parts_of(deployment)
+    parts = model_loader(deployment)
     config, precision = parts.config, deployment.manifest.precision
     flow = config.flow
     tokens, prompt = (round(length * config.tokens_per_second) for length in (seconds, prompt_seconds))
@@ -41,9 +43,9 @@ def work_of(deployment: Deployment, seconds: float, prompt_seconds: float, segme
     flow_calls = segments * flow.steps * math.ceil(frames / flow.block_frames) / min(streams, flow_stage.MAX_BATCH)
     flow_rows = segments * frames * flow.steps * flow.guidance_rows
     return [
-        Work(2 * llm_weights * segments * tokens, llm_bytes * llm_calls, llm_type),
-        Work(2 * flow_weights * flow_rows, flow_weights * flow_type.itemsize * flow_calls, flow_type),
-        Work(segments * _vocoder_flops(config.vocoder, tokens * flow.frames_per_token), 0, float_type("vocoder")),
+        StageWork(2 * llm_weights * segments * tokens, llm_bytes * llm_calls, llm_type),
+        StageWork(2 * flow_weights * flow_rows, flow_weights * flow_type.itemsize * flow_calls, flow_type),
+        StageWork(segments * _vocoder_flops(config.vocoder, tokens * flow.frames_per_token), 0, float_type("vocoder")),
     ]
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from speechrt.backends.runner import Runner
 from speechrt.models.cosyvoice.config import FlowConfig, LlmConfig, VocoderConfig
-from speechrt.models.cosyvoice.flow.estimator import EstimatorInputs, History
+from speechrt.models.cosyvoice.flow.estimator import EstimatorInputs, FlowAttention
 
 LLM_INPUTS = ("embeds", "positions", "mask", "last", "past")
 LLM_OUTPUTS = ("logits", "new")
@@ -50,7 +50,7 @@ class CompiledEstimator:
     def __init__(self, runner: Runner, config: FlowConfig) -> None:
         self._runner, self._config = runner, config
 
-    def __call__(self, inputs: EstimatorInputs, history: History) -> tuple[Tensor, Tensor]:
+    def __call__(self, inputs: EstimatorInputs, history: FlowAttention) -> tuple[Tensor, Tensor]:
         config, shape = self._config, inputs.x.shape[:2]
         results = inputs.x.new_empty(*shape, config.mel_bins), inputs.x.new_empty(*shape, config.signal_width)
         feed = {name: getattr(inputs, name) for name in estimator_inputs(config)}

@@ -10,9 +10,9 @@ from speechrt.formats.model_folder import ModelFolder
 from speechrt.kv_cache.memory_plan import MemoryNeeds
 from speechrt.models.cosyvoice.config import Config
 from speechrt.models.cosyvoice.flow.stage import FlowStage
-from speechrt.models.cosyvoice.frontend.stage import ABILITIES, FrontendStage
+from speechrt.models.cosyvoice.frontend.stage import CosyVoiceFrontend
 from speechrt.models.cosyvoice.llm.stage import LlmStage
-from speechrt.models.cosyvoice.loader import Parts
+from speechrt.models.cosyvoice.loader import ModelLoader
 from speechrt.models.cosyvoice.memory import needs_of
 from speechrt.models.cosyvoice.precision import Precision
 from speechrt.models.cosyvoice.vocoder.stage import VocoderStage
@@ -28,8 +28,8 @@ def tokens_per_second(model: ModelFolder) -> float:
     return Config.from_dict(model.config).tokens_per_second
 
 
-def parts_of(deployment: Deployment) -> Parts:
-    return Parts(
+def model_loader(deployment: Deployment) -> ModelLoader:
+    return ModelLoader(
         deployment.model,
         deployment.device,
         Precision(frozenset(deployment.manifest.fp16_sites), frozenset(deployment.manifest.int8_sites)),
@@ -45,26 +45,26 @@ def parts_of(deployment: Deployment) -> Parts:
 
 
 def memory_needs(deployment: Deployment) -> MemoryNeeds:
-    return needs_of(deployment, parts_of(deployment))
+    return needs_of(deployment, model_loader(deployment))
 
 
-def _frontend(deployment: Deployment) -> FrontendStage:
-    return FrontendStage(deployment.model, Config.from_dict(deployment.model.config))
+def _frontend(deployment: Deployment) -> CosyVoiceFrontend:
+    return CosyVoiceFrontend(deployment.model, Config.from_dict(deployment.model.config))
 
 
 def _llm(deployment: Deployment) -> LlmStage:
-    parts = parts_of(deployment)
+    parts = model_loader(deployment)
     return LlmStage(parts.decoder(), parts.config)
 
 
 def _flow(deployment: Deployment) -> FlowStage:
-    parts = parts_of(deployment)
+    parts = model_loader(deployment)
     solver = parts.flow_solver(deployment.memory_plan().cache_bytes)
     return FlowStage(parts.flow_encoder(), solver, parts.config.tokens_per_second)
 
 
 def _vocoder(deployment: Deployment) -> VocoderStage:
-    return VocoderStage(parts_of(deployment).vocoder(), deployment.sample_rate)
+    return VocoderStage(model_loader(deployment).vocoder(), deployment.sample_rate)
 
 
 STAGES: dict[str, Callable[[Deployment], Stage[Any]]] = {

@@ -11,20 +11,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from speechrt.backends.cuda_graph import Graphed
+from speechrt.backends.cuda_graph import CudaGraphRunner
 from speechrt.backends.runner import Runner
 from speechrt.formats.model_folder import ModelFolder
-from speechrt.kv_cache.slot_cache import KvSlots, SlotShape, cache_dtype
+from speechrt.kv_cache.slot_cache import SlotCache, SlotShape, cache_dtype
 from speechrt.layers.kernels.selection import TWINS, kernels_for
-from speechrt.layers.linear import Product, ProductMaker, float_product, fp16_product, pack_convolutions
-from speechrt.layers.linear_int8 import int8_product
-from speechrt.llm.graph_decoder import GraphedDecoder
-from speechrt.llm.model_runner import MAX_BATCH, SteppedLlm
-from speechrt.llm.slotted_llm import SlottedLlm
+from speechrt.layers.linear import Linear, LinearFactory, float_linear, fp16_linear, pack_convolutions
+from speechrt.layers.linear_int8 import int8_linear
+from speechrt.llm.graph_decoder import GraphDecoder
+from speechrt.llm.model_runner import MAX_BATCH, EagerModelRunner
+from speechrt.llm.slotted_llm import SlotModelRunner
 from speechrt.llm.speculation.decoder import SpeculativeDecoder
 from speechrt.llm.speculation.draft import Draft, DraftConfig
-from speechrt.llm.speculation.round import Drafted
-from speechrt.llm.token_decoder import Decoder, Pick, RasPick, SteppedDecoder
+from speechrt.llm.speculation.round import SpeculativeModel
+from speechrt.llm.token_decoder import EagerDecoder, RasSampler, Sampler, TokenDecoder
 from speechrt.llm.trtllm_decoder import TrtLlmDecoder
 from speechrt.models.cosyvoice import networks
 from speechrt.models.cosyvoice.compiled import CompiledCentredHift, CompiledEstimator, CompiledHift, CompiledLlm
@@ -32,14 +32,14 @@ from speechrt.models.cosyvoice.config import FLOW_FILE, LLM_FILE, MAX_LLM_TOKENS
 from speechrt.models.cosyvoice.flow.cache import FlowCache
 from speechrt.models.cosyvoice.flow.dit import Dit
 from speechrt.models.cosyvoice.flow.encoder import FlowEncoder
-from speechrt.models.cosyvoice.flow.estimator import Estimator, EstimatorNetwork, Timing
+from speechrt.models.cosyvoice.flow.estimator import Estimator, EstimatorNetwork, TimeEmbedding
 from speechrt.models.cosyvoice.flow.estimator_fused import FusedDit, FusedEstimator
-from speechrt.models.cosyvoice.flow.ragged_attention import fastest_history
+from speechrt.models.cosyvoice.flow.ragged_attention import fastest_flow_attention
 from speechrt.models.cosyvoice.flow.solver import FlowSolver
 from speechrt.models.cosyvoice.llm.qwen2 import Embeddings, Qwen2
 from speechrt.models.cosyvoice.llm.qwen2_fused import FusedQwen2
 from speechrt.models.cosyvoice.precision import FP32, Precision
-from speechrt.models.cosyvoice.vocoder.causal import Vocoder
+from speechrt.models.cosyvoice.vocoder.causal import CausalVocoder
 from speechrt.models.cosyvoice.vocoder.hift import CentredHift, Hift
 from speechrt.models.cosyvoice.vocoder.hift_fused import fuse_hift
 from speechrt.models.cosyvoice.vocoder.overlap import OverlapVocoder
@@ -49,13 +49,13 @@ from speechrt.models.cosyvoice.vocoder.source import Excitation
 _DEFAULT_SLOTS = 4
 
 
-def _product(precision: Precision, site: str, weight: Tensor, bias: Tensor | None) -> Product:
+def _linear(precision: Precision, site: str, weight: Tensor, bias: Tensor | None) -> Linear:
     if site in precision.int8_sites:
-        return int8_product(site, weight, bias)
-    return (fp16_product if site in precision.fp16_sites else float_product)(weight, bias)
+        return int8_linear(site, weight, bias)
+    return (fp16_linear if site in precision.fp16_sites else float_linear)(weight, bias)
 
 
-class Parts:
+class ModelLoader:
     """Nothing is read until it is asked for, so a Triton step loads its own network only."""
 
     def __init__(
@@ -84,7 +84,7 @@ class Parts:
         config = replace(config, llm=replace(config.llm, sampling=replace(config.llm.sampling, **sampling or {})))
         self.config = replace(config, flow=replace(config.flow, steps=steps or config.flow.steps, guidance=guidance))
         self.kernels = TWINS if eager else kernels_for(device)
-        self.product: ProductMaker = partial(_product, precision)
+        self.product: LinearFactory = partial(_linear, precision)
         self.kv_slots = kv_slots or (_DEFAULT_SLOTS if device.type == "cuda" else None)
         self._runner, self._eager, self._draft = runner, eager, draft
 
@@ -103,8 +103,8 @@ class Parts:
     def embeddings(self) -> Embeddings:
         return self.model.network(lambda: Embeddings(self.config.llm), LLM_FILE, "embeddings", None)
 
-    def timing(self) -> Timing:
-        return self.model.network(lambda: networks.timing(self.config.flow), FLOW_FILE, "timing", None)
+    def time_embedding(self) -> TimeEmbedding:
+        return self.model.network(lambda: networks.time_embedding(self.config.flow), FLOW_FILE, "timing", None)
 
     def flow_encoder(self) -> FlowEncoder:
         return self.model.network(lambda: networks.encoder(self.config.flow), FLOW_FILE, "encoder", self.device)
@@ -120,35 +120,35 @@ class Parts:
         plain = self.model.network(lambda: Qwen2(self.config.llm), LLM_FILE, "decoder", None)
         return FusedQwen2(plain, self.config.llm, self.device, self.product, self.slot_shape().dtype, self.kernels)
 
-    def llm(self) -> SteppedLlm | SlottedLlm:
+    def llm(self) -> EagerModelRunner | SlotModelRunner:
         config, runner = self.config.llm, self._runner("llm")
         if runner is None and not self._eager:
             network = self.fused_llm()
-            slots = KvSlots(replace(self.slot_shape(), layers=config.layers), self.device, self.kv_slots)
-            return SlottedLlm(network, self.embeddings(), slots, network.transformer.attention.has_free_length)
+            slots = SlotCache(replace(self.slot_shape(), layers=config.layers), self.device, self.kv_slots)
+            return SlotModelRunner(network, self.embeddings(), slots, network.transformer.attention.has_free_length)
         plain = self.torch_llm() if runner is None else CompiledLlm(runner, config)
-        return SteppedLlm(plain, self.embeddings(), config.layers, config.kv_width, self.device)
+        return EagerModelRunner(plain, self.embeddings(), config.layers, config.kv_width, self.device)
 
-    def decoder(self, pick: Pick | None = None) -> Decoder:
-        """Close it. It samples as the model was meant to, unless given another `pick`."""
-        config, graphs = self.config.llm, Graphed("LLM", self.device, not self._eager)
-        pick = pick or RasPick(config.sampling, config.speech_tokens)
-        if self._draft is not None and isinstance(pick, RasPick) and not self._eager:
-            return self._speculative_decoder(Draft.load(self._draft, self.device), pick, graphs)
+    def decoder(self, sampler: Sampler | None = None) -> TokenDecoder:
+        """Close it. It samples as the model was meant to, unless given another `sampler`."""
+        config, graphs = self.config.llm, CudaGraphRunner("LLM", self.device, not self._eager)
+        sampler = sampler or RasSampler(config.sampling, config.speech_tokens)
+        if self._draft is not None and isinstance(sampler, RasSampler) and not self._eager:
+            return self._speculative_decoder(Draft.load(self._draft, self.device), sampler, graphs)
         if self.llm_engine is not None:
-            return TrtLlmDecoder(self.llm_engine, self.embeddings(), pick, config.speech_tokens, self.device)
+            return TrtLlmDecoder(self.llm_engine, self.embeddings(), sampler, config.speech_tokens, self.device)
         backend = self.llm()
-        if not isinstance(backend, SlottedLlm):
-            return SteppedDecoder(backend, pick)
-        if graphs.is_on and isinstance(pick, RasPick):
-            return GraphedDecoder(backend, pick, backend.embed(torch.arange(config.speech_vocab)), graphs)
-        return SteppedDecoder(backend, pick, min(MAX_BATCH, self.kv_slots or MAX_BATCH))
+        if not isinstance(backend, SlotModelRunner):
+            return EagerDecoder(backend, sampler)
+        if graphs.is_on and isinstance(sampler, RasSampler):
+            return GraphDecoder(backend, sampler, backend.embed(torch.arange(config.speech_vocab)), graphs)
+        return EagerDecoder(backend, sampler, min(MAX_BATCH, self.kv_slots or MAX_BATCH))
 
-    def _speculative_decoder(self, draft: Draft, pick: RasPick, graphs: Graphed) -> SpeculativeDecoder:
+    def _speculative_decoder(self, draft: Draft, sampler: RasSampler, graphs: CudaGraphRunner) -> SpeculativeDecoder:
         config, embed, target = self.config.llm, self.embeddings(), self.fused_llm()
-        network = Drafted(target, draft, embed(torch.arange(config.speech_vocab)).to(self.device), pick)
-        slots = KvSlots(self.slot_shape(), self.device, self.kv_slots)
-        backend = SlottedLlm(network, embed, slots, target.transformer.attention.has_free_length)
+        network = SpeculativeModel(target, draft, embed(torch.arange(config.speech_vocab)).to(self.device), sampler)
+        slots = SlotCache(self.slot_shape(), self.device, self.kv_slots)
+        backend = SlotModelRunner(network, embed, slots, target.transformer.attention.has_free_length)
         return SpeculativeDecoder(backend, network, graphs)
 
     def estimator(self) -> EstimatorNetwork:
@@ -165,17 +165,17 @@ class Parts:
         config, estimator = self.config.flow, self.estimator()
         cache = FlowCache(config, cache_bytes, self.precision, self.device)
         if not isinstance(estimator, FusedEstimator):
-            return FlowSolver(estimator, self.timing(), cache)
-        history = fastest_history(config, self.precision, self.device, self.kernels)
-        return FlowSolver(estimator, self.timing(), cache, True, history, estimator.tails_dtype)
+            return FlowSolver(estimator, self.time_embedding(), cache)
+        history = fastest_flow_attention(config, self.precision, self.device, self.kernels)
+        return FlowSolver(estimator, self.time_embedding(), cache, True, history, estimator.tails_dtype)
 
-    def vocoder(self) -> Vocoder | OverlapVocoder:
+    def vocoder(self) -> CausalVocoder | OverlapVocoder:
         config, runner, block_frames = self.config.vocoder, self._runner("hift"), self.config.flow.block_frames
         excitation = self.model.network(
             lambda: Excitation(config, self.config.sample_rate), VOCODER_FILE, "excitation", self.device
         ).with_float64_f0()
         if runner and config.is_causal:
-            return Vocoder(excitation, CompiledHift(runner, config), block_frames)
+            return CausalVocoder(excitation, CompiledHift(runner, config), block_frames)
         if runner:
             return OverlapVocoder(excitation, CompiledCentredHift(runner, config), block_frames)
         hift = self.torch_hift()
@@ -183,4 +183,4 @@ class Parts:
             if self.kernels.is_fused or self.precision.has_fp16("vocoder"):
                 fuse_hift(hift, self.precision, self.kernels)
             pack_convolutions(hift)
-        return (Vocoder if config.is_causal else OverlapVocoder)(excitation, hift, block_frames, not self._eager)
+        return (CausalVocoder if config.is_causal else OverlapVocoder)(excitation, hift, block_frames, not self._eager)

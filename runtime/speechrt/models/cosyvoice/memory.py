@@ -15,13 +15,13 @@ from speechrt.models.cosyvoice.config import MAX_SEGMENT_FRAMES, SPEAKER_ENCODER
 from speechrt.models.cosyvoice.flow.cache import block_bytes
 from speechrt.models.cosyvoice.flow.solver import MAX_GATHERED_BLOCKS
 from speechrt.models.cosyvoice.llm.qwen2 import Qwen2
-from speechrt.models.cosyvoice.loader import Parts
+from speechrt.models.cosyvoice.loader import ModelLoader
 
 #: The FP32 signals of a network's widest layer that are alive at once, in the graphs' pool and in an eager call.
 _LIVE_SIGNALS = 12
 
 
-def needs_of(deployment: Deployment, parts: Parts) -> MemoryNeeds:
+def needs_of(deployment: Deployment, parts: ModelLoader) -> MemoryNeeds:
     """Weights count as FP32, which is what they are while they load, and in any part that the audit promoted."""
     config, slot = parts.config, parts.slot_shape().nbytes
     with torch.device("meta"):

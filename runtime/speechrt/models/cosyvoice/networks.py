@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from speechrt.models.cosyvoice.config import FlowConfig, VocoderConfig
 from speechrt.models.cosyvoice.flow.conformer import Conformer
-from speechrt.models.cosyvoice.flow.dit import Dit, DitTiming
+from speechrt.models.cosyvoice.flow.dit import Dit, DitTimeEmbedding
 from speechrt.models.cosyvoice.flow.encoder import FlowEncoder
-from speechrt.models.cosyvoice.flow.estimator import Estimator, Timing
-from speechrt.models.cosyvoice.flow.unet import Unet, UnetTiming
+from speechrt.models.cosyvoice.flow.estimator import Estimator, TimeEmbedding
+from speechrt.models.cosyvoice.flow.unet import Unet, UnetTimeEmbedding
 from speechrt.models.cosyvoice.vocoder.hift import CentredHift, Hift
 
 
@@ -15,8 +15,8 @@ def encoder(config: FlowConfig) -> FlowEncoder:
     return Conformer(config) if config.conformer else FlowEncoder(config)
 
 
-def timing(config: FlowConfig) -> Timing:
-    return UnetTiming(config) if config.unet_levels else DitTiming(config)
+def time_embedding(config: FlowConfig) -> TimeEmbedding:
+    return UnetTimeEmbedding(config) if config.unet_levels else DitTimeEmbedding(config)
 
 
 def estimator(config: FlowConfig) -> Estimator:

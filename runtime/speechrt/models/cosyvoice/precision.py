@@ -13,7 +13,7 @@ import torch
 #: qk: the query and key projections, and the cached keys. scores, softmax: their results.
 #: values: the value and output projections, the cached values and their product with the attention weights.
 #: ff: both feed-forward projections. fused: one TensorRT attention kernel takes the place of scores and softmax.
-#: split: on a GPU, promoted query and key projections run as a `SplitProduct`, which loses almost nothing.
+#: split: on a GPU, promoted query and key projections run as a `SplitFp16Linear`, which loses almost nothing.
 Part = Literal["position", "residual", "qk", "scores", "softmax", "values", "ff", "fused", "split"]
 Network = Literal["llm", "estimator", "vocoder"]
 #: What `mixed` has in FP16 in a block, unless the audit promotes it.
@@ -25,7 +25,7 @@ def site(part: Part, layer: int | None = None) -> str:
     return part if layer is None else f"blocks.{layer}.{part}"
 
 
-def product_site(network: Network, layer: int, product: str) -> str:
+def linear_site(network: Network, layer: int, product: str) -> str:
     """Of one product of a fused network, as manifests store it."""
     return f"{network}.{layer}.{product}"
 

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import conv2d
 
-from speechrt.layers.conv_state import Tails
+from speechrt.layers.conv_state import ConvState
 from speechrt.layers.kernels.selection import Kernels
 from speechrt.layers.kernels.twins import Activation
 from speechrt.models.latent.weights import Weights, by_rows
 
 
-def _after(kernels: Kernels, tails: Tails, x: Tensor, length: int, rate: int) -> Tensor:
+def _after(kernels: Kernels, tails: ConvState, x: Tensor, length: int, rate: int) -> Tensor:
     """Puts the `length` positions that came before x in front of it."""
     if kernels.is_fused:
         return kernels.conv_input(x, Activation(), x.dtype, *tails.padding(x, length, rate))[0]
@@ -29,7 +29,7 @@ class Convolution:
         _, self._inputs, _, self._kernel = self._weight.shape
         self._kernels = weights.kernels
 
-    def __call__(self, x: Tensor, tails: Tails, rate: int) -> Tensor:
+    def __call__(self, x: Tensor, tails: ConvState, rate: int) -> Tensor:
         groups = int(x.shape[2]) // self._inputs
         x = _after(self._kernels, tails, x, (self._kernel - 1) * self._dilation, rate)
         # As an image of one row it stays channels-last, where conv1d would copy it both ways.
@@ -41,10 +41,10 @@ class Resampling:
     """A strided or transposed convolution whose kernel is twice its stride, as a product of adjacent positions."""
 
     def __init__(self, weights: Weights, name: str, up: int = 1, down: int = 1) -> None:
-        self._product, self._up, self._down = weights.product(name), up, down
+        self._product, self._up, self._down = weights.linear(name), up, down
         self._kernels = weights.kernels
 
-    def __call__(self, x: Tensor, tails: Tails, rate: int) -> Tensor:
+    def __call__(self, x: Tensor, tails: ConvState, rate: int) -> Tensor:
         x = x.reshape(x.shape[0], -1, int(x.shape[2]) * self._down)
         x = _after(self._kernels, tails, x, 1, rate // self._down)
         y = by_rows(self._product, torch.cat([x[:, :-1], x[:, 1:]], 2))
@@ -54,8 +54,8 @@ class Resampling:
 class CausalDecoder(ABC):
     def __call__(self, latents: Tensor, steps: Tensor, tails: Tensor | None) -> tuple[Tensor, Tensor]:
         """Audio [B, samples] and the next tails, from latents [B, T, width] of which a row has `steps` [B]."""
-        carried = Tails(tails, steps)
+        carried = ConvState(tails, steps)
         return self.decode(latents, carried), carried.pack()
 
     @abstractmethod
-    def decode(self, latents: Tensor, tails: Tails) -> Tensor: ...
+    def decode(self, latents: Tensor, tails: ConvState) -> Tensor: ...

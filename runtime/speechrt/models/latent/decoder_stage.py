@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from speechrt.audio.loudness import Leveler
-from speechrt.backends.cuda_graph import ROW_BUCKETS, Graphed, Joined, Outputs, bucket, buckets_down_from
-from speechrt.models.latent.model import DECODER, Loop, padded
+from speechrt.backends.cuda_graph import ROW_BUCKETS, Concatenated, CudaGraphRunner, Outputs, bucket, buckets_down_from
+from speechrt.models.latent.model import DECODER, LatentModel, padded
 from speechrt.pipeline.batching import similar_lengths, together_or_alone
 from speechrt.pipeline.messages import Audio, Begin, Latents, Message, Opened
 from speechrt.pipeline.stage import Stage, non_finite
@@ -44,17 +44,17 @@ class DecoderStage(Stage[_Request]):
 
     name = "decoder"
     drains_before_failing = True
-    has_own_thread = True  # its audio feeds nothing back, so it overlaps the generator
+    has_dedicated_thread = True  # its audio feeds nothing back, so it overlaps the generator
 
-    def __init__(self, loop: Loop, uses_graphs: bool = False) -> None:
+    def __init__(self, latent_model: LatentModel, uses_graphs: bool = False) -> None:
         super().__init__(MAX_BATCH)
-        self._network, self._geometry = loop.network(DECODER), loop.geometry
-        self.graphs = Graphed("decoder", loop.device, uses_graphs)
-        self._silence = torch.zeros(loop.tail_size, device=loop.device)
+        self._network, self._step_shape = latent_model.network(DECODER), latent_model.step_shape
+        self.graphs = CudaGraphRunner("decoder", latent_model.device, uses_graphs)
+        self._silence = torch.zeros(latent_model.tail_size, device=latent_model.device)
 
     def open(self, message: Message) -> tuple[_Request, list[Message]]:
         assert isinstance(message, Begin)
-        return _Request(message, self._silence, Leveler(self._geometry.sample_rate)), [Opened(message.request_id)]
+        return _Request(message, self._silence, Leveler(self._step_shape.sample_rate)), [Opened(message.request_id)]
 
     def accept(self, state: _Request, message: Message) -> None:
         if isinstance(message, Latents):
@@ -70,7 +70,7 @@ class DecoderStage(Stage[_Request]):
     def warm_up(self) -> None:
         generator = torch.Generator().manual_seed(0)
         for size in buckets_down_from(self.max_batch, ROW_BUCKETS) if self.graphs.is_on else ():
-            self._call(list(torch.randn(size, 1, self._geometry.width, generator=generator)), [self._silence] * size)
+            self._call(list(torch.randn(size, 1, self._step_shape.width, generator=generator)), [self._silence] * size)
 
     def close(self) -> None:
         self.graphs.close()
@@ -91,7 +91,7 @@ class DecoderStage(Stage[_Request]):
     def _decode(self, rows: list[tuple[_Request, list[Latents]]]) -> list[Tensor]:
         latents = [torch.from_numpy(np.concatenate([piece.latents for piece in pieces])) for _, pieces in rows]
         audio, tails = self._call(latents, [request.tails for request, _ in rows])
-        waves = [own[: len(steps) * self._geometry.samples] for own, steps in zip(audio.cpu(), latents, strict=False)]
+        waves = [own[: len(steps) * self._step_shape.samples] for own, steps in zip(audio.cpu(), latents, strict=False)]
         for (request, pieces), own in zip(rows, tails, strict=False):
             request.tails = self._silence if pieces[-1].ends_segment else own.clone()
         self.count_batch(len(rows))
@@ -102,11 +102,11 @@ class DecoderStage(Stage[_Request]):
         is_graphed = self.graphs.is_on and max(map(len, latents)) == 1
         spare = bucket(len(latents), ROW_BUCKETS) - len(latents) if is_graphed else 0
         latents, tails = latents + latents[:1] * spare, tails + [self._silence] * spare
-        inputs = padded(latents), torch.tensor(list(map(len, latents))), Joined([row[None] for row in tails])
+        inputs = padded(latents), torch.tensor(list(map(len, latents))), Concatenated([row[None] for row in tails])
         return (self.graphs.run if is_graphed else self.graphs.run_eagerly)(self._network, *inputs)
 
     def _audio(self, request: _Request, pieces: list[Latents], wave: Tensor) -> list[Message]:
-        steps, out = wave.view(-1, self._geometry.samples).numpy(), list[Message]()
+        steps, out = wave.view(-1, self._step_shape.samples).numpy(), list[Message]()
         for piece, end in zip(pieces, accumulate(len(piece.latents) for piece in pieces), strict=True):
             request.unsent.append((piece.latents[-1], steps[end - 1]))
             if request.begin.stream or piece.ends_segment:
@@ -115,7 +115,7 @@ class DecoderStage(Stage[_Request]):
 
     def _send(self, request: _Request, last: Latents) -> Audio:
         (latents, waves), request.unsent = zip(*request.unsent, strict=True), []
-        begin, rate, samples = request.begin, self._geometry.sample_rate, np.concatenate(waves)
+        begin, rate, samples = request.begin, self._step_shape.sample_rate, np.concatenate(waves)
         if begin.speed != 1:
             from speechrt.audio.tempo import Tempo
 

@@ -15,53 +15,53 @@ from speechrt.formats.model_folder import ModelFolder
 from speechrt.kv_cache.memory_plan import MemoryNeeds
 from speechrt.kv_cache.slot_cache import cache_dtype
 from speechrt.layers.kernels.selection import TWINS, kernels_for
-from speechrt.layers.linear import Narrowed, Product, ProductMaker, float_product, has_bf16_kernels
-from speechrt.layers.linear_int8 import int8_product
+from speechrt.layers.linear import HalfLinear, Linear, LinearFactory, float_linear, has_bf16_kernels
+from speechrt.layers.linear_int8 import int8_linear
 from speechrt.models.latent.decoder_stage import DecoderStage
 from speechrt.models.latent.generator_stage import GeneratorStage
-from speechrt.models.latent.model import Loop
+from speechrt.models.latent.model import LatentModel
 from speechrt.models.latent.weights import WEIGHTS_FILE
-from speechrt.pipeline.frontend_stage import Frontend
+from speechrt.pipeline.frontend_stage import FrontendStage
 from speechrt.pipeline.stage import Stage
 
 #: The graphs' pools, a prefill of the longest batch, and the decoder's largest call, at the published sizes.
 _WORKSPACE_BYTES = 2 << 30
 
 
-def products(fp16: Collection[str] = (), int8: Collection[str] = (), bf16: Collection[str] = ()) -> ProductMaker:
+def products(fp16: Collection[str] = (), int8: Collection[str] = (), bf16: Collection[str] = ()) -> LinearFactory:
     """By the names of those that are not FP32."""
 
-    def make(site: str, weight: Tensor, bias: Tensor | None) -> Product:
+    def make(site: str, weight: Tensor, bias: Tensor | None) -> Linear:
         if site in fp16 or (site in bf16 and has_bf16_kernels()):
-            return Narrowed(torch.float16 if site in fp16 else torch.bfloat16, weight, bias)
-        return int8_product(site, weight, bias) if site in int8 else float_product(weight, bias)
+            return HalfLinear(torch.float16 if site in fp16 else torch.bfloat16, weight, bias)
+        return int8_linear(site, weight, bias) if site in int8 else float_linear(weight, bias)
 
     return make
 
 
 @dataclass(frozen=True)
-class Family:
-    loop: type[Loop]
-    frontend: Callable[[ModelFolder], Frontend]
+class LatentFamily:
+    latent_model: type[LatentModel]
+    frontend: Callable[[ModelFolder], FrontendStage]
 
     @property
     def stages(self) -> dict[str, Callable[[Deployment], Stage[Any]]]:
         return {
             "frontend": lambda deployment: self.frontend(deployment.model),
             "generator": self._generator,
-            "decoder": lambda deployment: DecoderStage(self.loop_of(deployment), uses_graphs(deployment)),
+            "decoder": lambda deployment: DecoderStage(self.latent_model_of(deployment), uses_graphs(deployment)),
         }
 
     def tokens_per_second(self, model: ModelFolder) -> float:
-        return self.loop(model, torch.device("cpu")).geometry.per_second
+        return self.latent_model(model, torch.device("cpu")).step_shape.per_second
 
-    def loop_of(self, deployment: Deployment) -> Loop:
+    def latent_model_of(self, deployment: Deployment) -> LatentModel:
         manifest, runner = deployment.manifest, partial(deployment.runner, is_graphed=True)
         make = products(manifest.fp16_sites, manifest.int8_sites, manifest.bf16_sites)
         kernels = TWINS if deployment.eager else kernels_for(deployment.device)
         solver = deployment.steps, deployment.guidance
         dtype = cache_dtype(manifest.fp16_sites)
-        return self.loop(deployment.model, deployment.device, make, runner, *solver, kernels, dtype)
+        return self.latent_model(deployment.model, deployment.device, make, runner, *solver, kernels, dtype)
 
     def memory_needs(self, deployment: Deployment) -> MemoryNeeds:
         """The table of text embeddings stays on the host."""
@@ -71,10 +71,12 @@ class Family:
             for name, tensor in tensors.items()
             if name != "loop.text"
         )
-        return MemoryNeeds(weights, _WORKSPACE_BYTES, self.loop_of(deployment).slot_shape.nbytes, has_flow_cache=False)
+        return MemoryNeeds(
+            weights, _WORKSPACE_BYTES, self.latent_model_of(deployment).slot_shape.nbytes, has_flow_cache=False
+        )
 
     def _generator(self, deployment: Deployment) -> GeneratorStage:
-        return GeneratorStage(self.loop_of(deployment), deployment.memory_plan(), uses_graphs(deployment))
+        return GeneratorStage(self.latent_model_of(deployment), deployment.memory_plan(), uses_graphs(deployment))
 
 
 def uses_graphs(deployment: Deployment) -> bool:

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from speechrt.backends.cuda_graph import ROW_BUCKETS, Graphed, Joined, Outputs, bucket, buckets_down_from
+from speechrt.backends.cuda_graph import ROW_BUCKETS, Concatenated, CudaGraphRunner, Outputs, bucket, buckets_down_from
 from speechrt.kv_cache.memory_plan import MemoryPlan
-from speechrt.kv_cache.slot_cache import KvSlots
+from speechrt.kv_cache.slot_cache import SlotCache
 from speechrt.llm.model_runner import MAX_BATCH_TOKENS
-from speechrt.models.latent.model import DECODER, Loop, Row
+from speechrt.models.latent.model import DECODER, LatentModel, SequenceState
 from speechrt.pipeline.batching import similar_lengths, together_or_alone
-from speechrt.pipeline.messages import Begin, Credit, Latents, Message, Segment
+from speechrt.pipeline.messages import Begin, Credit, Latents, Message, Prefill
 from speechrt.pipeline.scheduler import LEAD_SECONDS
 from speechrt.pipeline.stage import Stage, non_finite
 from speechrt.request import Conditioning
@@ -28,8 +28,8 @@ _POSITIONS_PER_SECOND = 32
 class _Request:
     begin: Begin
     random: torch.Generator
-    row: Row
-    segments: deque[Segment] = field(default_factory=deque)
+    row: SequenceState
+    segments: deque[Prefill] = field(default_factory=deque)
     #: Steps of this turn, and those that the listener cannot have had yet.
     steps: int = 0
     held: int = 0
@@ -45,31 +45,36 @@ class _Request:
 class GeneratorStage(Stage[_Request]):
     name = "generator"
 
-    def __init__(self, loop: Loop, memory: MemoryPlan, uses_graphs: bool = False) -> None:
+    def __init__(self, latent_model: LatentModel, memory: MemoryPlan, uses_graphs: bool = False) -> None:
         super().__init__(max(size for size in ROW_BUCKETS if size <= min(MAX_BATCH, memory.kv_slots or MAX_BATCH)))
-        for name in set(loop.NETWORKS) - {DECODER}:
-            loop.network(name)
+        for name in set(latent_model.NETWORKS) - {DECODER}:
+            latent_model.network(name)
         # A graph holds the address of the slots, so they must not grow.
-        self._loop, self.graphs = loop, Graphed("generator", loop.device, uses_graphs and bool(memory.kv_slots))
-        self._slots = KvSlots(shape := loop.slot_shape, loop.device, memory.kv_slots)
-        self._lengths = self._slots.length_buckets(loop.has_free_length)
+        self._latent_model, self.graphs = (
+            latent_model,
+            CudaGraphRunner("generator", latent_model.device, uses_graphs and bool(memory.kv_slots)),
+        )
+        self._slots = SlotCache(shape := latent_model.slot_shape, latent_model.device, memory.kv_slots)
+        self._lengths = self._slots.length_buckets(latent_model.has_free_length)
         self._cache_seconds = memory.cache_bytes / shape.nbytes * shape.positions / _POSITIONS_PER_SECOND
-        self._idle = loop.idle()
+        self._idle = latent_model.idle()
 
     def open(self, message: Message) -> tuple[_Request, list[Message]]:
         assert isinstance(message, Begin)
         # On the host, so that a seed gives the same noise on any device.
-        state = _Request(message, torch.Generator().manual_seed(message.seed), Row(message.voice))
+        state = _Request(message, torch.Generator().manual_seed(message.seed), SequenceState(message.voice))
         return state, [replace(message, voice=Conditioning.of("", {}))]
 
     def accept(self, state: _Request, message: Message) -> None:
-        if isinstance(message, Segment):
+        if isinstance(message, Prefill):
             state.segments.append(message)
         elif isinstance(message, Credit):
             state.played = max(state.played, message.played_tokens)
 
     def can_run(self, state: _Request) -> bool:
-        return bool(state.segments) and state.sent - state.played < LEAD_SECONDS * self._loop.geometry.per_second
+        return (
+            bool(state.segments) and state.sent - state.played < LEAD_SECONDS * self._latent_model.step_shape.per_second
+        )
 
     def is_drained(self, state: _Request) -> bool:
         return not state.segments
@@ -89,9 +94,9 @@ class GeneratorStage(Stage[_Request]):
         assert self._idle.state is not None
         generator, lengths = torch.Generator().manual_seed(0), [1] * len(self._idle.lengths)
         for size in buckets_down_from(self.max_batch, ROW_BUCKETS):
-            states = torch.randn(size, *self._idle.state.shape, generator=generator).to(self._loop.device)
+            states = torch.randn(size, *self._idle.state.shape, generator=generator).to(self._latent_model.device)
             rows = [replace(self._idle, state=state, lengths=lengths) for state in states]
-            noises = torch.randn(size, self._loop.geometry.width, generator=generator)
+            noises = torch.randn(size, self._latent_model.step_shape.width, generator=generator)
             for length in reversed(self._lengths):
                 self._replay(rows, list(noises), size, length)
 
@@ -105,7 +110,7 @@ class GeneratorStage(Stage[_Request]):
         for group in similar_lengths(starting, lambda own: len(own.segments[0].prompt_ids), MAX_BATCH_TOKENS):
             results = zip(group, together_or_alone(self._read, group), strict=True)
             failures |= {request.id: error for request, error in results if error}
-        width, ready = self._loop.geometry.width, [request for request in batch if request.id not in failures]
+        width, ready = self._latent_model.step_shape.width, [request for request in batch if request.id not in failures]
         rows = [(own, torch.randn(width, generator=own.random) * own.begin.temperature) for own in ready]
         out: list[Message] = [self.failure(*failure) for failure in failures.items()]
         return out + list(map(self._advance, ready, together_or_alone(self._step, rows) if rows else []))
@@ -113,7 +118,7 @@ class GeneratorStage(Stage[_Request]):
     def _read(self, requests: list[_Request]) -> list[None]:
         """On copies of the rows, so that a failure leaves them as they were."""
         rows = {own.id: replace(own.row, ids=own.segments[0].prompt_ids.tolist()) for own in requests}
-        self._loop.read([rows[name] for name in self._slots.place(list(rows), 0)], self._slots)
+        self._latent_model.read([rows[name] for name in self._slots.place(list(rows), 0)], self._slots)
         for request in requests:
             request.row = rows[request.id]
             self._slots.lengths[request.id] = request.row.lengths[0]
@@ -136,16 +141,16 @@ class GeneratorStage(Stage[_Request]):
         self.count_batch(len(rows))
         return [results[request.id] for request, _ in rows]
 
-    def _replay(self, rows: list[Row], noises: list[Tensor], size: int, length: int) -> Outputs:
+    def _replay(self, rows: list[SequenceState], noises: list[Tensor], size: int, length: int) -> Outputs:
         """A padding row writes past the length of whichever idle sequence has its slot."""
         idle, padding = self._idle, range(len(rows), size)
         rows = rows + [replace(idle, lengths=[self._slots.length_in(slot)] * len(idle.lengths)) for slot in padding]
-        noise = torch.stack(noises + [torch.zeros(self._loop.geometry.width)] * len(padding))
-        states = Joined([row.state[None] for row in rows if row.state is not None])
+        noise = torch.stack(noises + [torch.zeros(self._latent_model.step_shape.width)] * len(padding))
+        states = Concatenated([row.state[None] for row in rows if row.state is not None])
         return self.graphs.run(self._on_cache, length, states, noise, torch.tensor([row.lengths for row in rows]))
 
     def _on_cache(self, length: int, state: Tensor, noise: Tensor, positions: Tensor) -> Outputs:
-        return self._loop.step(state, noise, positions, self._slots.storage[:, : len(state), :, :length])
+        return self._latent_model.step(state, noise, positions, self._slots.storage[:, : len(state), :, :length])
 
     def _advance(self, request: _Request, result: tuple[Tensor, bool] | Exception) -> Message:
         if isinstance(result, Exception):
@@ -164,7 +169,7 @@ class GeneratorStage(Stage[_Request]):
             request.segments.popleft()
         if ends := stops or (is_full and not segment.pauses):
             self.release(request)
-            request.row, request.is_first_segment = Row(row.voice, first_latents=row.first_latents), False
+            request.row, request.is_first_segment = SequenceState(row.voice, first_latents=row.first_latents), False
         if ends or request.begin.stream:
             request.sent, request.held = request.sent + request.held, 0
         return Latents(request.id, sent.numpy(), ends, ends and not stops)

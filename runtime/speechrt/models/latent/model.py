@@ -14,9 +14,9 @@ from torch import Tensor
 from speechrt.backends.cuda_graph import Outputs
 from speechrt.backends.runner import Runner
 from speechrt.formats.model_folder import ModelFolder
-from speechrt.kv_cache.slot_cache import KvSlots, SlotShape
+from speechrt.kv_cache.slot_cache import SlotCache, SlotShape
 from speechrt.layers.kernels.selection import TWINS, Kernels
-from speechrt.layers.linear import ProductMaker, float_product
+from speechrt.layers.linear import LinearFactory, float_linear
 from speechrt.models.latent.stacks import CausalStack
 from speechrt.models.latent.weights import WEIGHTS_FILE, Weights
 from speechrt.request import Conditioning
@@ -30,7 +30,7 @@ Network = Callable[..., Any]
 
 
 @dataclass(frozen=True)
-class Geometry:
+class StepShape:
     """Of a step, which makes one row of latents and its audio."""
 
     width: int
@@ -49,7 +49,7 @@ class Geometry:
 
 
 @dataclass
-class Row:
+class SequenceState:
     """One segment of one request."""
 
     voice: Conditioning
@@ -67,7 +67,7 @@ class Row:
     first_latents: list[Tensor] = field(default_factory=list)
 
 
-class Loop(ABC):
+class LatentModel(ABC):
     """Nothing is read until it is asked for, so a Triton step loads its own networks only."""
 
     #: Those that a build may round or compile, and verifies. An LLM's name starts with llm.
@@ -77,7 +77,7 @@ class Loop(ABC):
         self,
         model: ModelFolder,
         device: torch.device,
-        make: ProductMaker = lambda site, weight, bias: float_product(weight, bias),
+        make: LinearFactory = lambda site, weight, bias: float_linear(weight, bias),
         runner: Callable[[str], Runner | None] = lambda network: None,
         steps: int | None = None,
         guidance: float | None = None,
@@ -91,7 +91,7 @@ class Loop(ABC):
 
     @property
     @abstractmethod
-    def geometry(self) -> Geometry: ...
+    def step_shape(self) -> StepShape: ...
 
     @cached_property
     def weights(self) -> Weights:
@@ -99,7 +99,7 @@ class Loop(ABC):
 
     @property
     def slot_shape(self) -> SlotShape:
-        return SlotShape(*self.geometry.cache, self.geometry.context, self.cache_dtype)
+        return SlotShape(*self.step_shape.cache, self.step_shape.context, self.cache_dtype)
 
     @property
     def has_free_length(self) -> bool:
@@ -115,7 +115,7 @@ class Loop(ABC):
         """All diffusion steps around one call of the head."""
 
     @abstractmethod
-    def read(self, rows: Sequence[Row], slots: KvSlots) -> None:
+    def read(self, rows: Sequence[SequenceState], slots: SlotCache) -> None:
         """Reads each row's ids, and sets its state and lengths. The rows lie in the first slots."""
 
     @abstractmethod
@@ -123,7 +123,7 @@ class Loop(ABC):
         """Latents [B, width], the next state, and who would stop [B]. A CUDA graph can replay it."""
 
     @abstractmethod
-    def idle(self) -> Row:
+    def idle(self) -> SequenceState:
         """One that pads a batch."""
 
     def network(self, name: str) -> Network:
@@ -137,13 +137,13 @@ class Loop(ABC):
     def tail_size(self) -> int:
         shapes_only = type(self)(self.model, meta := torch.device("meta")).in_torch(DECODER)
         latents, steps = (
-            torch.zeros(1, 1, self.geometry.width, device=meta),
+            torch.zeros(1, 1, self.step_shape.width, device=meta),
             torch.ones(1, dtype=torch.long, device=meta),
         )
         return int(shapes_only(latents, steps, None)[1].shape[1])
 
     def _compiled(self, name: str, runner: Runner) -> Network:
-        samples = self.geometry.samples
+        samples = self.step_shape.samples
 
         def run(names: Sequence[str], inputs: Sequence[Tensor], outputs: Mapping[str, Tensor]) -> Outputs:
             runner.run(dict(zip(names, inputs, strict=True)), outputs)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from speechrt.layers.kernels.twins import rms_norm
-from speechrt.layers.transformer import Layer, Transformer
+from speechrt.layers.transformer import LayerWeights, Transformer
 from speechrt.models.latent.weights import Weights
 
 
@@ -34,7 +34,7 @@ class _Stack:
 
     def __init__(self, weights: Weights, sizes: StackSizes, has_norm: bool = True) -> None:
         layers = [
-            Layer(own["attention_norm"], own["mlp_norm"], *map(own.product, ("qkv", "out", "up", "down")))
+            LayerWeights(own["attention_norm"], own["mlp_norm"], *map(own.linear, ("qkv", "out", "up", "down")))
             for own in (weights / index for index in range(sizes.layers))
         ]
         cache_dtype = weights.cache_dtype if self._has_cache else None

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from speechrt.errors import ModelError
 from speechrt.layers.kernels.selection import TWINS, Kernels
-from speechrt.layers.linear import Product, ProductMaker, float_product
+from speechrt.layers.linear import Linear, LinearFactory, float_linear
 
 WEIGHTS_FILE = "weights.safetensors"
 
@@ -20,7 +20,7 @@ class Weights:
     #: Mapped from the file, in the type that they were published in.
     tensors: Mapping[str, Tensor]
     device: torch.device
-    make: ProductMaker
+    make: LinearFactory
     kernels: Kernels = TWINS
     #: The type of the LLMs' keys and values.
     cache_dtype: torch.dtype = torch.float32
@@ -37,19 +37,19 @@ class Weights:
             raise ModelError(f"{WEIGHTS_FILE} lacks {self.prefix}{name}; convert the model again")
         return self.tensors[self.prefix + name]
 
-    def product(self, name: str) -> Product:
+    def linear(self, name: str) -> Linear:
         """One whose type a build may choose, under its full name."""
         return self.make(self.prefix + name, *self._linear(name))
 
-    def exact(self, name: str) -> Product:
+    def exact(self, name: str) -> Linear:
         """One that is always FP32."""
-        return float_product(*self._linear(name))
+        return float_linear(*self._linear(name))
 
     def _linear(self, name: str) -> tuple[Tensor, Tensor | None]:
         return self[f"{name}.weight"], self[f"{name}.bias"] if f"{self.prefix}{name}.bias" in self.tensors else None
 
 
-def by_rows(product: Product, x: Tensor) -> Tensor:
+def by_rows(linear: Linear, x: Tensor) -> Tensor:
     """On [B, T, inputs]."""
-    y = product(x.flatten(0, 1))
+    y = linear(x.flatten(0, 1))
     return y.reshape(x.shape[0], -1, int(y.shape[1]))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 from torch.nn.functional import gelu
 
-from speechrt.layers.conv_state import Tails
+from speechrt.layers.conv_state import ConvState
 from speechrt.layers.kernels.twins import rms_norm
 from speechrt.models.latent.causal_conv import CausalDecoder, Convolution, Resampling
 from speechrt.models.latent.weights import Weights, by_rows
@@ -15,14 +15,14 @@ from speechrt.models.vibevoice.config import Config
 class _Block:
     def __init__(self, weights: Weights, eps: float) -> None:
         self._mix_norm, self._ff_norm, self._eps = weights["mix_norm"], weights["ff_norm"], eps
-        self._mix, self._up, self._down = Convolution(weights / "mix"), weights.product("up"), weights.product("down")
+        self._mix, self._up, self._down = Convolution(weights / "mix"), weights.linear("up"), weights.linear("down")
 
-    def __call__(self, x: Tensor, tails: Tails, rate: int) -> Tensor:
+    def __call__(self, x: Tensor, tails: ConvState, rate: int) -> Tensor:
         x = x + self._mix(rms_norm(x, self._mix_norm, self._eps), tails, rate)
         return x + by_rows(self._down, gelu(by_rows(self._up, rms_norm(x, self._ff_norm, self._eps))))
 
 
-class Decoder(CausalDecoder):
+class AcousticDecoder(CausalDecoder):
     def __init__(self, weights: Weights, config: Config) -> None:
         self._scale, self._shift, self._strides = weights["scale"], weights["shift"], [1, *config.decoder_rates]
         entries: list[Convolution | Resampling] = [Convolution(weights / "first")]
@@ -35,7 +35,7 @@ class Decoder(CausalDecoder):
         ]
         self._last = Convolution(weights / "last")
 
-    def decode(self, latents: Tensor, tails: Tails) -> Tensor:
+    def decode(self, latents: Tensor, tails: ConvState) -> Tensor:
         x, rate = latents / self._scale - self._shift, 1
         for (entry, blocks), stride in zip(self._levels, self._strides, strict=True):
             x, rate = entry(x, tails, rate), rate * stride

@@ -11,7 +11,7 @@ from speechrt.request import BENCH_TEXT, Conditioning, Request
 
 def bench_request(model: ModelFolder, seconds: float, prompt_seconds: float, seed: int) -> Request:
     config, random = Config.from_dict(model.config), np.random.default_rng(0)
-    count, heard = (round(length * config.geometry.per_second) for length in (seconds, prompt_seconds))
+    count, heard = (round(length * config.step_shape.per_second) for length in (seconds, prompt_seconds))
     text, speech, read = config.text, config.speech, heard * WINDOW_TEXT // WINDOW_SPEECH
     caches = {"text": (text, read), "speech": (speech, read + heard), "unguided": (speech, 1)}
     shapes = {name: (2 * own.layers, own.kv_heads, length, own.head_dim) for name, (own, length) in caches.items()}

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from speechrt.models.latent.model import Geometry
+from speechrt.models.latent.model import StepShape
 from speechrt.models.latent.stacks import StackSizes, with_stacks
 
 #: The model reads this many text tokens, and then makes this many latents, in turns.
@@ -39,10 +39,10 @@ class Config:
         return cls(**with_stacks(fields))
 
     @property
-    def geometry(self) -> Geometry:
+    def step_shape(self) -> StepShape:
         """A slot has the heads of the guided row, and then those of the unguided one."""
         cache = self.text.layers + self.speech.layers, 2 * self.speech.kv_heads, self.speech.head_dim
-        return Geometry(
+        return StepShape(
             self.latent_dim, math.prod(self.decoder_rates), self.sample_rate, self.speech.hidden, cache, self.context
         )
 

@@ -6,18 +6,18 @@ import re
 
 from speechrt.formats.model_folder import ModelFolder
 from speechrt.models.vibevoice.config import WINDOW_SPEECH, WINDOW_TEXT, Config
-from speechrt.pipeline.capabilities import Abilities, Mode
-from speechrt.pipeline.frontend_stage import Frontend
-from speechrt.pipeline.segmenter import Script, Turn, too_long
+from speechrt.pipeline.capabilities import Capabilities, Mode
+from speechrt.pipeline.frontend_stage import FrontendStage
+from speechrt.pipeline.segmenter import PromptFormatter, Turn, too_long
 from speechrt.request import Conditioning, Request
 from speechrt.text.tokenizer import TextTokenizer
 
-ABILITIES = Abilities("VibeVoice", {"preset": Mode()}, interleaves=True)
+CAPABILITIES = Capabilities("VibeVoice", {"preset": Mode()}, interleaves=True)
 #: A segment's most latents. Speech takes two or three to a token.
 _LATENTS_PER_TOKEN, _SPARE_LATENTS = 8, 30
 
 
-class _Script(Script):
+class _VibeVoiceFormatter(PromptFormatter):
     """Every window but the last is a turn that pauses, in which the model cannot stop and lose the rest."""
 
     def __init__(self, tokenizer: TextTokenizer, config: Config, voice_length: int, exact: int | None) -> None:
@@ -30,7 +30,7 @@ class _Script(Script):
         if self._exact:
             ids = ids[: -(-self._exact // WINDOW_SPEECH) * WINDOW_TEXT]
         if len(ids) + (self._exact or 2 * len(ids)) > self._room:
-            raise too_long(self._room / self._config.geometry.per_second * 2 / 3)
+            raise too_long(self._room / self._config.step_shape.per_second * 2 / 3)
         return self.add(ids) + self._last()
 
     def add(self, text_ids: list[int]) -> list[Turn]:
@@ -55,13 +55,13 @@ class _Script(Script):
         return [turn]
 
 
-class FrontendStage(Frontend):
+class VibeVoiceFrontend(FrontendStage):
     def __init__(self, model: ModelFolder) -> None:
         self._config = config = Config.from_dict(model.config)
-        super().__init__(model, ABILITIES, None, config.preset_kind, config.geometry.per_second)
+        super().__init__(model, CAPABILITIES, None, config.preset_kind, config.step_shape.per_second)
 
-    def script(self, request: Request, mode: str, voice: Conditioning, transcript: str | None) -> Script:
+    def formatter(self, request: Request, mode: str, voice: Conditioning, transcript: str | None) -> PromptFormatter:
         if not voice.tensors:
             self.warn_unprompted(request, "import a preset with `speechrt voices import`, and name it")
         length = voice.tensors["speech"].shape[2] if voice.tensors else 0
-        return _Script(self._tokenizer, self._config, length, request.exact_tokens)
+        return _VibeVoiceFormatter(self._tokenizer, self._config, length, request.exact_tokens)

@@ -20,11 +20,11 @@ STEPS, GUIDANCE = 5, 1.5
 
 class Head:
     def __init__(self, weights: Weights, config: Config) -> None:
-        self._noisy, self._modulation, self._out = map(weights.product, ("noisy", "modulation", "out"))
+        self._noisy, self._modulation, self._out = map(weights.linear, ("noisy", "modulation", "out"))
         self._hidden, self._eps = config.speech.hidden, config.head_eps
         self._kernels = weights.kernels
         layers = (weights / index for index in range(config.head_layers))
-        self._layers = [(own["norm"], own.product("up"), own.product("down")) for own in layers]
+        self._layers = [(own["norm"], own.linear("up"), own.linear("down")) for own in layers]
 
     def __call__(self, noisy: Tensor, condition: Tensor) -> Tensor:
         """The velocity [B, latent_dim]. The `condition` is the LLM's projected state plus the time's embedding."""

@@ -11,12 +11,12 @@ from torch.nn.functional import relu
 
 from speechrt.backends.cuda_graph import Outputs
 from speechrt.backends.devices import upload
-from speechrt.kv_cache.slot_cache import KvSlots
+from speechrt.kv_cache.slot_cache import SlotCache
 from speechrt.layers.kernels.twins import rms_norm
-from speechrt.layers.linear import Product
-from speechrt.models.latent.model import DECODER, HEAD, Geometry, Loop, Network, Row, last_of, padded
+from speechrt.layers.linear import Linear
+from speechrt.models.latent.model import DECODER, HEAD, LatentModel, Network, SequenceState, StepShape, last_of, padded
 from speechrt.models.latent.stacks import CausalStack
-from speechrt.models.vibevoice.acoustic_decoder import Decoder
+from speechrt.models.vibevoice.acoustic_decoder import AcousticDecoder
 from speechrt.models.vibevoice.config import Config
 from speechrt.models.vibevoice.head import GUIDANCE, STEPS, Head, Solver
 from speechrt.request import Conditioning
@@ -25,7 +25,7 @@ from speechrt.request import Conditioning
 PRESET_CACHES = "text", "speech", "unguided"
 
 
-class VibeLoop(Loop):
+class VibeVoiceModel(LatentModel):
     """A row's state is the last result of both rows of the speech LLM."""
 
     NETWORKS = ("llm_text", "llm_speech", HEAD, DECODER)
@@ -35,8 +35,8 @@ class VibeLoop(Loop):
         return Config.from_dict(self.model.config)
 
     @cached_property
-    def geometry(self) -> Geometry:
-        return self.config.geometry
+    def step_shape(self) -> StepShape:
+        return self.config.step_shape
 
     def in_torch(self, name: str) -> Network:
         own, config = self.weights / name, self.config
@@ -44,17 +44,17 @@ class VibeLoop(Loop):
             return (
                 CausalStack(own, config.text, has_norm=False) if name == "llm_text" else CausalStack(own, config.speech)
             )
-        return (Head if name == HEAD else Decoder)(own, config)
+        return (Head if name == HEAD else AcousticDecoder)(own, config)
 
     def solver(self, head: Network) -> Network:
         guidance = GUIDANCE if self.guidance is None else self.guidance
         return Solver(head, self.weights / "loop", self.config, self.steps or STEPS, guidance)
 
-    def idle(self) -> Row:
+    def idle(self) -> SequenceState:
         state = torch.zeros(2, self.config.speech.hidden, device=self.device)
-        return Row(Conditioning.of("", {}), state=state, lengths=[0, 0])
+        return SequenceState(Conditioning.of("", {}), state=state, lengths=[0, 0])
 
-    def read(self, rows: Sequence[Row], slots: KvSlots) -> None:
+    def read(self, rows: Sequence[SequenceState], slots: SlotCache) -> None:
         for slot, row in enumerate(rows):
             if row.state is None:
                 self._start(row, slot, slots)
@@ -79,7 +79,7 @@ class VibeLoop(Loop):
         return latents, state, glue["stop.1"](relu(glue["stop.0"](state[:, 0])))[:, 0] > 0
 
     @cached_property
-    def _glue(self) -> dict[str, Product]:
+    def _glue(self) -> dict[str, Linear]:
         return {name: (self.weights / "loop").exact(name) for name in ("connect.0", "connect.1", "stop.0", "stop.1")}
 
     @cached_property
@@ -93,7 +93,7 @@ class VibeLoop(Loop):
         read = self.network("llm_text")(embeds, positions[0], cache[:planes])
         return self.network("llm_speech")(read + self._vectors[1][1], positions[1], cache[planes:])
 
-    def _start(self, row: Row, slot: int, slots: KvSlots) -> None:
+    def _start(self, row: SequenceState, slot: int, slots: SlotCache) -> None:
         preset = {name: torch.from_numpy(own) for name, own in row.voice.tensors.items()} or self._no_voice
         text, speech, unguided = (preset[name].to(self.device) for name in PRESET_CACHES)
         row.text_length, row.lengths = text.shape[2], [speech.shape[2], unguided.shape[2]]
@@ -106,7 +106,7 @@ class VibeLoop(Loop):
     @cached_property
     def _no_voice(self) -> dict[str, Tensor]:
         """The guided row has read nothing, and the unguided one what it has in a preset."""
-        (layers, heads, size), planes = self.geometry.cache, 2 * self.config.text.layers
+        (layers, heads, size), planes = self.step_shape.cache, 2 * self.config.text.layers
         cache = torch.zeros(2 * layers, 1, heads // 2, 1, size, dtype=self.cache_dtype, device=self.device)
         state = self._read_text(torch.tensor([[self.config.blank_id]]), [(0, 0)], cache)[0, 0]
         text, unguided = cache[:planes, 0], cache[planes:, 0]

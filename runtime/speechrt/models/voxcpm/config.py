@@ -6,16 +6,16 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from speechrt.models.latent.model import Geometry
+from speechrt.models.latent.model import StepShape
 from speechrt.models.latent.stacks import StackSizes, with_stacks
 
 AUDIO_START, REFERENCE_START, REFERENCE_END = 101, 103, 104
 #: In a prefill's ids, these stand for the next patch of the clip as a reference, and as speech to go on from.
 REFERENCE, PROMPT = -1, -2
 #: Stands for a reference that is the request's own first segment, if that is over.
-OWN_REFERENCE = -3
+SELF_REFERENCE = -3
 #: The most patches that it takes of that.
-OWN_PATCHES = 64
+SELF_PATCHES = 64
 DILATIONS = (1, 3, 9)
 
 
@@ -45,7 +45,7 @@ class Config:
         return cls(**with_stacks(fields))
 
     @property
-    def geometry(self) -> Geometry:
+    def step_shape(self) -> StepShape:
         width, samples = self.patch_frames * self.latent_dim, self.patch_frames * math.prod(self.vae_decoder_rates)
         cache = self.base.layers + self.residual.layers, self.base.kv_heads, self.base.head_dim
-        return Geometry(width, samples, self.sample_rate, 3 * self.dit.hidden + width, cache, self.context)
+        return StepShape(width, samples, self.sample_rate, 3 * self.dit.hidden + width, cache, self.context)

@@ -12,15 +12,15 @@ import torch
 from speechrt.backends.devices import device_for
 from speechrt.formats.model_folder import ModelFolder
 from speechrt.models.voxcpm import config as ids
-from speechrt.models.voxcpm.model import VoxLoop
-from speechrt.models.voxcpm.vae import Encoder
-from speechrt.pipeline.capabilities import Abilities, Mode
-from speechrt.pipeline.frontend_stage import Frontend
-from speechrt.pipeline.segmenter import Script, Turn, too_long
+from speechrt.models.voxcpm.model import VoxCpmModel
+from speechrt.models.voxcpm.vae import VaeEncoder
+from speechrt.pipeline.capabilities import Capabilities, Mode
+from speechrt.pipeline.frontend_stage import FrontendStage
+from speechrt.pipeline.segmenter import PromptFormatter, Turn, too_long
 from speechrt.request import Conditioning, Request, Voice
 from speechrt.voices.cache import CachingEncoder
 
-ABILITIES = Abilities(
+CAPABILITIES = Capabilities(
     "VoxCPM2",
     {
         "reference_continuation": Mode(("voice", "transcript")),
@@ -34,31 +34,35 @@ _CHINESE_WORD = re.compile("▁*([\u4e00-\u9fff]{2,})")
 
 
 class _ClipEncoder(CachingEncoder):
-    def __init__(self, loop: VoxLoop) -> None:
+    def __init__(self, latent_model: VoxCpmModel) -> None:
         super().__init__()
-        self._loop = loop
+        self._latent_model = latent_model
 
     @cached_property
-    def _network(self) -> Encoder:
-        return Encoder(self._loop.weights / "vae_encoder", self._loop.config)
+    def _network(self) -> VaeEncoder:
+        return VaeEncoder(self._latent_model.weights / "vae_encoder", self._latent_model.config)
 
     @torch.inference_mode()
     def _encode(self, voice: Voice, key: str) -> Conditioning:
         """A reference is filled up to whole patches at its end, and speech to go on from at its start."""
         import soxr
 
-        samples = soxr.resample(voice.samples, voice.sample_rate, self._loop.config.clip_rate)
+        samples = soxr.resample(voice.samples, voice.sample_rate, self._latent_model.config.clip_rate)
         spare = -len(samples) % self._network.patch_samples
         clips = {"reference": np.pad(samples, (0, spare)), "prompt": np.pad(samples, (spare, 0))}
-        patches = {name: self._network(torch.from_numpy(clip).to(self._loop.device)) for name, clip in clips.items()}
+        patches = {
+            name: self._network(torch.from_numpy(clip).to(self._latent_model.device)) for name, clip in clips.items()
+        }
         return Conditioning.of(key, {name: own.cpu().numpy() for name, own in patches.items()})
 
 
-class _Script(Script):
-    def __init__(self, stage: FrontendStage, request: Request, mode: str, patches: int, transcript: str | None) -> None:
+class _VoxCpmFormatter(PromptFormatter):
+    def __init__(
+        self, stage: VoxCpmFrontend, request: Request, mode: str, patches: int, transcript: str | None
+    ) -> None:
         reference = [ids.REFERENCE_START, *[ids.REFERENCE] * patches, ids.REFERENCE_END]
         # With no voice, every segment would have another.
-        self._before = [ids.OWN_REFERENCE] if mode == "text" else reference if "reference" in mode else []
+        self._before = [ids.SELF_REFERENCE] if mode == "text" else reference if "reference" in mode else []
         self._after = [ids.AUDIO_START, *[ids.PROMPT] * patches * ("continuation" in mode)]
         self._style = "({})".format(re.sub("[()（）]", "", request.instruct)) if request.instruct else ""
         self._stage, self._transcript, self._exact = stage, transcript or "", request.exact_tokens
@@ -66,22 +70,24 @@ class _Script(Script):
     def whole(self, text: str) -> list[Turn]:
         text, config = " ".join((self._style + text.strip()).split()), self._stage.config
         prefill = self._before + self._stage.encode(self._transcript + text) + self._after
-        room, count = config.context - len(prefill) - ids.OWN_PATCHES - 1, len(self._stage.encode(text))
+        room, count = config.context - len(prefill) - ids.SELF_PATCHES - 1, len(self._stage.encode(text))
         if (self._exact or count) > room:
-            raise too_long(max(0, room) / config.geometry.per_second)
+            raise too_long(max(0, room) / config.step_shape.per_second)
         most = min(_PATCHES_PER_TOKEN * count + _SPARE_PATCHES, room)
         return [Turn(prefill, self._exact or _MIN_PATCHES, self._exact or most)]
 
 
-class FrontendStage(Frontend):
+class VoxCpmFrontend(FrontendStage):
     def __init__(self, model: ModelFolder) -> None:
-        loop = VoxLoop(model, device_for("torch"))
-        super().__init__(model, ABILITIES, _ClipEncoder(loop), model.family, loop.geometry.per_second)
-        self.config = loop.config
+        latent_model = VoxCpmModel(model, device_for("torch"))
+        super().__init__(
+            model, CAPABILITIES, _ClipEncoder(latent_model), model.family, latent_model.step_shape.per_second
+        )
+        self.config = latent_model.config
         self._letters: Callable[[int], list[int]] = cache(self._by_letter)
 
-    def script(self, request: Request, mode: str, voice: Conditioning, transcript: str | None) -> Script:
-        return _Script(self, request, mode, len(voice.tensors.get("reference", ())), transcript)
+    def formatter(self, request: Request, mode: str, voice: Conditioning, transcript: str | None) -> PromptFormatter:
+        return _VoxCpmFormatter(self, request, mode, len(voice.tensors.get("reference", ())), transcript)
 
     def encode(self, text: str) -> list[int]:
         return [letter for token in self._tokenizer.encode(text) for letter in self._letters(token)]

@@ -11,21 +11,21 @@ from torch.nn.functional import silu
 
 from speechrt.backends.cuda_graph import Outputs
 from speechrt.errors import InputError
-from speechrt.kv_cache.slot_cache import KvSlots
-from speechrt.layers.linear import Product
-from speechrt.models.latent.model import DECODER, HEAD, Geometry, Loop, Network, Row, last_of, padded
+from speechrt.kv_cache.slot_cache import SlotCache
+from speechrt.layers.linear import Linear
+from speechrt.models.latent.model import DECODER, HEAD, LatentModel, Network, SequenceState, StepShape, last_of, padded
 from speechrt.models.latent.stacks import CausalStack
 from speechrt.models.latent.weights import by_rows
 from speechrt.models.voxcpm import config as ids
 from speechrt.models.voxcpm.config import Config
 from speechrt.models.voxcpm.patches import STEPS, Head, PatchEncoder, Solver
-from speechrt.models.voxcpm.vae import Decoder
+from speechrt.models.voxcpm.vae import VaeDecoder
 from speechrt.request import Conditioning
 
 _PRIMERS = 3
 
 
-class VoxLoop(Loop):
+class VoxCpmModel(LatentModel):
     """A row's state is the two LLMs' last results, and the last patch."""
 
     NETWORKS = ("llm_base", "llm_residual", "patch_encoder", HEAD, DECODER)
@@ -35,14 +35,14 @@ class VoxLoop(Loop):
         return Config.from_dict(self.model.config)
 
     @cached_property
-    def geometry(self) -> Geometry:
-        return self.config.geometry
+    def step_shape(self) -> StepShape:
+        return self.config.step_shape
 
     def in_torch(self, name: str) -> Network:
         own, config = self.weights / name, self.config
         if name.startswith("llm"):
             return CausalStack(own, config.base if name == "llm_base" else config.residual)
-        return (Head if name == HEAD else Decoder if name == DECODER else PatchEncoder)(own, config)
+        return (Head if name == HEAD else VaeDecoder if name == DECODER else PatchEncoder)(own, config)
 
     def solver(self, head: Network) -> Network:
         if self.steps == 1:
@@ -50,11 +50,11 @@ class VoxLoop(Loop):
         guidance = self.config.guidance if self.guidance is None else self.guidance
         return Solver(head, self.weights / "loop", self.config, self.steps or STEPS, guidance)
 
-    def idle(self) -> Row:
-        state = torch.zeros(2 * self.config.base.hidden + self.geometry.width, device=self.device)
-        return Row(Conditioning.of("", {}), state=state, lengths=[0])
+    def idle(self) -> SequenceState:
+        state = torch.zeros(2 * self.config.base.hidden + self.step_shape.width, device=self.device)
+        return SequenceState(Conditioning.of("", {}), state=state, lengths=[0])
 
-    def read(self, rows: Sequence[Row], slots: KvSlots) -> None:
+    def read(self, rows: Sequence[SequenceState], slots: SlotCache) -> None:
         laid_out = list(map(self._lay_out, rows))
         tokens, patches = (padded(own) for own in zip(*laid_out, strict=True))
         is_audio, counts = (tokens < 0).to(self.device), [len(own) for own, _ in laid_out]
@@ -72,7 +72,7 @@ class VoxLoop(Loop):
 
     def step(self, state: Tensor, noise: Tensor, positions: Tensor, cache: Tensor) -> Outputs:
         config, glue = self.config, self._glue
-        base, residual, previous = state.split([config.base.hidden, config.base.hidden, self.geometry.width], 1)
+        base, residual, previous = state.split([config.base.hidden, config.base.hidden, self.step_shape.width], 1)
         # The makers draw it channel by channel.
         noise = noise.view(-1, config.latent_dim, config.patch_frames).mT.flatten(1)
         patch = self.network(HEAD)(
@@ -83,7 +83,7 @@ class VoxLoop(Loop):
         return patch, torch.cat([states, patch], 1), glue["stop.1"](silu(glue["stop.0"](base))).argmax(1) == 1
 
     @cached_property
-    def _glue(self) -> dict[str, Product]:
+    def _glue(self) -> dict[str, Linear]:
         names = "from_base", "from_residual", "stop.0", "stop.1", "quantise.0", "quantise.1", "fuse"
         return {name: (self.weights / "loop").exact(name) for name in names}
 
@@ -97,14 +97,14 @@ class VoxLoop(Loop):
         fused = by_rows(glue["fuse"], torch.cat([base, heard], 2))
         return torch.cat([base, self.network("llm_residual")(fused, positions, cache[planes:])], 2)
 
-    def _lay_out(self, row: Row) -> tuple[Tensor, Tensor]:
+    def _lay_out(self, row: SequenceState) -> tuple[Tensor, Tensor]:
         """The ids, and beside each its patch or zeros."""
         voice, tokens = {name: torch.from_numpy(own) for name, own in row.voice.tensors.items()}, row.ids
-        if tokens[0] == ids.OWN_REFERENCE:
-            own = row.first_latents[: ids.OWN_PATCHES]
+        if tokens[0] == ids.SELF_REFERENCE:
+            own = row.first_latents[: ids.SELF_PATCHES]
             voice = {"reference": torch.stack(own)} if own else {}
             tokens = [ids.REFERENCE_START, *[ids.REFERENCE] * len(own), ids.REFERENCE_END] * bool(own) + tokens[1:]
-        laid_out, patches = torch.tensor(tokens), torch.zeros(len(tokens), self.geometry.width)
+        laid_out, patches = torch.tensor(tokens), torch.zeros(len(tokens), self.step_shape.width)
         for name, marker in (("reference", ids.REFERENCE), ("prompt", ids.PROMPT)):
             if marker in tokens:
                 patches[laid_out == marker] = voice[name]

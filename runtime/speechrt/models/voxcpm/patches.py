@@ -20,7 +20,7 @@ class PatchEncoder:
     def __init__(self, weights: Weights, config: Config) -> None:
         self._shape = config.patch_frames, config.latent_dim
         self._summary, self._stack = weights["summary"], LocalStack(weights, config.encoder)
-        self._in, self._out = weights.product("in"), weights.product("out")
+        self._in, self._out = weights.linear("in"), weights.linear("out")
 
     def __call__(self, patches: Tensor) -> Tensor:
         """[B, width] -> [B, the LLM's hidden]"""
@@ -31,7 +31,7 @@ class PatchEncoder:
 class Head:
     def __init__(self, weights: Weights, config: Config) -> None:
         self._config, self._stack = config, LocalStack(weights, config.dit)
-        self._noisy, self._previous, self._out = map(weights.product, ("noisy", "previous", "out"))
+        self._noisy, self._previous, self._out = map(weights.linear, ("noisy", "previous", "out"))
 
     def __call__(self, noisy: Tensor, condition: Tensor) -> Tensor:
         """The velocity [B, width]. A row of `condition` has a token of each LLM, the time's, and the patch before."""

@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from speechrt.layers.conv_state import Tails
+from speechrt.layers.conv_state import ConvState
 from speechrt.layers.kernels.twins import Activation
 from speechrt.models.latent.causal_conv import CausalDecoder, Convolution, Resampling
 from speechrt.models.latent.weights import Weights, by_rows
@@ -26,26 +26,26 @@ class _Snake:
 class _Units:
     def __init__(self, weights: Weights) -> None:
         self._units = [
-            (_Snake(own, "first"), Convolution(own / "mix", dilation), _Snake(own, "second"), own.product("out"))
+            (_Snake(own, "first"), Convolution(own / "mix", dilation), _Snake(own, "second"), own.linear("out"))
             for own, dilation in ((weights / index, dilation) for index, dilation in enumerate(DILATIONS))
         ]
 
-    def __call__(self, x: Tensor, tails: Tails, rate: int) -> Tensor:
+    def __call__(self, x: Tensor, tails: ConvState, rate: int) -> Tensor:
         for first, mix, second, out in self._units:
             x = x + by_rows(out, second(mix(first(x), tails, rate)))
         return x
 
 
-class Decoder(CausalDecoder):
+class VaeDecoder(CausalDecoder):
     def __init__(self, weights: Weights, config: Config) -> None:
-        self._config, self._mix, self._widen = config, Convolution(weights / "mix"), weights.product("widen")
+        self._config, self._mix, self._widen = config, Convolution(weights / "mix"), weights.linear("widen")
         self._levels = [
             (own["scale"], own["shift"], _Snake(own, "snake"), Resampling(own, "up", up=stride), _Units(own))
             for own, stride in ((weights / index, stride) for index, stride in enumerate(config.vae_decoder_rates))
         ]
         self._snake, self._last = _Snake(weights, "snake"), Convolution(weights / "last")
 
-    def decode(self, latents: Tensor, tails: Tails) -> Tensor:
+    def decode(self, latents: Tensor, tails: ConvState) -> Tensor:
         x, rate = latents.reshape(latents.shape[0], -1, self._config.latent_dim), self._config.patch_frames
         x = by_rows(self._widen, self._mix(x, tails, rate))
         for (scale, shift, snake, up, units), stride in zip(self._levels, self._config.vae_decoder_rates, strict=True):
@@ -53,7 +53,7 @@ class Decoder(CausalDecoder):
         return self._last(self._snake(x), tails, rate)[:, :, 0].tanh()
 
 
-class Encoder:
+class VaeEncoder:
     def __init__(self, weights: Weights, config: Config) -> None:
         self._first, self._last = Convolution(weights / "first"), Convolution(weights / "last")
         self._levels = [
@@ -64,7 +64,7 @@ class Encoder:
 
     def __call__(self, samples: Tensor) -> Tensor:
         """Whole patches of audio to [patches, width]."""
-        tails = Tails(None, torch.zeros(1, dtype=torch.long, device=samples.device))  # the next ones are not used
+        tails = ConvState(None, torch.zeros(1, dtype=torch.long, device=samples.device))  # the next ones are not used
         x = self._first(samples[None, :, None], tails, 0)
         for units, snake, down in self._levels:
             x = down(snake(units(x, tails, 0)), tails, 0)

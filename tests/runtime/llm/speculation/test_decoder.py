@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from speechrt import Speech
-from speechrt.models.cosyvoice.frontend.stage import FrontendStage
+from speechrt.models.cosyvoice.frontend.stage import CosyVoiceFrontend
 from speechrt.models.cosyvoice.llm.stage import LlmStage
-from speechrt.models.cosyvoice.loader import Parts
+from speechrt.models.cosyvoice.loader import ModelLoader
 from speechrt.pipeline.messages import AppendText, Cancel, EndText, Failed, Start
 from speechrt.request import Request
 from speechrt_app import load
@@ -24,7 +24,7 @@ def mini():
 
 @pytest.fixture(scope="module")
 def prompts(mini):
-    frontend = FrontendStage(mini, Parts(mini, CPU).config)
+    frontend = CosyVoiceFrontend(mini, ModelLoader(mini, CPU).config)
 
     def prompts(name, text, live=False, **options):
         how = {"live": True, "granularity": "token"} if live else {}
@@ -35,7 +35,7 @@ def prompts(mini):
 
 
 def stage_of(mini, count=None, device=CPU, **options):
-    parts = Parts(mini, device, draft=converted_draft("mini", mini), **options)
+    parts = ModelLoader(mini, device, draft=converted_draft("mini", mini), **options)
     stage = LlmStage(parts.decoder(), parts.config)
     if count is not None:
         stage._decoder.policy.choose = lambda rows: count
@@ -45,7 +45,7 @@ def stage_of(mini, count=None, device=CPU, **options):
 @pytest.fixture(scope="module")
 def greedy(mini, prompts):
     requests = [prompts(str(n), text, live=n == 3, temperature=0) for n, text in enumerate([*TEXTS, TEXTS[2]])]
-    plain = Parts(mini, CPU, eager=True)
+    plain = ModelLoader(mini, CPU, eager=True)
     return requests, drive(LlmStage(plain.decoder(), plain.config), [m for own in requests for m in own])
 
 

@@ -8,7 +8,7 @@ import torch
 from speechrt.llm.distribution import distribution, draw
 from speechrt.llm.sampler import RasConfig
 from speechrt.llm.speculation import round as rounds
-from speechrt.llm.token_decoder import RasPick
+from speechrt.llm.token_decoder import RasSampler
 from tests.support import assert_close
 
 VOCAB, STOP, DRAWS, LENGTH = 6, 5, 40_000, 3
@@ -29,10 +29,10 @@ def noise(*shape):
 
 
 def plainly(config):
-    history, pick, heat = START, RasPick(config, STOP), torch.full((DRAWS,), 0.9)
+    history, sampler, heat = START, RasSampler(config, STOP), torch.full((DRAWS,), 0.9)
     for step in range(LENGTH):
         seen, too_short = marks(history) if config.penalty else None, torch.full((DRAWS,), step < OWED)
-        token = pick.on_device(TARGET[history[:, -1]], too_short, heat, history[:, -3:], noise(4 + VOCAB), seen)
+        token = sampler.on_device(TARGET[history[:, -1]], too_short, heat, history[:, -3:], noise(4 + VOCAB), seen)
         history = torch.cat([history, token[:, None]], 1)
     return history[:, 3:]
 
@@ -43,7 +43,7 @@ def speculatively(config, count):
     draft = SimpleNamespace(layers=[None], config=SimpleNamespace(taps=[0]), markov=lambda previous: DRAFT[previous])
     draft.context = lambda states, positions: torch.zeros(2, DRAWS, 1, positions.shape[1], 1)
     draft.proposal_logits = lambda *_: torch.zeros(DRAWS, 1, count, VOCAB)
-    network = rounds.Drafted(target, draft, torch.eye(VOCAB), RasPick(config, STOP))
+    network = rounds.SpeculativeModel(target, draft, torch.eye(VOCAB), RasSampler(config, STOP))
     history, made = torch.nn.functional.pad(START, (0, LENGTH * (count + 1)), value=-1), torch.zeros(DRAWS, dtype=int)
     for _ in range(LENGTH):
         state = history.gather(1, made[:, None] + torch.arange(3)), marks(history), 0 * made, OWED - made

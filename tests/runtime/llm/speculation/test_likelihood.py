@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from speechrt.llm.distribution import distribution
-from speechrt.llm.token_decoder import Decoding
+from speechrt.llm.token_decoder import TokenSequence
 from speechrt.models.cosyvoice.frontend.prompt import PromptBuilder
-from speechrt.models.cosyvoice.loader import Parts
+from speechrt.models.cosyvoice.loader import ModelLoader
 from speechrt.text.tokenizer import TOKENIZER_FILE, TextTokenizer
 from speechrt_app.loading import converted
 from speechrt_convert.drafting import converted_draft
@@ -18,12 +18,12 @@ from training.words import sentence, written
 pytestmark = pytest.mark.slow
 
 
-def decoded(decoder, rows, pick):
+def decoded(decoder, rows, sampler):
     spoken = {row.name: [] for row in rows}
     while rows:
         for name, token in decoder.next_tokens(rows).items():
             spoken[name].append(token)
-        going = [row for row in rows if len(own := spoken[row.name]) < row.max_tokens and own[-1] < pick.first_stop]
+        going = [row for row in rows if len(own := spoken[row.name]) < row.max_tokens and own[-1] < sampler.first_stop]
         for row in set(rows) - set(going):
             decoder.drop(row.name)
         rows = going
@@ -33,29 +33,29 @@ def decoded(decoder, rows, pick):
 def deviation(temperature):
     """The tokens' surprise less the entropy of their steps, in standard deviations. An impossible token is infinite."""
     mini, random, terms = converted("mini", False, None), Random(0), []
-    parts = Parts(mini, CPU, draft=converted_draft("mini", mini))
+    parts = ModelLoader(mini, CPU, draft=converted_draft("mini", mini))
     prompts = PromptBuilder(TextTokenizer(mini.path / TOKENIZER_FILE), None, None, [])
     drafted = parts.decoder()
-    drafted.policy.choose, pick = lambda rows: random.choice((1, 2, 4, 7)), drafted._pick
+    drafted.policy.choose, sampler = lambda rows: random.choice((1, 2, 4, 7)), drafted._sampler
 
     def follow(batch, generated, logits):
         tokens = torch.tensor([spoken[row.name][len(past)] for row, past in zip(batch, generated, strict=True)])
-        recent = torch.tensor(list(map(pick.window, generated)))
-        p = distribution(logits, torch.ones(len(batch)), recent, None, pick.config).double()
+        recent = torch.tensor(list(map(sampler.window, generated)))
+        p = distribution(logits, torch.ones(len(batch)), recent, None, sampler.config).double()
         entropy = -p.xlogy(p).sum(1)
         variance = (p.xlogy(p) * p.clamp(min=1e-300).log()).sum(1) - entropy**2
         terms.append(torch.stack([-p.gather(1, tokens[:, None])[:, 0].log() - entropy, variance]))
         return tokens
 
-    plain = Parts(mini, CPU, eager=True).decoder(follow)
+    plain = ModelLoader(mini, CPU, eager=True).decoder(follow)
     for _ in range(100):
         rows = []
         for name in "abcdefgh":
             ids = prompts.build(written(sentence(random, random.randint(4, 10), 0.5))).prefill_ids(parts.config.llm)
             generator = torch.Generator().manual_seed(random.getrandbits(32))
-            rows.append(Decoding(name, ids, 0, 200, temperature, generator))
-        spoken = decoded(drafted, rows, pick)
-        assert decoded(plain, rows, pick) == spoken
+            rows.append(TokenSequence(name, ids, 0, 200, temperature, generator))
+        spoken = decoded(drafted, rows, sampler)
+        assert decoded(plain, rows, sampler) == spoken
     excess, variance = (terms := torch.cat(terms, 1)).sum(1)
     print(f"{terms.shape[1]} tokens: {float(excess / variance.sqrt()):+.2f} standard deviations")
     return float(excess / variance.sqrt())

@@ -3,7 +3,7 @@ from collections import Counter
 
 import pytest
 
-from speechrt.llm.speculation.policy import Policy
+from speechrt.llm.speculation.policy import ProposalPolicy
 
 
 def choices(policy, rows, chance, extra_cost, rounds=400):
@@ -22,16 +22,16 @@ def test_it_settles_on_the_fastest_count(chance, extra_cost, best):
     def speed(count):
         return sum(chance**n for n in range(count + 1)) / (1 + extra_cost * count)
 
-    chosen = choices(Policy(7), 8, chance, extra_cost)
+    chosen = choices(ProposalPolicy(7), 8, chance, extra_cost)
     assert chosen.most_common(1)[0][0] == best and sum(map(speed, chosen.elements())) > 0.97 * 200 * speed(best)
 
 
 def test_each_batch_size_has_its_own_costs():
-    policy = Policy(7)
+    policy = ProposalPolicy(7)
     assert choices(policy, 32, 0.9, 1)[0] > 180 and choices(policy, 1, 0.9, 0.02)[7] > 180
 
 
 def test_a_draft_that_was_dropped_comes_back():
-    policy = Policy(7)
+    policy = ProposalPolicy(7)
     assert choices(policy, 8, 0, 0.1)[0] > 180 and policy.gauges()["acceptance_length"] == 1
     assert choices(policy, 8, 0.9, 0.1, 1200)[0] < 30

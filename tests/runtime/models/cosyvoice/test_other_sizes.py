@@ -8,7 +8,7 @@ noise was replaced by `noise`, repeated, and `wave` is from the first 10 frames 
 import pytest
 from safetensors.torch import load_file
 
-from speechrt.models.cosyvoice.family import parts_of
+from speechrt.models.cosyvoice.family import model_loader
 from speechrt.models.cosyvoice.frontend.prompt import Prompt
 from speechrt_app.loading import deploy
 from tests.helpers.reference_flow import reference_voice
@@ -19,7 +19,7 @@ RECORDED = load_file(ROOT / "tests/data/other_sizes.safetensors")
 
 @pytest.fixture(scope="module", params=["torch", "onnx"])
 def odd(request, odd_model):
-    return parts_of(deploy(odd_model.path, request.param, "fp32", False, None, None))
+    return model_loader(deploy(odd_model.path, request.param, "fp32", False, None, None))
 
 
 def test_llm(odd):

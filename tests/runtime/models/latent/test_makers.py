@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from speechrt import Speech, Voice
-from speechrt.models.vibevoice.model import VibeLoop
+from speechrt.models.vibevoice.model import VibeVoiceModel
 from speechrt_app import load
 from speechrt_app.loading import converted
 from tests.helpers.makers import LONG_TEXT, STRIDE, STYLE, TEXT, TRANSCRIPT, clip
@@ -63,4 +63,6 @@ def test_vibevoice(preset, name, text, options):
 
 def test_with_no_preset_the_unguided_row_has_read_the_makers_blank():
     with torch.inference_mode():
-        assert_close(VibeLoop(converted(VIBE, False, None), CPU)._no_voice["state"], EXPECTED["vibevoice.blank"], 1e-5)
+        assert_close(
+            VibeVoiceModel(converted(VIBE, False, None), CPU)._no_voice["state"], EXPECTED["vibevoice.blank"], 1e-5
+        )

@@ -10,7 +10,7 @@ from speechrt.layers.kernels.selection import kernels_for
 from speechrt.models.latent.decoder_stage import DecoderStage
 from speechrt.models.latent.generator_stage import GeneratorStage
 from speechrt.models.latent.model import DECODER, HEAD
-from speechrt.pipeline.messages import AppendText, Audio, Cancel, Credit, Done, EndText, Failed, Latents, Segment, Start
+from speechrt.pipeline.messages import AppendText, Audio, Cancel, Credit, Done, EndText, Failed, Latents, Prefill, Start
 from speechrt.request import Request
 from speechrt_app import load
 from speechrt_app.loading import converted
@@ -26,12 +26,12 @@ class Stages:
     def __init__(self, name, device=CPU, slots=None):
         model = converted(name, False, None)
         family = family_module("speechrt", model.family, "stages").FAMILY
-        self.loop, self.frontend = (
-            family.loop(model, device, steps=3, kernels=kernels_for(device)),
+        self.latent_model, self.frontend = (
+            family.latent_model(model, device, steps=3, kernels=kernels_for(device)),
             family.frontend(model),
         )
-        self.generator = GeneratorStage(self.loop, MemoryPlan(0, slots), uses_graphs=True)
-        self.decoder = DecoderStage(self.loop, uses_graphs=True)
+        self.generator = GeneratorStage(self.latent_model, MemoryPlan(0, slots), uses_graphs=True)
+        self.decoder = DecoderStage(self.latent_model, uses_graphs=True)
 
     def prompts(self, key, text="Hello.", **options):
         return drive(self.frontend, [Start(key, Request(text, **{"normalize": False, "seed": 0} | options))])
@@ -96,9 +96,9 @@ def test_eight_requests_that_join_and_leave_each_equal_their_solo_result(
 @each_family
 @torch.inference_mode()
 def test_chunked_decoding_equals_whole_decoding_and_the_100th_step_does_what_the_5th_does(name):
-    loop = Stages(name).loop
-    decoder, tails, pieces, work = loop.network(DECODER), torch.zeros(1, loop.tail_size), [], []
-    latents = torch.randn(1, 100, loop.geometry.width, generator=torch.Generator().manual_seed(0))
+    latent_model = Stages(name).latent_model
+    decoder, tails, pieces, work = latent_model.network(DECODER), torch.zeros(1, latent_model.tail_size), [], []
+    latents = torch.randn(1, 100, latent_model.step_shape.width, generator=torch.Generator().manual_seed(0))
     for piece in latents.split([1] * 5 + [2, 7, 30, 55, 1], 1):
         steps = torch.tensor([piece.shape[1]])
         with Operators() as operators:
@@ -112,7 +112,11 @@ def test_chunked_decoding_equals_whole_decoding_and_the_100th_step_does_what_the
 @each_family
 def test_a_failed_batch_fails_only_the_request_at_fault(name, monkeypatch):
     stages = Stages(name)
-    expected, head, read = stages.say("solo", exact_tokens=8), stages.loop.network(HEAD), stages.loop.read
+    expected, head, read = (
+        stages.say("solo", exact_tokens=8),
+        stages.latent_model.network(HEAD),
+        stages.latent_model.read,
+    )
 
     def fails_without_noise(noise, *rest):
         if (noise == 0).all(1).any():
@@ -123,7 +127,7 @@ def test_a_failed_batch_fails_only_the_request_at_fault(name, monkeypatch):
         read(rows, slots)
         assert len(rows) == 1
 
-    stages.loop.loaded[HEAD], stages.loop.read = fails_without_noise, fails_once_it_has_written
+    stages.latent_model.loaded[HEAD], stages.latent_model.read = fails_without_noise, fails_once_it_has_written
     asked = [
         m
         for key, heat in (("oom", 0), ("good", 1), ("nan", 10))
@@ -160,7 +164,7 @@ def test_live_text_is_read_a_window_at_a_time_and_sounds_as_the_whole_text(prese
 def test_with_no_voice_later_segments_take_the_first_as_their_reference(monkeypatch):
     stages, seen = Stages(VOX), []
     monkeypatch.setattr(
-        stages.loop, "_lay_out", lambda row, own=stages.loop._lay_out: seen.append(own(row)) or seen[-1]
+        stages.latent_model, "_lay_out", lambda row, own=stages.latent_model._lay_out: seen.append(own(row)) or seen[-1]
     )
     latents = stages.say("a", "One.\n\nTwo.\n\nThree.", normalize=True, exact_tokens=5, trace=True).mel.T
     assert [ids[:8].tolist().count(-1) for ids, _ in seen] == [0, 5, 5]
@@ -173,7 +177,7 @@ def test_speed_sets_the_length(stream):
 
 
 def test_control_tokens_in_a_text_are_text():
-    (segment,) = (m for m in Stages(VOX).prompts("a", "<|control_101|>a", markup=True) if isinstance(m, Segment))
+    (segment,) = (m for m in Stages(VOX).prompts("a", "<|control_101|>a", markup=True) if isinstance(m, Prefill))
     assert segment.prompt_ids.tolist().count(101) == 1
 
 

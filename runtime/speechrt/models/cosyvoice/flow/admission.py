@@ -14,7 +14,7 @@ STALL_SECONDS = 10.0
 
 
 @dataclass(eq=False)
-class Claim:
+class BlockClaim:
     """The blocks that one segment holds and may still need."""
 
     voice_key: str
@@ -38,25 +38,25 @@ class CacheAdmission:
 
     def __init__(self, cache: FlowCache) -> None:
         self._cache = cache
-        self._reserved: set[Claim] = set()
+        self._reserved: set[BlockClaim] = set()
         #: The claims without a reservation, each with its stream's playback and the time at which it was made.
-        self._unreserved: dict[Claim, tuple[Playback, float]] = {}
+        self._unreserved: dict[BlockClaim, tuple[Playback, float]] = {}
         self.last_solve_at = 0.0
 
     @property
     def num_waiting(self) -> int:
         return sum(not claim.may_run for claim in list(self._unreserved))  # the metrics' thread reads this
 
-    def add(self, claim: Claim, playback: Playback, now: float) -> None:
+    def add(self, claim: BlockClaim, playback: Playback, now: float) -> None:
         self._unreserved[claim] = playback, now
 
-    def release(self, claim: Claim) -> None:
+    def release(self, claim: BlockClaim) -> None:
         self._reserved.discard(claim)
         self._unreserved.pop(claim, None)
         if claim.table is not None:
             self._cache.pool.release(claim.table.blocks)
 
-    def is_reserved(self, claim: Claim) -> bool:
+    def is_reserved(self, claim: BlockClaim) -> bool:
         return claim in self._reserved
 
     def unreserved_blocks(self) -> int:
@@ -81,7 +81,7 @@ class CacheAdmission:
             elif not claim.may_run:
                 is_blocked = True
 
-    def _reserve(self, claim: Claim) -> None:
+    def _reserve(self, claim: BlockClaim) -> None:
         del self._unreserved[claim]
         self._reserved.add(claim)
         # Holding the voice's blocks keeps them from being evicted.

@@ -38,7 +38,7 @@ class FlowCache:
     def __init__(self, config: FlowConfig, budget_bytes: int, precision: Precision, device: torch.device) -> None:
         self.config, self.precision, self.device = config, precision, device
         self.pool = BlockPool(min(budget_bytes // block_bytes(config, precision), _MAX_BLOCKS))
-        #: Takes what `PagedHistory` writes for frames that are not kept. Nothing reads it.
+        #: Takes what `PagedAttention` writes for frames that are not kept. Nothing reads it.
         self.scratch_block = self.pool.capacity + 1
         # Per layer, keys and values of [steps, tile, block_frames, head_dim]. A tile is one head of one guidance row of
         # a block. Attention is much faster when each head's frames lie together.

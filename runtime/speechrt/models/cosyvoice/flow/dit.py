@@ -7,10 +7,17 @@ from torch import Tensor, nn
 from torch.nn.functional import mish, silu
 
 from speechrt.models.cosyvoice.config import FlowConfig
-from speechrt.models.cosyvoice.flow.estimator import Blocks, Estimator, EstimatorInputs, Timing, in_own_type, modulate
+from speechrt.models.cosyvoice.flow.estimator import (
+    Blocks,
+    Estimator,
+    EstimatorInputs,
+    TimeEmbedding,
+    in_weight_dtype,
+    modulate,
+)
 
 
-class DitTiming(Timing):
+class DitTimeEmbedding(TimeEmbedding):
     """Its last rows are the final norm's scale, then shift."""
 
     def __init__(self, config: FlowConfig) -> None:
@@ -38,7 +45,7 @@ class Dit(Estimator):
         signals = [self.embed(torch.cat([inputs.x, inputs.context], -1))]
         for conv, tail in zip(self.position, inputs.tails.chunk(2, -1), strict=True):
             signals.append(
-                mish(in_own_type(conv, torch.cat([tail, signals[-1]], 1).transpose(1, 2)).float()).transpose(1, 2)
+                mish(in_weight_dtype(conv, torch.cat([tail, signals[-1]], 1).transpose(1, 2)).float()).transpose(1, 2)
             )
         x = blocks(range(self.config.depth), (signals[0] + signals[2]).to(self._residual))
         x = modulate(x, inputs.modulation[-1], inputs.modulation[-2], self.config.norm_eps)

@@ -18,7 +18,7 @@ from speechrt.request import Conditioning
 _BEHIND_TOKENS = 2
 
 
-class Piece(NamedTuple):
+class TokenSpan(NamedTuple):
     """The part tokens[start:stop] of a segment, whose tokens begin with the prompt's."""
 
     tokens: list[int]
@@ -66,7 +66,7 @@ class FlowEncoder(nn.Module):
         voice = self.speaker(normalize(upload(speaker, features.device), dim=0)).expand(len(features), -1)
         return torch.cat([pad(known, (0, 0, 0, len(features) - len(known))), features, voice], 1)
 
-    def encode(self, pieces: Sequence[Piece]) -> list[Tensor]:
+    def encode(self, pieces: Sequence[TokenSpan]) -> list[Tensor]:
         """Gives each piece's context. On a GPU, the launches of a call for each would take longer than their work."""
         if self.tokens.is_cuda and not self.config.conformer:
             return self._encode_together(pieces)
@@ -75,7 +75,7 @@ class FlowEncoder(nn.Module):
             for tokens, start, stop, voice, table in pieces
         ]
 
-    def _encode_together(self, pieces: Sequence[Piece]) -> list[Tensor]:
+    def _encode_together(self, pieces: Sequence[TokenSpan]) -> list[Tensor]:
         config, count = self.config, max(piece.stop - piece.start for piece in pieces)
         ratio, lookahead, device = config.frames_per_token, config.lookahead_tokens, self.tokens.device
         # An id of -1 stands for the zeros before a segment's start and after its end.

@@ -25,14 +25,14 @@ class EstimatorInputs(NamedTuple):
 
     x: Tensor  # [B, T, mel_bins]
     context: Tensor  # [B, T, 3 * mel_bins]: prompt mel, token features, speaker
-    modulation: Tensor  # [modulation_rows, dim], from `Timing`
+    modulation: Tensor  # [modulation_rows, dim], from `TimeEmbedding`
     cos: Tensor  # [B, T, head_dim / 2], which only a DiT reads
     sin: Tensor
     mask: Tensor  # [B, T, S + T], true where a frame may look
     tails: Tensor  # [B, position_kernel - 1, signal_width]: what the causal convolutions last read
 
 
-class History(Protocol):
+class FlowAttention(Protocol):
     """Keys and values of earlier frames, at one Euler step. All are [B, heads, frames, head_dim]."""
 
     def read(self, layer: int) -> tuple[Tensor, Tensor]:
@@ -49,7 +49,7 @@ class History(Protocol):
 Rotary = tuple[Tensor, Tensor]
 
 
-class FusedHistory(History, Protocol):
+class FusedFlowAttention(FlowAttention, Protocol):
     """A history that takes over more of a block's work, so that one kernel can do it."""
 
     def rotate_and_attend(self, layer: int, qk: Tensor, values: Tensor, rotary: Rotary | None, mask: Tensor) -> Tensor:
@@ -63,12 +63,12 @@ class FusedHistory(History, Protocol):
 
 
 #: -> (velocity [B, T, mel_bins], what the causal convolutions read [B, T, signal_width], or None after `carry`)
-EstimatorNetwork = Callable[[EstimatorInputs, FusedHistory], tuple[Tensor, Tensor | None]]
+EstimatorNetwork = Callable[[EstimatorInputs, FusedFlowAttention], tuple[Tensor, Tensor | None]]
 #: (consecutive layers, their input [B, T, dim]) -> their result
 Blocks = Callable[[range, Tensor], Tensor]
 
 
-class Timing(nn.Module):
+class TimeEmbedding(nn.Module):
     """All that depends on the time step or the position alone. It runs once, and stays out of the engines.
 
     It maps times [steps] to [steps, modulation_rows, dim]. Each block has shift, scale and gate for attention, then for
@@ -92,7 +92,7 @@ def modulate(x: Tensor, shift: Tensor, scale: Tensor, eps: float) -> Tensor:
     return layer_norm(x.float(), (int(x.shape[-1]),), eps=eps) * (1 + scale) + shift
 
 
-def in_own_type(layer: nn.Module, x: Tensor) -> Tensor:
+def in_weight_dtype(layer: nn.Module, x: Tensor) -> Tensor:
     """In the type of the layer's weights."""
     x = x.to(layer.get_parameter("weight").dtype)
     if x.is_cpu and x.dtype == torch.float16:
@@ -110,20 +110,21 @@ class _Block(nn.Module):
         self.up = nn.Linear(config.dim, config.ff_dim)
         self.down = nn.Linear(config.ff_dim, config.dim)
 
-    def forward(self, x: Tensor, inputs: EstimatorInputs, history: History) -> Tensor:
+    def forward(self, x: Tensor, inputs: EstimatorInputs, history: FlowAttention) -> Tensor:
         shift, scale, gate, ff_shift, ff_scale, ff_gate = inputs.modulation[
             6 * self.index : 6 * self.index + 6
         ].unbind()
         h = modulate(x, shift, scale, self.config.norm_eps)
-        queries, keys = (self._rotate_first_head(in_own_type(linear, h), inputs) for linear in (self.q, self.k))
-        keys, values = (split_heads(new, self.heads) for new in (keys, in_own_type(self.v, h)))
-        x = (x + gate * in_own_type(self.out, history.attend(self.index, queries, keys, values, inputs.mask))).to(
+        queries, keys = (self._rotate_first_head(in_weight_dtype(linear, h), inputs) for linear in (self.q, self.k))
+        keys, values = (split_heads(new, self.heads) for new in (keys, in_weight_dtype(self.v, h)))
+        x = (x + gate * in_weight_dtype(self.out, history.attend(self.index, queries, keys, values, inputs.mask))).to(
             x.dtype
         )
         h = gelu(
-            in_own_type(self.up, modulate(x, ff_shift, ff_scale, self.config.norm_eps)), approximate=self.config.gelu
+            in_weight_dtype(self.up, modulate(x, ff_shift, ff_scale, self.config.norm_eps)),
+            approximate=self.config.gelu,
         )
-        return (x + ff_gate * in_own_type(self.down, h)).to(x.dtype)
+        return (x + ff_gate * in_weight_dtype(self.down, h)).to(x.dtype)
 
     def _rotate_first_head(self, x: Tensor, inputs: EstimatorInputs) -> Tensor:
         """The DiT was trained with only this head rotated. The converter has reordered its pairs to half-split."""
@@ -160,7 +161,7 @@ class Estimator(nn.Module):
                 block.get_submodule(name).to(precision.dtype(part, layer))
         return self
 
-    def forward(self, inputs: EstimatorInputs, history: History) -> tuple[Tensor, Tensor]:
+    def forward(self, inputs: EstimatorInputs, history: FlowAttention) -> tuple[Tensor, Tensor]:
         def blocks(layers: range, x: Tensor) -> Tensor:
             for layer in layers:
                 x = self.blocks[layer](x, inputs, history)

@@ -27,7 +27,7 @@ def per_row(per_span: Tensor, rows: int) -> Tensor:
 
 
 def attention_mask(counts: Tensor, past_frames: int, new_frames: int) -> Tensor:
-    """Gives [rows, new_frames, past_frames + new_frames] from `PagedHistory`'s counts, repeated for each row."""
+    """Gives [rows, new_frames, past_frames + new_frames] from `PagedAttention`'s counts, repeated for each row."""
     starts, lengths, reach, _ = counts.T[:, :, None].unbind()
     frames = torch.arange(new_frames, device=counts.device)
     visible = torch.minimum((frames // reach + 1) * reach, lengths)
@@ -35,8 +35,8 @@ def attention_mask(counts: Tensor, past_frames: int, new_frames: int) -> Tensor:
     return torch.cat([sees_past[:, None].expand(-1, new_frames, -1), frames < visible[:, :, None]], 2)
 
 
-class PagedHistory:
-    """A `FusedHistory` over the pool, which gathers a padded copy. Set `step` before each estimator call."""
+class PagedAttention:
+    """A `FusedFlowAttention` over the pool, which gathers a padded copy. Set `step` before each estimator call."""
 
     #: True if blocks that a row does not have cost nothing.
     has_free_width = False

@@ -1,4 +1,4 @@
-"""Attention over each span's own history, with no padding. `PagedHistory` is the eager twin."""
+"""Attention over each span's own history, with no padding. `PagedAttention` is the eager twin."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from speechrt.layers.kernels.selection import TOLERANCES, Kernels, passes, requi
 from speechrt.models.cosyvoice.config import FlowConfig
 from speechrt.models.cosyvoice.flow.cache import FlowCache, block_bytes
 from speechrt.models.cosyvoice.flow.estimator import Rotary
-from speechrt.models.cosyvoice.flow.paged_attention import PagedHistory, attention_mask, block_table, per_row
+from speechrt.models.cosyvoice.flow.paged_attention import PagedAttention, attention_mask, block_table, per_row
 from speechrt.models.cosyvoice.precision import Precision
 
 
-class SpanwiseHistory(PagedHistory):
+class SpanwiseAttention(PagedAttention):
     """For a CPU, where copying one layer of one span into the processor's cache is faster than reading it in place."""
 
     reads_mask = False
@@ -66,7 +66,7 @@ class SpanwiseHistory(PagedHistory):
         return slice(count * span, count * (span + 1))
 
 
-class InPlaceHistory(PagedHistory):
+class KernelAttention(PagedAttention):
     """For a GPU: one kernel rotates the new frames, stores them, and follows each row's blocks through the pool."""
 
     has_free_width = True
@@ -82,14 +82,14 @@ class InPlaceHistory(PagedHistory):
         return paged_attention(qk, values, rotary, (past_keys, past_values), self._table, self._counts, is_exact)
 
 
-def fastest_history(
+def fastest_flow_attention(
     config: FlowConfig, precision: Precision, device: torch.device, kernels: Kernels
-) -> type[PagedHistory]:
+) -> type[PagedAttention]:
     if any(precision.is_fp16("scores", layer) for layer in range(config.depth)):
-        return PagedHistory
+        return PagedAttention
     if kernels.is_fused and passes("flow's attention", partial(check_kernel, config, precision, device)):
-        return InPlaceHistory
-    return SpanwiseHistory if device.type == "cpu" else PagedHistory
+        return KernelAttention
+    return SpanwiseAttention if device.type == "cpu" else PagedAttention
 
 
 @torch.inference_mode()
@@ -111,7 +111,7 @@ def check_kernel(config: FlowConfig, precision: Precision, device: torch.device)
         projected = drawn(types[0], 3 if types[0] == types[1] else 2, config.heads, config.head_dim)
         values = projected[:, :, 2] if types[0] == types[1] else drawn(types[1], config.heads, config.head_dim)
         pool, results = [stored.normal_(generator=generator)[0] for stored in cache.storage[layer]], []
-        for kind in (InPlaceHistory, PagedHistory):  # the twin comes last, since it rotates in place
+        for kind in (KernelAttention, PagedAttention):  # the twin comes last, since it rotates in place
             history = kind(cache, table, counts, 2 * size, tails=torch.empty(0, device=device))
             mixed = history.rotate_and_attend(layer, projected[:, :, :2], values, rotary, history.mask())
             results.append([mixed, *(stored[fresh].clone() for stored in pool)])

@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from speechrt.backends.cuda_graph import ROW_BUCKETS, Graphed, Joined, Outputs, bucket, buckets_down_from
+from speechrt.backends.cuda_graph import ROW_BUCKETS, Concatenated, CudaGraphRunner, Outputs, bucket, buckets_down_from
 from speechrt.models.cosyvoice.config import MAX_SEGMENT_FRAMES
 from speechrt.models.cosyvoice.flow.cache import BlockTable, FlowCache
-from speechrt.models.cosyvoice.flow.estimator import EstimatorInputs, EstimatorNetwork, Timing
-from speechrt.models.cosyvoice.flow.paged_attention import PagedHistory, block_table, per_row
+from speechrt.models.cosyvoice.flow.estimator import EstimatorInputs, EstimatorNetwork, TimeEmbedding
+from speechrt.models.cosyvoice.flow.paged_attention import PagedAttention, block_table, per_row
 
 # The length is part of the model's definition: a shorter draw gives other values.
 _NOISE_FRAMES = 15_000
@@ -57,20 +57,20 @@ class FlowSolver:
     def __init__(
         self,
         estimator: EstimatorNetwork,
-        timing: Timing,
+        time_embedding: TimeEmbedding,
         cache: FlowCache,
         uses_graphs: bool = False,
-        history: type[PagedHistory] = PagedHistory,
+        history: type[PagedAttention] = PagedAttention,
         tails_dtype: torch.dtype = torch.float32,
     ) -> None:
         self.cache, self.estimator = cache, estimator
         self.config = config = cache.config
-        self.graphs = Graphed("flow", cache.device, uses_graphs)
+        self.graphs = CudaGraphRunner("flow", cache.device, uses_graphs)
         self._device, self._history, self._recordable = cache.device, history, estimator
         times = time_steps(config.steps)
         self._step_sizes = times.diff().tolist()
-        self._modulation = timing(times[:-1]).to(self._device)
-        self._frequencies = timing.frequencies.to(self._device, copy=True)
+        self._modulation = time_embedding(times[:-1]).to(self._device)
+        self._frequencies = time_embedding.frequencies.to(self._device, copy=True)
         self._noise = fixed_noise(config.mel_bins).to(self._device)
         tails = (config.steps, config.guidance_rows, config.position_kernel - 1, config.signal_width)
         self._no_tails = torch.zeros(tails, dtype=tails_dtype, device=self._device)
@@ -88,7 +88,7 @@ class FlowSolver:
 
     def most_spans(self, past_blocks: int) -> int:
         """Gives the spans that one call may take, if the longest history has that many blocks."""
-        gathers_all = self._history is PagedHistory
+        gathers_all = self._history is PagedAttention
         return max(1, MAX_GATHERED_BLOCKS // max(1, past_blocks)) if gathers_all else ROW_BUCKETS[-1]
 
     def graph_shapes(self, max_batch: int) -> list[tuple[int, int]]:
@@ -161,8 +161,10 @@ class FlowSolver:
         ]
         return run(
             self._integrate,
-            Joined([part for span in spans for part in (span.context, self._no_context[: frames - len(span.context)])]),
-            Joined([self._no_tails if span.table.tails is None else span.table.tails for span in spans], axis=1),
+            Concatenated(
+                [part for span in spans for part in (span.context, self._no_context[: frames - len(span.context)])]
+            ),
+            Concatenated([self._no_tails if span.table.tails is None else span.table.tails for span in spans], axis=1),
             block_table([span.table.blocks + new for span, new in zip(spans, fresh, strict=True)], width + blocks),
             torch.tensor(counts),
             writes,

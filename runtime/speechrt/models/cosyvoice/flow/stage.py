@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from speechrt.models.cosyvoice.config import MAX_SEGMENT_FRAMES
-from speechrt.models.cosyvoice.flow.admission import CacheAdmission, Claim
+from speechrt.models.cosyvoice.flow.admission import BlockClaim, CacheAdmission
 from speechrt.models.cosyvoice.flow.cache import BlockTable
-from speechrt.models.cosyvoice.flow.encoder import FlowEncoder, Piece
+from speechrt.models.cosyvoice.flow.encoder import FlowEncoder, TokenSpan
 from speechrt.models.cosyvoice.flow.solver import BATCHED_BLOCKS, FlowSolver, Span
 from speechrt.pipeline.batching import similar_lengths, together_or_alone
 from speechrt.pipeline.messages import Begin, Mel, Message, Tokens
@@ -34,7 +34,7 @@ class _Segment:
     tokens: list[int]
     solved: int
     sent: int
-    claim: Claim
+    claim: BlockClaim
     ended: bool = False
     truncated: bool = False
     unsent: list[NDArray[np.float32]] = field(default_factory=list)
@@ -57,9 +57,9 @@ class _Job:
     is_prompt: bool
 
     @property
-    def piece(self) -> Piece:
+    def piece(self) -> TokenSpan:
         begin, tokens = self.request.begin, self.request.segments[0].tokens
-        return Piece(tokens, self.start, self.stop, begin.voice, self.table if begin.stream else None)
+        return TokenSpan(tokens, self.start, self.stop, begin.voice, self.table if begin.stream else None)
 
 
 class FlowStage(Stage[_Request]):
@@ -84,7 +84,7 @@ class FlowStage(Stage[_Request]):
         if isinstance(message, Tokens):
             if not state.segments or state.segments[-1].ended:
                 prompt = state.begin.voice.tokens.tolist()
-                state.segments.append(_Segment(prompt, len(prompt), len(prompt), Claim(state.begin.voice.key)))
+                state.segments.append(_Segment(prompt, len(prompt), len(prompt), BlockClaim(state.begin.voice.key)))
                 if len(state.segments) == 1:
                     self._claim_cache(state)
             segment = state.segments[-1]

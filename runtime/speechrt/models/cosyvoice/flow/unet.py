@@ -7,10 +7,10 @@ from torch import Tensor, nn
 from torch.nn.functional import mish
 
 from speechrt.models.cosyvoice.config import FlowConfig
-from speechrt.models.cosyvoice.flow.estimator import Blocks, Estimator, EstimatorInputs, Timing, in_own_type
+from speechrt.models.cosyvoice.flow.estimator import Blocks, Estimator, EstimatorInputs, TimeEmbedding, in_weight_dtype
 
 
-class UnetTiming(Timing):
+class UnetTimeEmbedding(TimeEmbedding):
     """A block's norms become a modulation that is the same at every step. Each level then has a row, which it adds."""
 
     def __init__(self, config: FlowConfig) -> None:
@@ -48,7 +48,7 @@ class Unet(Estimator):
         bins, levels, per_level = config.mel_bins, config.unet_levels, config.depth // config.unet_levels
 
         def convolve(index: int, x: Tensor) -> Tensor:
-            return in_own_type(self.position[index], x.transpose(1, 2)).transpose(1, 2).float()
+            return in_weight_dtype(self.position[index], x.transpose(1, 2)).transpose(1, 2).float()
 
         def causal(index: int, x: Tensor) -> Tensor:
             start = sum(int(signal.shape[2]) for signal in signals)

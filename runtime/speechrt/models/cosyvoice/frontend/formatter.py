@@ -5,13 +5,13 @@ from __future__ import annotations
 from speechrt.models.cosyvoice.config import MAX_SEGMENT_FRAMES, Config
 from speechrt.models.cosyvoice.frontend.interleave import Interleaver
 from speechrt.models.cosyvoice.frontend.prompt import END_OF_PROMPT, PromptBuilder
-from speechrt.pipeline.segmenter import Script, Turn, too_long
+from speechrt.pipeline.segmenter import PromptFormatter, Turn, too_long
 
 # Speech tokens per text token.
 _MIN_RATIO, _MAX_RATIO = 2, 20
 
 
-class PromptedScript(Script):
+class CosyVoiceFormatter(PromptFormatter):
     _open: Interleaver | None = None
 
     def __init__(self, prompts: PromptBuilder, config: Config, exact_tokens: int | None) -> None:

@@ -10,7 +10,7 @@ from speechrt.models.cosyvoice.frontend.prompt import Prompt
 TURN_TEXT, TURN_SPEECH = 5, 15
 
 
-class Turn(NamedTuple):
+class InterleavedTurn(NamedTuple):
     #: To read, in the id space of `Embeddings`.
     ids: list[int]
     speech_tokens: int
@@ -31,7 +31,7 @@ class Interleaver:
             self._text, self._speech = [], []
         self.text_tokens = self.speech_tokens = 0
 
-    def add(self, text_ids: list[int]) -> list[Turn]:
+    def add(self, text_ids: list[int]) -> list[InterleavedTurn]:
         self._text += text_ids
         self.text_tokens += len(text_ids)
         turns = []
@@ -40,7 +40,7 @@ class Interleaver:
             self._unread += self._shifted(self._text[:TURN_TEXT]) + heard
             self._text, self._speech = self._text[TURN_TEXT:], self._speech[TURN_SPEECH:]
             if len(heard) < TURN_SPEECH:
-                turns.append(Turn(self._unread, TURN_SPEECH - len(heard)))
+                turns.append(InterleavedTurn(self._unread, TURN_SPEECH - len(heard)))
                 self._unread = []
         self.speech_tokens += sum(turn.speech_tokens for turn in turns)
         return turns

@@ -7,14 +7,14 @@ from numpy.typing import NDArray
 
 from speechrt.formats.model_folder import ModelFolder
 from speechrt.models.cosyvoice.config import SPEECH_TOKENIZER_FILE, Config
-from speechrt.models.cosyvoice.frontend.formatter import PromptedScript
+from speechrt.models.cosyvoice.frontend.formatter import CosyVoiceFormatter
 from speechrt.models.cosyvoice.frontend.prompt import PromptBuilder
 from speechrt.models.cosyvoice.frontend.voice_encoder import VoiceEncoder
-from speechrt.pipeline.capabilities import Abilities, Mode
-from speechrt.pipeline.frontend_stage import Frontend
+from speechrt.pipeline.capabilities import Capabilities, Mode
+from speechrt.pipeline.frontend_stage import FrontendStage
 from speechrt.request import Conditioning, Request
 
-ABILITIES = Abilities(
+CAPABILITIES = Capabilities(
     "CosyVoice",
     {
         "instruct": Mode(("instruction",), takes_instruction=True),
@@ -32,19 +32,19 @@ def encoder_name(model: ModelFolder) -> str:
     return f"{model.family} {model.files[SPEECH_TOKENIZER_FILE]}"
 
 
-class FrontendStage(Frontend):
+class CosyVoiceFrontend(FrontendStage):
     def __init__(self, model: ModelFolder, config: Config) -> None:
         self._config, self._voice_encoder, flow = config, VoiceEncoder(model.path, config), config.flow
         mel, speaker = np.zeros((0, flow.mel_bins), np.float32), np.zeros(flow.speaker_dim, np.float32)
         self.no_voice = Conditioning("no voice", np.zeros(0, np.int64), mel, speaker)
-        super().__init__(model, ABILITIES, self._voice_encoder, encoder_name(model), config.tokens_per_second)
+        super().__init__(model, CAPABILITIES, self._voice_encoder, encoder_name(model), config.tokens_per_second)
 
-    def script(self, request: Request, mode: str, voice: Conditioning, transcript: str | None) -> PromptedScript:
+    def formatter(self, request: Request, mode: str, voice: Conditioning, transcript: str | None) -> CosyVoiceFormatter:
         if voice is self.no_voice:
             self.warn_unprompted(request, "give a reference clip")
         style = request.markup, self._config.llm.has_system_prompt
         prompts = PromptBuilder(self._tokenizer, transcript, request.instruct, voice.tokens.tolist(), *style)
-        return PromptedScript(prompts, self._config, request.exact_tokens)
+        return CosyVoiceFormatter(prompts, self._config, request.exact_tokens)
 
     def tokens_of(self, samples: NDArray[np.float32], rate: int) -> NDArray[np.int64]:
         return self._voice_encoder.tokens_of(samples, rate)

@@ -7,25 +7,25 @@ from torch import Tensor, nn
 
 from speechrt.layers.kernels.selection import TWINS, Kernels
 from speechrt.layers.kernels.twins import rms_norm
-from speechrt.layers.linear import Product, ProductMaker
-from speechrt.layers.transformer import Layer, Transformer
+from speechrt.layers.linear import Linear, LinearFactory
+from speechrt.layers.transformer import LayerWeights, Transformer
 from speechrt.llm.slotted_llm import states_at
 from speechrt.models.cosyvoice.config import LlmConfig
 from speechrt.models.cosyvoice.llm.qwen2 import Qwen2
-from speechrt.models.cosyvoice.precision import product_site
+from speechrt.models.cosyvoice.precision import linear_site
 
 
-def _fused(plain: nn.Module, index: int, device: torch.device, make: ProductMaker) -> Layer:
+def _fused(plain: nn.Module, index: int, device: torch.device, make: LinearFactory) -> LayerWeights:
     def joined(*names: str) -> Tensor:
         return torch.cat([plain.get_parameter(name).to(device) for name in names])
 
-    def product(name: str, *layers: str, has_bias: bool = False) -> Product:
+    def product(name: str, *layers: str, has_bias: bool = False) -> Linear:
         bias = joined(*(f"{layer}.bias" for layer in layers)) if has_bias else None
-        return make(product_site("llm", index, name), joined(*(f"{layer}.weight" for layer in layers)), bias)
+        return make(linear_site("llm", index, name), joined(*(f"{layer}.weight" for layer in layers)), bias)
 
     attention = product("qkv", "q", "k", "v", has_bias=True), product("out", "out")
     norms = joined("attention_norm.weight"), joined("mlp_norm.weight")
-    return Layer(*norms, *attention, product("up", "gate", "up"), product("down", "down"))
+    return LayerWeights(*norms, *attention, product("up", "gate", "up"), product("down", "down"))
 
 
 class FusedQwen2:
@@ -36,7 +36,7 @@ class FusedQwen2:
         plain: Qwen2,
         config: LlmConfig,
         device: torch.device,
-        make: ProductMaker,
+        make: LinearFactory,
         cache_dtype: torch.dtype = torch.float32,
         kernels: Kernels = TWINS,
     ) -> None:
@@ -45,7 +45,7 @@ class FusedQwen2:
         self.transformer = Transformer(config, layers, plain.frequencies.to(device), cache_dtype, kernels)
         self._norm, head = (layer.weight.to(device, copy=True) for layer in (plain.norm, plain.head))
         bias = plain.head.bias.to(device, copy=True) if config.has_head_bias else None
-        self._head = make(product_site("llm", config.layers, "head"), head, bias)
+        self._head = make(linear_site("llm", config.layers, "head"), head, bias)
 
     def __call__(self, embeds: Tensor, positions: Tensor, last: Tensor | None, cache: Tensor) -> Tensor:
         return self.logits(states_at(self.states(embeds, positions, cache, [])[0], last))

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from speechrt.llm.speculation.decoder import SpeculativeDecoder
-from speechrt.llm.token_decoder import NOT_FINITE, Decoder, Decoding
+from speechrt.llm.token_decoder import NOT_FINITE, TokenDecoder, TokenSequence
 from speechrt.models.cosyvoice.config import Config
 from speechrt.pipeline.batching import together_or_alone
-from speechrt.pipeline.messages import Begin, Credit, Message, Segment, Tokens
+from speechrt.pipeline.messages import Begin, Credit, Message, Prefill, Tokens
 from speechrt.pipeline.scheduler import LEAD_SECONDS
 from speechrt.pipeline.stage import Stage, non_finite
 
@@ -39,7 +39,7 @@ class _Progress:
     """Of the segment being decoded."""
 
     silence: SilenceFilter
-    decoding: Decoding | None = None
+    decoding: TokenSequence | None = None
     #: In this turn. Only live text at token level has more than one.
     generated: list[int] = field(default_factory=list)
     #: The ids that earlier turns read and generated.
@@ -55,7 +55,7 @@ class _Request:
     generator: torch.Generator
     progress: _Progress
     #: A voice conversion has its tokens already.
-    segments: deque[Segment | Tokens] = field(default_factory=deque)
+    segments: deque[Prefill | Tokens] = field(default_factory=deque)
     sent_tokens: int = 0
     played_tokens: int = 0
 
@@ -63,12 +63,12 @@ class _Request:
 class LlmStage(Stage[_Request]):
     name = "llm"
 
-    def __init__(self, decoder: Decoder, config: Config) -> None:
+    def __init__(self, decoder: TokenDecoder, config: Config) -> None:
         super().__init__(decoder.max_batch)
         self._decoder = decoder
         self._llm, self._flow = config.llm, config.flow
         # Weights that fit no cache leave the arithmetic units idle, which the flow can use. A small LLM only contends.
-        self.has_own_thread = config.llm.layers * config.llm.hidden * config.llm.intermediate > 1 << 24
+        self.has_dedicated_thread = config.llm.layers * config.llm.hidden * config.llm.intermediate > 1 << 24
         self._lead_tokens = LEAD_SECONDS * config.tokens_per_second
         is_gpu = decoder.device.type == "cuda"
         self._segment_lead_tokens = (_SEGMENT_LEAD_SECONDS if is_gpu else LEAD_SECONDS) * config.tokens_per_second
@@ -79,7 +79,7 @@ class LlmStage(Stage[_Request]):
         return _Request(message, generator, self._new_progress()), [message]
 
     def accept(self, state: _Request, message: Message) -> None:
-        if isinstance(message, Segment | Tokens):
+        if isinstance(message, Prefill | Tokens):
             state.segments.append(message)
         elif isinstance(message, Credit):
             state.played_tokens = max(state.played_tokens, message.played_tokens)
@@ -106,14 +106,14 @@ class LlmStage(Stage[_Request]):
         self._decoder.close()
 
     def run(self, batch: list[_Request]) -> list[Message]:
-        rows = [(request, first) for request in batch if isinstance(first := request.segments[0], Segment)]
+        rows = [(request, first) for request in batch if isinstance(first := request.segments[0], Prefill)]
         out = [self._pass_on(request) for request in batch if isinstance(request.segments[0], Tokens)]
         for row, token in zip(rows, together_or_alone(self._next_tokens, rows) if rows else [], strict=True):
             if token is not None:
                 out += self._advance(*row, token)
         return out
 
-    def _next_tokens(self, rows: list[tuple[_Request, Segment]]) -> list[int | Exception | None]:
+    def _next_tokens(self, rows: list[tuple[_Request, Prefill]]) -> list[int | Exception | None]:
         try:
             tokens = self._decoder.next_tokens([self._decoding(*row) for row in rows])
         except Exception:
@@ -124,7 +124,7 @@ class LlmStage(Stage[_Request]):
             self.count_batch(len(tokens))
         return [tokens.get(request.begin.request_id) for request, _ in rows]
 
-    def _read_again(self, request: _Request, segment: Segment) -> None:
+    def _read_again(self, request: _Request, segment: Prefill) -> None:
         """After a step that failed halfway, the cache is rebuilt from the tokens that were taken."""
         progress, done = request.progress, len(request.progress.generated)
         self.release(request)
@@ -141,13 +141,15 @@ class LlmStage(Stage[_Request]):
         request.sent_tokens += message.voiced_tokens()
         return message
 
-    def _decoding(self, request: _Request, segment: Segment) -> Decoding:
+    def _decoding(self, request: _Request, segment: Prefill) -> TokenSequence:
         begin, progress = request.begin, request.progress
         if progress.decoding is None:
             # Before the last turn's text, upstream reads the latest speech token a second time.
             progress.history += ([] if segment.pauses else progress.history[-1:]) + segment.prompt_ids.tolist()
             limits, sampling = (segment.min_tokens, segment.max_tokens), (begin.temperature, request.generator)
-            progress.decoding = Decoding(begin.request_id, list(progress.history), *limits, *sampling, progress.earlier)
+            progress.decoding = TokenSequence(
+                begin.request_id, list(progress.history), *limits, *sampling, progress.earlier
+            )
         return progress.decoding
 
     def _pause(self, request: _Request) -> None:
@@ -158,7 +160,7 @@ class LlmStage(Stage[_Request]):
         self._decoder.drop(request.begin.request_id, keep=len(progress.history) - 1)
         request.segments.popleft()
 
-    def _advance(self, request: _Request, segment: Segment, token: int | Exception) -> list[Message]:
+    def _advance(self, request: _Request, segment: Prefill, token: int | Exception) -> list[Message]:
         if isinstance(token, Exception):
             return [self.failure(request.begin.request_id, token)]
         if token == NOT_FINITE:
@@ -183,7 +185,7 @@ class LlmStage(Stage[_Request]):
         tokens, request.progress.unsent = np.array(request.progress.unsent, np.int64), []
         request.sent_tokens += len(tokens)
         segment = request.segments[0] if request.segments and not ends_segment else None
-        most_left = segment.max_tokens - len(request.progress.generated) if isinstance(segment, Segment) else 0
+        most_left = segment.max_tokens - len(request.progress.generated) if isinstance(segment, Prefill) else 0
         if ends_segment:
             self.release(request)
             request.segments.popleft()

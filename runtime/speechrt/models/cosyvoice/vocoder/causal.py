@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from speechrt.backends.cuda_graph import ROW_BUCKETS, Graphed, Joined, Outputs, bucket
-from speechrt.layers.conv_state import Tails
+from speechrt.backends.cuda_graph import ROW_BUCKETS, Concatenated, CudaGraphRunner, Outputs, bucket
+from speechrt.layers.conv_state import ConvState
 from speechrt.models.cosyvoice.config import VocoderConfig
 from speechrt.models.cosyvoice.vocoder.hift import HiftNetwork, tail_size
 from speechrt.models.cosyvoice.vocoder.source import F0_LOOKAHEAD_FRAMES, Excitation
@@ -20,12 +20,12 @@ from speechrt.models.cosyvoice.vocoder.source import F0_LOOKAHEAD_FRAMES, Excita
 MAX_DECODE_FRAMES = 500
 
 
-class AnyVocoder(Protocol):
+class Vocoder(Protocol):
     """A state is a dataclass whose tensors are replaced, never written to."""
 
     config: VocoderConfig
     device: torch.device
-    graphs: Graphed
+    graphs: CudaGraphRunner
     #: The lengths of the calls that have graphs, in frames.
     graph_frames: list[int]
 
@@ -54,7 +54,7 @@ class VocoderState:
     returned_frames: int = 0
 
 
-class Vocoder:
+class CausalVocoder:
     """The causal vocoder. With graphs, pitch, excitation and convolutions of up to two blocks are one replay."""
 
     def __init__(
@@ -69,7 +69,7 @@ class Vocoder:
         self._lookahead = max(config.lookahead_frames, F0_LOOKAHEAD_FRAMES + 1)
         # Pieces end where upstream's do.
         self._withheld_frames = F0_LOOKAHEAD_FRAMES + config.lookahead_frames + 1
-        self.graphs = Graphed("vocoder", self.device, uses_graphs)
+        self.graphs = CudaGraphRunner("vocoder", self.device, uses_graphs)
         # A segment's last block brings the frames that were held back as look-ahead.
         self.graph_frames = sorted({block_frames, block_frames + self._lookahead, 2 * block_frames})
         with self.device:
@@ -106,7 +106,7 @@ class Vocoder:
         rows = states + [self.new_state()] * padding
         mel = torch.stack([pad(row.mel.T, (0, longest + self._lookahead - len(row.mel))) for row in rows])
         extents = torch.tensor([counts + [1] * padding, [row.decoded_frames for row in rows], ends + [False] * padding])
-        carried = map(Joined, zip(*(row.carried for row in rows), strict=True))
+        carried = map(Concatenated, zip(*(row.carried for row in rows), strict=True))
         samples, *next_carried = run(self._step, mel, extents, *carried)
         next_carried = [tensor.clone() for tensor in next_carried]
         samples = samples.cpu()
@@ -125,7 +125,7 @@ class Vocoder:
         frames, starts, ends = extents.unbind()
         is_first = starts == 0
 
-        f0_tails = Tails(carried.f0_tails, frames)
+        f0_tails = ConvState(carried.f0_tails, frames)
         f0 = self.excitation.f0(mel[:, :, : longest + 1 + F0_LOOKAHEAD_FRAMES], f0_tails)
         source, cycles = self.excitation(f0, carried.cycles, starts)
         cycles = cycles.gather(1, (frames - 1)[:, None, None].expand(-1, 1, config.harmonics))[:, 0]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import conv1d, leaky_relu, pad
 
-from speechrt.layers.conv_state import CausalConv, Centred, Tails
+from speechrt.layers.conv_state import CausalConv, CentredPadding, ConvState
 from speechrt.models.cosyvoice.config import VocoderConfig
 
 #: For rows of up to T frames, with `margin` = fft_size / 2:
@@ -30,7 +30,7 @@ class _Unit(nn.Module):
         self.alpha = nn.Parameter(torch.empty(channels))
         self.conv = CausalConv(channels, channels, kernel, dilation=dilation)
 
-    def forward(self, x: Tensor, tails: Tails, per_frame: int) -> Tensor:
+    def forward(self, x: Tensor, tails: ConvState, per_frame: int) -> Tensor:
         alpha = self.alpha[:, None]
         return self.conv.after(tails, x + torch.sin(x * alpha).square() * (1 / (alpha + 1e-9)), per_frame)
 
@@ -41,7 +41,7 @@ class _ResBlock(nn.Module):
         self.dilated = nn.ModuleList(_Unit(channels, kernel, dilation) for dilation in dilations)
         self.plain = nn.ModuleList(_Unit(channels, kernel, 1) for _ in dilations)
 
-    def forward(self, x: Tensor, tails: Tails, per_frame: int) -> Tensor:
+    def forward(self, x: Tensor, tails: ConvState, per_frame: int) -> Tensor:
         for dilated, plain in zip(self.dilated, self.plain, strict=True):
             x = x + plain(dilated(x, tails, per_frame), tails, per_frame)
         return x
@@ -70,7 +70,7 @@ class _Level(nn.Module):
             for kernel, dilations in zip(config.block_kernels, config.block_dilations, strict=True)
         )
 
-    def forward(self, x: Tensor, spectrum: Tensor, is_first: Tensor, tails: Tails) -> Tensor:
+    def forward(self, x: Tensor, spectrum: Tensor, is_first: Tensor, tails: ConvState) -> Tensor:
         x = x[..., None].expand(-1, -1, -1, self.rate).flatten(2)
         x = self.up(tails.prepend(x, self.up.kernel_size[0] - 1 + self.is_last, self.per_frame))
         if self.is_last:
@@ -82,9 +82,9 @@ class _Level(nn.Module):
     def centred(self, x: Tensor, spectrum: Tensor) -> Tensor:
         x = self.up(x)
         x = torch.cat([x[:, :, 1:2], x], 2) if self.is_last else x
-        return self._mix(x, pad(spectrum, (self.stride // 2, self.stride // 2)), Centred())
+        return self._mix(x, pad(spectrum, (self.stride // 2, self.stride // 2)), CentredPadding())
 
-    def _mix(self, x: Tensor, spectrum: Tensor, tails: Tails) -> Tensor:
+    def _mix(self, x: Tensor, spectrum: Tensor, tails: ConvState) -> Tensor:
         x = x + self.source_block(self.source(spectrum), tails, self.per_frame)
         return torch.stack([block(x, tails, self.per_frame) for block in self.blocks]).mean(0)
 
@@ -105,7 +105,7 @@ class _Generator(nn.Module):
             for name, kernel in zip(("analysis", "synthesis"), _fourier_kernels(config), strict=True):
                 self.register_buffer(name, kernel.float(), persistent=False)
 
-    def _columns(self, x: Tensor, tails: Tails) -> Tensor:
+    def _columns(self, x: Tensor, tails: ConvState) -> Tensor:
         """The channel of ones overlap-adds the squared window, which differs at both ends of an utterance."""
         per_frame = self.config.frame_samples // self.config.hop
         log_magnitude, angle = self.last.after(tails, leaky_relu(x), per_frame).chunk(2, 1)
@@ -124,7 +124,7 @@ class Hift(_Generator):
     def forward(
         self, mel: Tensor, source: Tensor, frames: Tensor, is_first: Tensor, packed: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        config, tails = self.config, Tails(packed, frames)
+        config, tails = self.config, ConvState(packed, frames)
         per_frame = config.frame_samples // config.hop
         spectrum = conv1d(source[:, None], self.analysis, stride=config.hop)
         x = self.first(mel)
@@ -147,7 +147,7 @@ class CentredHift(_Generator):
         for level in self.levels:
             assert isinstance(level, _Level)
             x = level.centred(leaky_relu(x, config.slope), spectrum)
-        return (self._samples(pad(self._columns(x, Centred()), (half - 1, half - 1))),)
+        return (self._samples(pad(self._columns(x, CentredPadding()), (half - 1, half - 1))),)
 
 
 def reach_frames(config: VocoderConfig) -> int:

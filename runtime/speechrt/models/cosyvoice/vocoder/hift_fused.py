@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from speechrt.layers.conv_state import Tails
+from speechrt.layers.conv_state import ConvState
 from speechrt.layers.kernels.selection import Kernels
 from speechrt.layers.kernels.twins import Activation
 from speechrt.layers.linear import FrameConvolution
-from speechrt.models.cosyvoice.flow.estimator import in_own_type
+from speechrt.models.cosyvoice.flow.estimator import in_weight_dtype
 from speechrt.models.cosyvoice.precision import Precision
 
 
@@ -26,7 +26,7 @@ class _FusedResBlock(nn.Module):
         self._convolutions = [FrameConvolution(unit.conv) for unit in units]
         self._kernels = kernels
 
-    def forward(self, x: Tensor, tails: Tails, per_frame: int) -> Tensor:
+    def forward(self, x: Tensor, tails: ConvState, per_frame: int) -> Tensor:
         signal = residual = x.mT.contiguous()
         bias = None
         for index, (snake, convolution) in enumerate(zip(self._snakes, self._convolutions, strict=True)):
@@ -46,7 +46,7 @@ class _Upsampling(nn.Module):
         self.plain, self.kernel_size = plain, plain.kernel_size
 
     def forward(self, x: Tensor) -> Tensor:
-        y = in_own_type(self.plain, x)
+        y = in_weight_dtype(self.plain, x)
         # The blocks read it frame by frame.
         return y.mT.to(torch.float32, memory_format=torch.contiguous_format).mT
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from speechrt.backends.cuda_graph import ROW_BUCKETS, Graphed, bucket
+from speechrt.backends.cuda_graph import ROW_BUCKETS, CudaGraphRunner, bucket
 from speechrt.backends.devices import upload
-from speechrt.layers.conv_state import Centred
+from speechrt.layers.conv_state import CentredPadding
 from speechrt.models.cosyvoice.vocoder.causal import MAX_DECODE_FRAMES
 from speechrt.models.cosyvoice.vocoder.hift import CentredHiftNetwork, reach_frames
 from speechrt.models.cosyvoice.vocoder.source import Excitation
@@ -39,7 +39,7 @@ class OverlapVocoder:
         self.device = excitation.noise.device
         self._overlap = OVERLAP_FRAMES * self.config.frame_samples
         self._fade = torch.hamming_window(2 * self._overlap, periodic=False, device=self.device).view(2, -1)
-        self.graphs = Graphed("vocoder", self.device, uses_graphs)
+        self.graphs = CudaGraphRunner("vocoder", self.device, uses_graphs)
         self.graph_frames = [OVERLAP_FRAMES + block_frames]
 
     def new_state(self) -> OverlapState:
@@ -78,7 +78,7 @@ class OverlapVocoder:
 
     def _source(self, mel: Tensor, states: list[OverlapState]) -> Tensor:
         """Phase starts again with each piece, as upstream's does."""
-        f0 = self.excitation.f0(pad(mel, (1, 1)), Centred())
+        f0 = self.excitation.f0(pad(mel, (1, 1)), CentredPadding())
         starts = upload(torch.tensor([state.returned_frames for state in states]), self.device)
         source, _ = self.excitation(f0, f0.new_zeros(len(f0), self.config.harmonics, dtype=torch.float64), starts)
         for row, state in zip(source, states, strict=True):

@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from speechrt.layers.conv_state import CausalConv, Tails
+from speechrt.layers.conv_state import CausalConv, ConvState
 from speechrt.models.cosyvoice.config import VocoderConfig
 
 F0_LOOKAHEAD_FRAMES = 3
@@ -41,7 +41,7 @@ class Excitation(nn.Module):
     def tail_size(self) -> int:
         return _F0_LAYERS * 2 * self.config.f0_channels
 
-    def f0(self, mel: Tensor, tails: Tails) -> Tensor:
+    def f0(self, mel: Tensor, tails: ConvState) -> Tensor:
         """[B, bins, T + F0_LOOKAHEAD_FRAMES] -> Hz [B, T]. If it is not causal, a frame more on both sides."""
         x = nn.functional.elu(self.ahead(mel.double()))
         for conv in self.behind:

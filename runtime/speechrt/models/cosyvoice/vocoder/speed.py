@@ -15,7 +15,7 @@ def stretch_whole(mel: Tensor, speed: float) -> Tensor:
     return torch.nn.functional.interpolate(mel.T[None], size=max(1, int(len(mel) / speed)), mode="linear")[0].T
 
 
-class Stretcher:
+class MelStretcher:
     """For one streamed segment. It differs from `stretch_whole` only in not rounding the speed to a whole length."""
 
     def __init__(self, speed: float) -> None:

@@ -12,8 +12,8 @@ from torch import Tensor
 from speechrt.audio.loudness import Leveler
 from speechrt.backends.cuda_graph import ROW_BUCKETS, buckets_down_from
 from speechrt.models.cosyvoice.config import MAX_SEGMENT_FRAMES
-from speechrt.models.cosyvoice.vocoder.causal import AnyVocoder
-from speechrt.models.cosyvoice.vocoder.speed import Stretcher, stretch_whole
+from speechrt.models.cosyvoice.vocoder.causal import Vocoder
+from speechrt.models.cosyvoice.vocoder.speed import MelStretcher, stretch_whole
 from speechrt.pipeline.batching import similar_lengths, together_or_alone
 from speechrt.pipeline.messages import Audio, Begin, Mel, Message, Opened
 from speechrt.pipeline.stage import Stage, non_finite
@@ -26,7 +26,7 @@ MAX_BATCH = 16
 class _Request:
     begin: Begin
     vocoder: Any
-    stretcher: Stretcher
+    stretcher: MelStretcher
     leveler: Leveler
     waiting: deque[Mel] = field(default_factory=deque)
 
@@ -35,14 +35,14 @@ class VocoderStage(Stage[_Request]):
     name = "vocoder"
     drains_before_failing = True
 
-    def __init__(self, vocoder: AnyVocoder, sample_rate: int) -> None:
+    def __init__(self, vocoder: Vocoder, sample_rate: int) -> None:
         super().__init__(MAX_BATCH)
         self._vocoder = vocoder
         self._sample_rate = sample_rate
 
     def open(self, message: Message) -> tuple[_Request, list[Message]]:
         assert isinstance(message, Begin)
-        state = _Request(message, self._vocoder.new_state(), Stretcher(message.speed), Leveler(self._sample_rate))
+        state = _Request(message, self._vocoder.new_state(), MelStretcher(message.speed), Leveler(self._sample_rate))
         return state, [Opened(message.request_id)]
 
     def accept(self, state: _Request, message: Message) -> None:
@@ -92,7 +92,7 @@ class VocoderStage(Stage[_Request]):
         tokens, mel = (piece.tokens, piece.mel.T.copy()) if request.begin.trace else (None, None)
         samples = request.leveler.apply(wave.numpy().copy())
         if piece.ends_segment:
-            request.vocoder, request.stretcher = self._vocoder.new_state(), Stretcher(request.begin.speed)
+            request.vocoder, request.stretcher = self._vocoder.new_state(), MelStretcher(request.begin.speed)
             request.leveler.end_segment()
         speech = Speech(samples, self._sample_rate, tokens, mel, piece.truncated)
         return Audio(piece.request_id, speech, len(piece.tokens))

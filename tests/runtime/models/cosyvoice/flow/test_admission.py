@@ -9,7 +9,7 @@ import pytest
 
 from speechrt.models.cosyvoice.flow.admission import STALL_SECONDS
 from speechrt.models.cosyvoice.flow.cache import block_bytes
-from speechrt.models.cosyvoice.loader import Parts
+from speechrt.models.cosyvoice.loader import ModelLoader
 from speechrt.models.cosyvoice.precision import FP32
 from speechrt.pipeline.messages import Begin, Cancel, Done, Mel, Tokens
 from tests.support import CPU, assert_close, drive, flow_stage, made_up_voice, mel_of
@@ -18,7 +18,7 @@ from tests.support import CPU, assert_close, drive, flow_stage, made_up_voice, m
 @pytest.fixture(scope="module")
 def parts(odd_model):
     """A block is 10 tokens, which here last a second. A segment's first chunk is two blocks."""
-    return Parts(odd_model, CPU, steps=1)
+    return ModelLoader(odd_model, CPU, steps=1)
 
 
 def stage_of(parts, blocks):

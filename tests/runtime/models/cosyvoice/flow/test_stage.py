@@ -4,7 +4,7 @@ import torch
 
 from speechrt.models.cosyvoice.flow.cache import BlockTable, block_bytes
 from speechrt.models.cosyvoice.flow.solver import Span, fixed_noise
-from speechrt.models.cosyvoice.loader import Parts
+from speechrt.models.cosyvoice.loader import ModelLoader
 from speechrt.models.cosyvoice.precision import FP32
 from speechrt.pipeline.messages import Cancel, Done, Failed, Mel, Tokens
 from tests.support import CPU, assert_close, drive, flow_messages, flow_stage, made_up_voice, mel_of, run_flow
@@ -123,7 +123,7 @@ def test_an_estimator_error_returns_the_blocks(parts, config):
 
 @pytest.mark.parametrize("guidance", [0.0, 2.0])
 def test_one_step_at_any_guidance_is_the_noise_plus_one_guided_velocity(seeded_model, guidance):
-    solver = Parts(seeded_model, CPU, steps=1, guidance=guidance).flow_solver(0)
+    solver = ModelLoader(seeded_model, CPU, steps=1, guidance=guidance).flow_solver(0)
     solver.estimator = lambda inputs, history: (
         inputs.context[..., :80] + 1,
         inputs.tails.new_zeros(2 if guidance else 1, 4, inputs.tails.shape[2]),
@@ -133,7 +133,7 @@ def test_one_step_at_any_guidance_is_the_noise_plus_one_guided_velocity(seeded_m
 
 
 def test_without_guidance_a_span_is_one_row_and_a_block_half_the_size(seeded_model):
-    unguided, barely = (Parts(seeded_model, CPU, steps=2, guidance=guidance) for guidance in (0, 1e-9))
+    unguided, barely = (ModelLoader(seeded_model, CPU, steps=2, guidance=guidance) for guidance in (0, 1e-9))
     voice = made_up_voice(unguided.config.flow, 40)
     assert_close(*(mel_of(run_flow(flow_stage(parts), "a", voice, TOKENS)) for parts in (unguided, barely)), 2e-5)
     assert 2 * block_bytes(unguided.config.flow, FP32) == block_bytes(barely.config.flow, FP32)

@@ -11,10 +11,10 @@ import pytest
 from speechrt import Voice
 from speechrt.models.cosyvoice.frontend.interleave import Interleaver
 from speechrt.models.cosyvoice.frontend.prompt import Prompt
-from speechrt.models.cosyvoice.frontend.stage import FrontendStage
+from speechrt.models.cosyvoice.frontend.stage import CosyVoiceFrontend
 from speechrt.models.cosyvoice.llm.stage import LlmStage
-from speechrt.models.cosyvoice.loader import Parts
-from speechrt.pipeline.messages import AppendText, Begin, Done, EndText, Segment, Start
+from speechrt.models.cosyvoice.loader import ModelLoader
+from speechrt.pipeline.messages import AppendText, Begin, Done, EndText, Prefill, Start
 from speechrt.request import Request
 from tests.helpers.audio import tone
 from tests.support import CPU, ROOT, drive, made_up_voice, tokens_of
@@ -29,7 +29,7 @@ def interleaver(config, transcript, speech):
 @pytest.mark.parametrize("eager", [False, True])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"{len(case['speech'])} {len(case['text'])}")
 def test_it_gives_upstreams_tokens_and_reads_each_id_once(seeded_model, case, eager):
-    parts = Parts(seeded_model, CPU, eager=eager)
+    parts = ModelLoader(seeded_model, CPU, eager=eager)
     stage, turns = (
         LlmStage(parts.decoder(), parts.config),
         interleaver(parts.config.llm, case["transcript"], case["speech"]),
@@ -39,8 +39,8 @@ def test_it_gives_upstreams_tokens_and_reads_each_id_once(seeded_model, case, ea
     backend.extend = lambda ids: read.extend(ids["a"]) or extend(ids)
     out = drive(stage, [Begin("a", made_up_voice(parts.config.flow, 0), True, temperature=0)])
     for token in case["text"]:
-        out += drive(stage, [Segment("a", np.array(ids), count, count, True) for ids, count in turns.add([token])])
-    out += drive(stage, [Segment("a", np.array(turns.last_ids()), 20, 20), Done("a")])
+        out += drive(stage, [Prefill("a", np.array(ids), count, count, True) for ids, count in turns.add([token])])
+    out += drive(stage, [Prefill("a", np.array(turns.last_ids()), 20, 20), Done("a")])
     assert tokens_of(out) == case["tokens"] and len(read) == case["positions"]
 
 
@@ -76,11 +76,11 @@ def test_without_speech_enough_for_the_transcript_only_the_new_text_is_read(part
     ],
 )
 def test_words_are_normalised_as_they_come_and_segments_end_with_sentences(seeded_model, parts, pieces, spoken):
-    stage, shift = FrontendStage(seeded_model, parts.config), parts.config.llm.speech_vocab
+    stage, shift = CosyVoiceFrontend(seeded_model, parts.config), parts.config.llm.speech_vocab
     start = Start("a", Request("", Voice(tone(200, 1), 24_000), live=True, granularity="token"))
     segments, ids = [], []
     for message in drive(stage, [start, *(AppendText("a", piece) for piece in pieces), EndText("a")]):
-        if isinstance(message, Segment):
+        if isinstance(message, Prefill):
             ids += (message.prompt_ids[message.prompt_ids >= shift] - shift).tolist()
             if not message.pauses:
                 segments.append(stage._tokenizer.decode(ids).rpartition("|>")[2])

@@ -7,7 +7,7 @@ from speechrt import Voice
 from speechrt.audio.features import kaldi_fbank, log_mel, whisper_log_mel
 from speechrt.audio.resample import resample
 from speechrt.models.cosyvoice.config import Config
-from speechrt.models.cosyvoice.frontend.formatter import PromptedScript
+from speechrt.models.cosyvoice.frontend.formatter import CosyVoiceFormatter
 from speechrt.models.cosyvoice.frontend.prompt import PromptBuilder
 from speechrt.models.cosyvoice.frontend.voice_encoder import VoiceEncoder
 from speechrt.pipeline import segmenter
@@ -64,7 +64,7 @@ def test_normalising_and_splitting(reference_model, config, text_cases, monkeypa
     monkeypatch.setattr(segmenter, "normalize", lambda *call: normalize(*call, lambda text, _: text))
     prompts = PromptBuilder(TextTokenizer(reference_model.path / TOKENIZER_FILE), None, None, [], markup=True)
     splitter = segmenter.Segmenter(
-        Request("any", markup=True), PromptedScript(prompts, config, None), prompts.tokenizer, print
+        Request("any", markup=True), CosyVoiceFormatter(prompts, config, None), prompts.tokenizer, print
     )
     for case in text_cases["normalize"]:
         assert splitter.split(case["text"]) == case["segments"]

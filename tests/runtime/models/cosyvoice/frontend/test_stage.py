@@ -3,9 +3,9 @@ import pytest
 
 from speechrt import Speech, Voice
 from speechrt.models.cosyvoice.bench_request import bench_request
-from speechrt.models.cosyvoice.frontend.stage import FrontendStage
+from speechrt.models.cosyvoice.frontend.stage import CosyVoiceFrontend
 from speechrt.models.cosyvoice.frontend.voice_encoder import VoiceEncoder
-from speechrt.pipeline.messages import AppendText, Done, EndText, Segment, Start
+from speechrt.pipeline.messages import AppendText, Done, EndText, Prefill, Start
 from speechrt.request import Request
 from speechrt.voices.store import VoiceRecord
 from speechrt_app.bench import Workload
@@ -16,7 +16,7 @@ MARKER = "<|endofprompt|>"
 
 @pytest.fixture
 def stage(seeded_model, parts):
-    return FrontendStage(seeded_model, parts.config)
+    return CosyVoiceFrontend(seeded_model, parts.config)
 
 
 def clip(seed, transcript=None):
@@ -26,7 +26,7 @@ def clip(seed, transcript=None):
 def texts(stage, out):
     """The text of each segment's prefill."""
     shift = stage._config.llm.speech_vocab
-    prefills = [m.prompt_ids[m.prompt_ids >= shift] - shift for m in out if isinstance(m, Segment)]
+    prefills = [m.prompt_ids[m.prompt_ids >= shift] - shift for m in out if isinstance(m, Prefill)]
     return [stage._tokenizer._tokenizer.decode(ids.tolist(), skip_special_tokens=False) for ids in prefills]
 
 
@@ -82,7 +82,7 @@ def test_markdown_is_not_read_unless_normalising_is_off(stage):
 def test_a_saved_voice_and_the_same_clip_build_one_prompt(store, seeded_model, parts, transcript, instruct):
     path = seeded_model.path / "voices/low.wav"
     store.add(VoiceRecord("mine", transcript), path.read_bytes())
-    stage = FrontendStage(seeded_model, parts.config)
+    stage = CosyVoiceFrontend(seeded_model, parts.config)
     saved, inline = (
         drive(stage, [Start(name, Request("Hello.", voice, instruct))])
         for name, voice in (("a", "mine"), ("b", Voice.from_file(path, transcript)))

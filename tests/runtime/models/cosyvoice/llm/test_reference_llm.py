@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from speechrt.llm.sampler import sample
-from speechrt.models.cosyvoice.family import parts_of
+from speechrt.models.cosyvoice.family import model_loader
 from speechrt.models.cosyvoice.frontend.prompt import PromptBuilder
 from speechrt.models.cosyvoice.llm.stage import SilenceFilter
-from speechrt.models.cosyvoice.loader import Parts
+from speechrt.models.cosyvoice.loader import ModelLoader
 from speechrt.text.tokenizer import TOKENIZER_FILE, TextTokenizer
 from tests.support import CPU, MODES, assert_close, only, recorded_prompt
 
@@ -23,7 +23,7 @@ def test_plain_and_upstream_syntax_build_the_recorded_prompt(reference_model, ve
         None if mode == "cross_lingual" else TRANSCRIPT,
         "请用四川话表达。" if mode == "instruct" else None,
     )
-    parts = Parts(reference_model, CPU)
+    parts = ModelLoader(reference_model, CPU)
     builder = partial(PromptBuilder, tokenizer, has_system_prompt=parts.config.llm.has_system_prompt)
     plain = builder(transcript, instruct, tokens).build(text_cases["inputs"]["zero_shot"]["text"])
     written = text_cases["inputs"][mode]
@@ -34,7 +34,7 @@ def test_plain_and_upstream_syntax_build_the_recorded_prompt(reference_model, ve
 
 
 def test_log_probabilities_of_all_modes_in_one_batch(reference_deployment, vectors):
-    parts = parts_of(reference_deployment)
+    parts = model_loader(reference_deployment)
     backend, steps = parts.llm(), vectors["llm.logp_steps"].tolist()
     new_ids = {mode: recorded_prompt(vectors, mode).prefill_ids(parts.config.llm) for mode in MODES}
     for step in range(40):
@@ -48,7 +48,7 @@ def test_log_probabilities_of_all_modes_in_one_batch(reference_deployment, vecto
 @pytest.mark.parametrize("mode", MODES)
 def test_sampling_gives_upstreams_tokens_from_upstreams_random_numbers(reference_deployment, vectors, mode):
     """torch.multinomial is an exponential race too. Upstream draws for the nucleus, then only if it must."""
-    parts, prompt = parts_of(reference_deployment), recorded_prompt(vectors, mode)
+    parts, prompt = model_loader(reference_deployment), recorded_prompt(vectors, mode)
     config, backend, generator = parts.config.llm, parts.llm(), torch.Generator().manual_seed(0)
     ras, tokens = config.sampling, []
     while True:

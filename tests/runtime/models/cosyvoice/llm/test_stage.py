@@ -3,9 +3,9 @@ import pytest
 import torch
 
 from speechrt.llm.model_runner import Capabilities
-from speechrt.llm.token_decoder import RasPick, SteppedDecoder
+from speechrt.llm.token_decoder import EagerDecoder, RasSampler
 from speechrt.models.cosyvoice.llm.stage import LlmStage
-from speechrt.pipeline.messages import Begin, Cancel, Credit, Done, Failed, Segment, Tokens
+from speechrt.pipeline.messages import Begin, Cancel, Credit, Done, Failed, Prefill, Tokens
 from tests.support import CPU, CUDA, assert_close, drive, made_up_voice, tokens_of
 
 STOP = 6562
@@ -17,15 +17,15 @@ class ScriptedLlm:
     capabilities = Capabilities(stepwise=True, truncates=False)
     device = CPU
 
-    def __init__(self, script):
-        self.script, self.steps = script, {}
+    def __init__(self, formatter):
+        self.formatter, self.steps = formatter, {}
 
     def extend(self, new_ids):
         logits = torch.zeros(len(new_ids), 6761)
         for row, name in enumerate(new_ids):
             step = self.steps[name] = self.steps.get(name, -1) + 1
             logits[row, 100 + step % 100] = 50
-            logits[row, self.script(step)] = 100
+            logits[row, self.formatter(step)] = 100
         return logits
 
     def truncate(self, name, length):
@@ -34,11 +34,11 @@ class ScriptedLlm:
 
 def request(parts, name="a", least=0, most=100, prompt=78, ids=(6561, 7000, 6563), **options):
     begin = Begin(name, made_up_voice(parts.config.flow, prompt), **{"stream": True, "temperature": 0, **options})
-    return [begin, Segment(name, np.array(ids), least, most), Done(name)]
+    return [begin, Prefill(name, np.array(ids), least, most), Done(name)]
 
 
 def stage_on(backend, config):
-    return LlmStage(SteppedDecoder(backend, RasPick(config.llm.sampling, config.llm.speech_tokens)), config)
+    return LlmStage(EagerDecoder(backend, RasSampler(config.llm.sampling, config.llm.speech_tokens)), config)
 
 
 @pytest.mark.parametrize("stop", [6561, 6562, 6563, 6564, 6760])
@@ -70,8 +70,8 @@ def test_tokens_leave_when_they_complete_a_block_with_its_look_ahead(parts):
 
 
 def test_long_silence_is_kept_from_the_flow(parts):
-    script = [7, *[1, 2] * 4, 8, 28, STOP]
-    out = drive(stage_on(ScriptedLlm(script.__getitem__), parts.config), request(parts))
+    formatter = [7, *[1, 2] * 4, 8, 28, STOP]
+    out = drive(stage_on(ScriptedLlm(formatter.__getitem__), parts.config), request(parts))
     assert tokens_of(out) == [7, 1, 2, 1, 2, 1, 8, 28]
 
 

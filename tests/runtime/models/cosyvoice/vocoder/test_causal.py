@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from speechrt.models.cosyvoice.vocoder.causal import Vocoder
+from speechrt.models.cosyvoice.vocoder.causal import CausalVocoder
 from speechrt.models.cosyvoice.vocoder.stage import VocoderStage
 from speechrt.pipeline.messages import Audio, Begin, Failed, Mel, Opened
 from tests.support import assert_close, drive
@@ -41,7 +41,9 @@ def test_a_long_piece_is_decoded_in_bounded_calls_with_the_same_result(parts, mo
     whole, counts = parts.vocoder(), []
     (expected,) = whole.feed([whole.new_state()], [mel(frames, 0)], [True])
     monkeypatch.setattr("speechrt.models.cosyvoice.vocoder.causal.MAX_DECODE_FRAMES", 20)
-    bounded = Vocoder(whole.excitation, lambda *inputs: counts.append(int(inputs[2].max())) or whole.hift(*inputs))
+    bounded = CausalVocoder(
+        whole.excitation, lambda *inputs: counts.append(int(inputs[2].max())) or whole.hift(*inputs)
+    )
     actual, _ = bounded.feed([bounded.new_state(), bounded.new_state()], [mel(frames, 0), mel(9, 1)], [True, False])
     assert max(counts) == 20 and sum(counts) == frames
     assert_close(actual, expected, 2e-5)
@@ -54,7 +56,7 @@ def test_a_late_chunk_is_the_same_work_as_an_early_one(parts):
         sizes.append([tensor.shape for tensor in inputs])
         return vocoder.hift(*inputs)
 
-    watched = Vocoder(vocoder.excitation, spy)
+    watched = CausalVocoder(vocoder.excitation, spy)
     state = watched.new_state()
     for seed in range(6):
         watched.feed([state], [mel(20, seed)], [False])

@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch.nn.functional import pad
 
-from speechrt.layers.conv_state import Centred, Tails
-from speechrt.models.cosyvoice.family import parts_of
+from speechrt.layers.conv_state import CentredPadding, ConvState
+from speechrt.models.cosyvoice.family import model_loader
 from speechrt.models.cosyvoice.vocoder import overlap
 from speechrt.models.cosyvoice.vocoder.stage import VocoderStage
 from speechrt.pipeline.messages import Audio
@@ -18,7 +18,7 @@ from tests.support import assert_close, drive, flow_messages, flow_stage, mel_of
 
 @pytest.fixture
 def vocoder(reference_deployment, vectors):
-    vocoder = parts_of(reference_deployment).vocoder()
+    vocoder = model_loader(reference_deployment).vocoder()
     vocoder.excitation.noise = vectors["hift.noise_table"].to(reference_deployment.device)
     if not vocoder.config.is_causal:  # the vectors count the noise from the start of each call
         excite = vocoder.excitation.forward
@@ -29,7 +29,7 @@ def vocoder(reference_deployment, vectors):
 def test_f0_and_source(vocoder, vectors):
     device = vocoder.excitation.noise.device
     zero = torch.zeros(1, dtype=torch.int64, device=device)
-    sides, tails = ((0, 3), Tails(None, zero)) if vocoder.config.is_causal else ((1, 1), Centred())
+    sides, tails = ((0, 3), ConvState(None, zero)) if vocoder.config.is_causal else ((1, 1), CentredPadding())
     f0 = vocoder.excitation.f0(pad(vectors["flow.offline.mel"], sides).to(device), tails)
     assert_close(f0.cpu(), vectors["hift.f0"], 3e-3)
     source, _ = vocoder.excitation(f0, f0.new_zeros(1, 9).double(), zero)
@@ -67,7 +67,7 @@ def test_chunked_wave(vocoder, vectors):
 
 def tokens_to_wave(deployment, vocoder, vectors, count=110, stream=False, speed=1.0):
     begin, *rest = flow_messages("a", reference_voice(vectors), vectors["flow.tokens"][0, :count], stream)
-    mels = drive(flow_stage(parts_of(deployment)), [replace(begin, speed=speed), *rest])
+    mels = drive(flow_stage(model_loader(deployment)), [replace(begin, speed=speed), *rest])
     return np.concatenate(
         [m.speech.samples for m in drive(VocoderStage(vocoder, 24_000), mels) if isinstance(m, Audio)]
     )
@@ -92,7 +92,7 @@ def test_stream_equals_upstreams_until_its_full_attention_last_chunk(reference_d
 
 @only("cosyvoice2")
 def test_stream_equals_upstreams_where_it_is_cut_in_the_same_places(reference_deployment, vocoder, vectors):
-    stage, state = flow_stage(parts_of(reference_deployment)), vocoder.new_state()
+    stage, state = flow_stage(model_loader(reference_deployment)), vocoder.new_state()
     mel = mel_of(run_flow(stage, "a", reference_voice(vectors), vectors["flow.tokens"][0]))
     wave = torch.cat([vocoder.feed([state], [piece], [False])[0].cpu() for piece in mel[:194].split([94, 100])])
     assert_close(wave, vectors["e2e.stream.wave"][0, : int(vectors["e2e.stream.chunk_samples"][:-1].sum())], 2e-2)
