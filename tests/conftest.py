@@ -17,7 +17,7 @@ from speechrt.models.cosyvoice.loader import ModelLoader
 from speechrt.voices.store import VoiceStore
 from speechrt_app import cli, load
 from speechrt_app.evaluation import recognizer
-from speechrt_app.loading import converted, deploy
+from speechrt_app.loading import LoadOptions, converted, deploy
 from speechrt_convert.cosyvoice import read_config
 from speechrt_convert.cosyvoice.seeded import TINY, write_checkpoint
 from speechrt_convert.vibevoice.speakers import read_speakers
@@ -85,21 +85,21 @@ def text_cases(reference):
 
 @pytest.fixture(scope="session")
 def reference_model(reference):
-    return converted(reference / "tiny", False, None)
+    return converted(reference / "tiny")
 
 
 @pytest.fixture(scope="session", params=["torch", "onnx"])
 def reference_deployment(request, reference):
-    return deploy(reference / "tiny", request.param, "fp32", False, None, 0.5)
+    return deploy(LoadOptions(reference / "tiny", backend=request.param, precision="fp32", cache_gib=0.5))
 
 
 @pytest.fixture(scope="session")
 def seeded_model():
-    return converted(SEEDED, False, None)
+    return converted(SEEDED)
 
 
 @pytest.fixture(scope="session")
-def parts(seeded_model):
+def loader(seeded_model):
     return ModelLoader(seeded_model, CPU)
 
 
@@ -113,7 +113,7 @@ def engine():
 def odd_model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("odd")
     write_checkpoint(folder, ODD)
-    return converted(folder, False, None)
+    return converted(folder)
 
 
 @pytest.fixture(scope="session")
@@ -140,7 +140,7 @@ def quick_checkpoint(tmp_path):
 def quick_model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("quick")
     write_checkpoint(folder, QUICK)
-    return converted(folder, False, None)
+    return converted(folder)
 
 
 @pytest.fixture
@@ -223,5 +223,5 @@ def parrot(monkeypatch):
 @pytest.fixture
 def preset(store, tmp_path):
     """The name of a saved voice that was one of VibeVoice's."""
-    (voice,) = read_speakers(write_preset(tmp_path / "en-Ann.pt"), converted(VIBE, False, None)).items()
+    (voice,) = read_speakers(write_preset(tmp_path / "en-Ann.pt"), converted(VIBE)).items()
     return store.add_encoded(*voice).name

@@ -12,8 +12,8 @@ import torch
 
 from speechrt.models.cosyvoice.flow.stage import FlowStage
 from speechrt.models.cosyvoice.frontend.prompt import Prompt
+from speechrt.models.cosyvoice.voice import VoicePrompt
 from speechrt.pipeline.messages import Begin, Done, Mel, Tokens
-from speechrt.request import Conditioning
 from speechrt_app.loading import converted
 from speechrt_convert.cosyvoice.seeded import TINY
 
@@ -59,7 +59,7 @@ def scaled(checkpoint, factors):
         tensors[f"decoder.estimator.{layer}.weight"] *= torch.as_tensor(factor).reshape(-1, 1)
         tensors[f"decoder.estimator.{layer}.bias"] *= factor
     torch.save(tensors, checkpoint / "flow.pt")
-    return converted(checkpoint, False, checkpoint.with_name(f"{checkpoint.name} out"))
+    return converted(checkpoint, out=checkpoint.with_name(f"{checkpoint.name} out"))
 
 
 def slow(*values):
@@ -110,11 +110,11 @@ def made_up_voice(config, count, seed=0):
     random = np.random.default_rng(seed)
     mel = random.normal(-4, 1, (count * config.frames_per_token, config.mel_bins)).astype(np.float32)
     speaker = random.normal(size=config.speaker_dim).astype(np.float32)
-    return Conditioning(f"{count} {seed}", random.integers(config.vocab, size=count), mel, speaker)
+    return VoicePrompt(random.integers(config.vocab, size=count), mel, speaker).as_conditioning(f"{count} {seed}")
 
 
-def flow_stage(parts, cache_bytes=1 << 28):
-    return FlowStage(parts.flow_encoder(), parts.flow_solver(cache_bytes), parts.config.tokens_per_second)
+def flow_stage(loader, cache_bytes=1 << 28):
+    return FlowStage(loader.flow_encoder(), loader.flow_solver(cache_bytes), loader.config.tokens_per_second)
 
 
 def drive(stage, messages):

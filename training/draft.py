@@ -6,6 +6,7 @@ import argparse
 import logging
 import tempfile
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from random import Random
 
@@ -13,13 +14,15 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from speechrt.llm.sequence import TokenSequence
 from speechrt.llm.speculation.draft import Draft
-from speechrt.llm.token_decoder import TokenSequence
 from speechrt.models.cosyvoice.frontend.prompt import PromptBuilder
 from speechrt.models.cosyvoice.frontend.voice_encoder import VoiceEncoder
 from speechrt.models.cosyvoice.llm.qwen2_fused import FusedQwen2
 from speechrt.models.cosyvoice.loader import ModelLoader
+from speechrt.models.cosyvoice.voice import VoicePrompt
 from speechrt.text.tokenizer import TOKENIZER_FILE, TextTokenizer
+from speechrt.voices.lookup import preset_voice
 from speechrt_app.loading import converted
 from speechrt_convert.cosyvoice.drafts import draft_for, write_published
 from speechrt_convert.drafting import SHIPPED_DRAFTS
@@ -38,11 +41,12 @@ class Spoken:
     prompt_length: int
 
 
-def speak(parts: ModelLoader, random: Random, count: int) -> list[Spoken]:
-    model, config, decoder = parts.model, parts.config, parts.decoder()
+def speak(loader: ModelLoader, random: Random, count: int) -> list[Spoken]:
+    model, config, decoder = loader.model, loader.config, loader.decoder()
     tokenizer, encoder = TextTokenizer(model.path / TOKENIZER_FILE), VoiceEncoder(model.path, config)
     voices = [
-        (voice.transcript, encoder.encode(voice).tokens.tolist()) for voice in map(model.voice, model.voice_names())
+        (voice.transcript, VoicePrompt.of(encoder.encode(voice)).tokens.tolist())
+        for voice in map(partial(preset_voice, model), model.voice_names())
     ]
     running: dict[TokenSequence, list[int]] = {}
     spoken: list[Spoken] = []
@@ -64,13 +68,13 @@ def speak(parts: ModelLoader, random: Random, count: int) -> list[Spoken]:
     return spoken
 
 
-def train(run: Run, parts: ModelLoader, utterances: int) -> Draft:
+def train(run: Run, loader: ModelLoader, utterances: int) -> Draft:
     """Towards the LLM's own distributions, block by block as they will be proposed."""
-    llm, embed, spoken = parts.config.llm, parts.embeddings(), speak(parts, Random(run.seed), utterances)
-    target = FusedQwen2(parts.torch_llm(), llm, parts.device, parts.product)
+    llm, embed, spoken = loader.config.llm, loader.embeddings(), speak(loader, Random(run.seed), utterances)
+    target = FusedQwen2(loader.torch_llm(), llm, loader.device, loader.make_linear)
     draft = draft_for(llm, layers=1, intermediate=2 * llm.hidden, markov_rank=32)
     draft.embed_tokens.weight.data = embed(torch.arange(llm.speech_vocab + 1).clamp(max=llm.speech_vocab - 1))
-    draft.lm_head.weight.data, draft.lm_head.bias.data = parts.torch_llm().head.weight, torch.zeros(llm.speech_vocab)
+    draft.lm_head.weight.data, draft.lm_head.bias.data = loader.torch_llm().head.weight, torch.zeros(llm.speech_vocab)
     for shared in (draft.embed_tokens.weight, draft.lm_head.bias):
         shared.requires_grad_(False)
     steps = torch.arange(draft.config.proposals)
@@ -109,12 +113,12 @@ def main() -> None:
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%X")
     logging.getLogger("training").setLevel(logging.INFO)
     torch.manual_seed(args.seed)
-    parts = ModelLoader(converted(args.model, False, None), torch.device("cpu"))
+    loader = ModelLoader(converted(args.model), torch.device("cpu"))
     with tempfile.TemporaryDirectory() as work:
         run = Run(Path(work), "draft", args.seed, max(1, round(_STEPS * args.scale)))
-        draft = train(run, parts, max(1, round(_UTTERANCES * args.scale)))
+        draft = train(run, loader, max(1, round(_UTTERANCES * args.scale)))
     args.out.mkdir(parents=True, exist_ok=True)
-    write_published(args.out, draft, parts.config.llm)
+    write_published(args.out, draft, loader.config.llm)
 
 
 if __name__ == "__main__":

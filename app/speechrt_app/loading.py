@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import logging
 import os
-from dataclasses import replace
+from dataclasses import dataclass, fields
 from pathlib import Path
 
-from speechrt.deployment import Deployment, family_module
+from speechrt.deployment import Deployment
 from speechrt.engine import Engine
 from speechrt.errors import InputError, ModelError
 from speechrt.formats.model_folder import ModelFolder
+from speechrt.models.context import RunOptions
+from speechrt.models.spec import model_family
 from speechrt_convert.conversion import convert
 from speechrt_convert.drafting import converted_draft
 from speechrt_convert.sources import resolve
@@ -18,6 +20,49 @@ from speechrt_convert.sources import resolve
 log = logging.getLogger(__name__)
 
 PathName = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    """Which model to load and how to run it. The fields are the arguments of `load`, and are checked here."""
+
+    model: PathName
+    backend: str = "auto"
+    precision: str = "auto"
+    rl: bool = False
+    out: PathName | None = None
+    cache_gib: float | None = None
+    steps: int | None = None
+    guidance: float | None = None
+    draft: PathName | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    repetition_penalty: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.top_k is not None and not (isinstance(self.top_k, int) and 1 <= self.top_k <= 1000):
+            raise InputError(f"top-k is {self.top_k}; use a whole number from 1 to 1000")
+        if self.top_p is not None and not 0 < self.top_p <= 1:
+            raise InputError(f"top-p is {self.top_p}; use more than 0, and at most 1")
+        if self.repetition_penalty is not None and not 1 <= self.repetition_penalty <= 10:
+            raise InputError(f"the repetition penalty is {self.repetition_penalty}; use 1 to 10")
+        if self.cache_gib is not None and not 0 <= self.cache_gib < 2**20:
+            raise InputError(f"the cache budget is {self.cache_gib} GiB; use 0 or more")
+        if self.steps is not None and not (isinstance(self.steps, int) and 1 <= self.steps <= 100):
+            raise InputError(f"the number of steps is {self.steps}; use a whole number from 1 to 100")
+        if self.guidance is not None and not 0 <= self.guidance <= 10:
+            raise InputError(f"the guidance is {self.guidance}; use 0 to 10")
+
+    @classmethod
+    def from_flags(cls, flags: object) -> LoadOptions:
+        """Takes each field from the attribute of its name. `--out` is left out, since it names a command's results."""
+        return cls(**{field.name: getattr(flags, field.name) for field in fields(cls) if field.name != "out"})
+
+    @property
+    def sampling(self) -> dict[str, float]:
+        """These are the fields of `RasConfig` that the user has set."""
+        given = {"top_k": self.top_k, "top_p": self.top_p, "penalty": self.repetition_penalty}
+        return {name: value for name, value in given.items() if value}
 
 
 def load(
@@ -42,39 +87,38 @@ def load(
     the flow's Euler steps and classifier-free guidance, by default the checkpoint's; so are `top_k` and `top_p`. A
     `repetition_penalty` takes the place of repetition-aware sampling. `draft` names one for speculative decoding.
     """
-    sampling = sampling_from(top_k, top_p, repetition_penalty)
-    return deploy(model, backend, precision, rl, out, cache_gib, steps, guidance, sampling, draft).engine(warm=True)
+    options = LoadOptions(
+        model,
+        backend=backend,
+        precision=precision,
+        rl=rl,
+        out=out,
+        cache_gib=cache_gib,
+        steps=steps,
+        guidance=guidance,
+        draft=draft,
+        top_k=top_k,
+        top_p=top_p,
+        repetition_penalty=repetition_penalty,
+    )
+    return deploy(options).engine(warm=True)
 
 
-def deploy(
-    model: PathName,
-    backend: str,
-    precision: str,
-    rl: bool,
-    out: PathName | None,
-    cache_gib: float | None,
-    steps: int | None = None,
-    guidance: float | None = None,
-    sampling: dict[str, float] | None = None,
-    draft: PathName | None = None,
-) -> Deployment:
-    """The fastest path that passes verification."""
+def deploy(options: LoadOptions) -> Deployment:
+    """Converts and builds what is missing, and returns the fastest path that passes verification."""
     import torch
 
     from speechrt_build.builder import build
     from speechrt_build.recipe import choose_recipes
 
-    if cache_gib is not None and not 0 <= cache_gib < 2**20:
-        raise InputError(f"the cache budget is {cache_gib} GiB; use 0 or more")
-    check_solver(steps, guidance)
-    *faster, last = choose_recipes(backend, precision)
-    folder = converted(model, rl, out)
-    capabilities = family_module("speechrt", folder.family, "stages").CAPABILITIES
-    if (sampling or draft is not None) and not capabilities.samples_tokens:
+    *faster, last = choose_recipes(options.backend, options.precision)
+    folder = converted(options.model, rl=options.rl, out=options.out)
+    capabilities = model_family(folder.family).capabilities
+    if (options.sampling or options.draft is not None) and not capabilities.samples_tokens:
         raise InputError(
             f"{capabilities.title} draws no tokens; leave out the draft, top-k, top-p and repetition penalty"
         )
-    draft_folder = None if draft is None else converted_draft(draft, folder)
+    draft_folder = None if options.draft is None else converted_draft(options.draft, folder)
     for recipe in faster:
         try:
             engines = build(folder, recipe, retry=False)
@@ -85,8 +129,14 @@ def deploy(
         engines = build(folder, last)
     torch.cuda.empty_cache()  # what verification used, which Triton's processes could not reach
 
-    deployment = Deployment.open(engines, None if cache_gib is None else int(cache_gib * 2**30))
-    deployment = replace(deployment, steps=steps, guidance=guidance, sampling=sampling or {}, draft=draft_folder)
+    run_options = RunOptions(
+        cache_bytes=None if options.cache_gib is None else int(options.cache_gib * 2**30),
+        steps=options.steps,
+        guidance=options.guidance,
+        sampling=options.sampling,
+        draft=draft_folder,
+    )
+    deployment = Deployment.open(engines, run_options)
     manifest = deployment.manifest
     log.info("using the %s backend in %s on %s", manifest.backend, manifest.precision, manifest.gpu or "the CPU")
     if draft_folder:
@@ -96,24 +146,7 @@ def deploy(
     return deployment
 
 
-def check_solver(steps: int | None, guidance: float | None) -> None:
-    if steps is not None and not (isinstance(steps, int) and 1 <= steps <= 100):
-        raise InputError(f"the number of steps is {steps}; use a whole number from 1 to 100")
-    if guidance is not None and not 0 <= guidance <= 10:
-        raise InputError(f"the guidance is {guidance}; use 0 to 10")
-
-
-def sampling_from(top_k: int | None, top_p: float | None, penalty: float | None) -> dict[str, float]:
-    if top_k is not None and not (isinstance(top_k, int) and 1 <= top_k <= 1000):
-        raise InputError(f"top-k is {top_k}; use a whole number from 1 to 1000")
-    if top_p is not None and not 0 < top_p <= 1:
-        raise InputError(f"top-p is {top_p}; use more than 0, and at most 1")
-    if penalty is not None and not 1 <= penalty <= 10:
-        raise InputError(f"the repetition penalty is {penalty}; use 1 to 10")
-    return {name: value for name, value in (("top_k", top_k), ("top_p", top_p), ("penalty", penalty)) if value}
-
-
-def converted(model: PathName, rl: bool, out: PathName | None) -> ModelFolder:
+def converted(model: PathName, *, rl: bool = False, out: PathName | None = None) -> ModelFolder:
     source = resolve(model, rl)
     if out is None:
         home = Path(os.environ.get("SPEECHRT_HOME") or "~/.cache/speechrt").expanduser()

@@ -5,20 +5,21 @@ from __future__ import annotations
 import logging
 import os
 import shutil
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from speechrt.backends.libraries import library_version
-from speechrt.deployment import Deployment, family_module, network_revision
+from speechrt.deployment import Deployment
 from speechrt.errors import ModelError, SpeechError
 from speechrt.formats.manifest import Manifest
 from speechrt.formats.model_folder import ModelFolder, file_sizes
+from speechrt.models.spec import model_family
 from speechrt_build.failures import FailureRecord
 from speechrt_build.recipe import QUANTISED, NotOffered, Recipe
 from speechrt_build.report import REPORT_FILE, Report
+from speechrt_build.spec import EngineBuild, family_builder
 from speechrt_convert.conversion import scratch_folder
 
 log = logging.getLogger(__name__)
@@ -73,7 +74,7 @@ def _current(model: ModelFolder, recipe: Recipe, folder: Path) -> Manifest | Non
 
 
 def _make_ready(model: ModelFolder, recipe: Recipe, manifest: Manifest | None, scratch: Path, failed: Path) -> None:
-    job = family_module(__package__, model.family, "engines").EngineBuild(model, recipe, scratch)
+    job = family_builder(model.family).start_build(model, recipe, scratch)
     final = folder = model.path / recipe.name
     if manifest is None:
         folder = scratch / "engines"
@@ -99,15 +100,15 @@ def _make_ready(model: ModelFolder, recipe: Recipe, manifest: Manifest | None, s
         log.warning("the plans are not yet verified on a device; that happens when they are first loaded on one")
 
 
-def _compile(job: Any, model: ModelFolder, recipe: Recipe, folder: Path) -> Manifest:
+def _compile(job: EngineBuild, model: ModelFolder, recipe: Recipe, folder: Path) -> Manifest:
     log.info("building the %s engines", recipe.name)
     folder.mkdir()
-    own = job.compile(folder)
+    result = job.compile(folder)
     return Manifest(
         backend=recipe.backend,
         precision=recipe.precision,
         weights_hash=model.weights_hash,
-        network_revision=network_revision(model.family, recipe.backend),
+        network_revision=model_family(model.family).network_revisions[recipe.backend],
         libraries={name: library_version(name) or "" for name in recipe.libraries},
         gpu=recipe.gpu,
         target=recipe.target,
@@ -115,7 +116,7 @@ def _compile(job: Any, model: ModelFolder, recipe: Recipe, folder: Path) -> Mani
         verified=False,
         verification="",
         audit_revision=AUDIT_REVISION,
-        **own,
+        **asdict(result),
     )
 
 

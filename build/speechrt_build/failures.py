@@ -6,9 +6,9 @@ import shutil
 from typing import Any
 
 from speechrt.backends.libraries import library_version
-from speechrt.deployment import network_revision
 from speechrt.formats.model_folder import ModelFolder
 from speechrt.formats.records import read_record, write_record
+from speechrt.models.spec import model_family
 from speechrt_build.recipe import Recipe
 
 _FORMAT = "speechrt-failure"
@@ -21,7 +21,12 @@ class FailureRecord:
         self.folder = model.path / "failed" / recipe.name
         self._file = self.folder / "failure.json"
         versions = [library_version(name) for name in recipe.libraries]
-        self._inputs = [model.weights_hash, network_revision(model.family, recipe.backend), recipe.gpu, *versions]
+        self._inputs = [
+            model.weights_hash,
+            model_family(model.family).network_revisions[recipe.backend],
+            recipe.gpu,
+            *versions,
+        ]
 
     def recall(self) -> str | None:
         """Why the same build failed, if it did."""

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from speechrt.audio.decode import MAX_SAMPLES
 from speechrt.errors import (
     BusyError,
     DeadlineError,
@@ -17,7 +18,7 @@ from speechrt.errors import (
     UnavailableError,
 )
 from speechrt.request import Request, Voice
-from speechrt.speech import MAX_SAMPLES, Speech
+from speechrt.speech import Speech
 
 Tensors = Mapping[str, NDArray[Any]]
 

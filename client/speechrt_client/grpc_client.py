@@ -13,7 +13,7 @@ from speechrt.errors import BusyError, InputError
 from speechrt.request import Options, Request
 from speechrt.speech import Speech
 from speechrt_client import contract
-from speechrt_client.retry import RetryPolicy
+from speechrt_client.retry import DEFAULT_TIMEOUT_SECONDS, RetryPolicy
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -27,25 +27,37 @@ class GrpcClient:
         url: str = "127.0.0.1:8001",
         *,
         model: str | None = None,
-        timeout: float = 1800,
+        timeout: float = DEFAULT_TIMEOUT_SECONDS,
         wait: bool = True,
     ) -> None:
         """`timeout` is the longest wait, in seconds, for the next audio. Without `wait`, a busy server is an error."""
+        self._transport = GrpcTransport(url, model, timeout, wait)
+
+    def synthesize(self, text: str, **options: Unpack[Options]) -> Speech:
+        return self._transport.synthesize(Request(text, **options))
+
+    def stream(self, text: str, **options: Unpack[Options]) -> Generator[Speech, None, None]:
+        """The request is sent when the first chunk is asked for. Closing the generator cancels it."""
+        return self._transport.submit(Request(text, stream=True, **options))
+
+    def convert(self, source: Speech, **options: Unpack[Options]) -> Speech:
+        return Speech.join(self._transport.submit(Request("", source=source, **options)))
+
+
+class GrpcTransport:
+    """Sends a `Request` over gRPC. It is internal, and `GrpcClient` is its public face."""
+
+    def __init__(
+        self, url: str, model: str | None = None, timeout: float = DEFAULT_TIMEOUT_SECONDS, wait: bool = True
+    ) -> None:
         self._url = url.removeprefix("grpc://")
         self._timeout = timeout
         self._retry_policy = RetryPolicy(model, timeout if wait else 0)
 
-    def synthesize(self, text: str, **options: Unpack[Options]) -> Speech:
-        return Speech.join(self._submit(Request(text, **options), contract.OFFLINE_SUFFIX))
+    def synthesize(self, request: Request) -> Speech:
+        return Speech.join(self.submit(request, contract.OFFLINE_SUFFIX))
 
-    def stream(self, text: str, **options: Unpack[Options]) -> Generator[Speech, None, None]:
-        """The request is sent when the first chunk is asked for. Closing the generator cancels it."""
-        return self._submit(Request(text, stream=True, **options))
-
-    def convert(self, source: Speech, **options: Unpack[Options]) -> Speech:
-        return Speech.join(self._submit(Request("", source=source, **options)))
-
-    def _submit(self, request: Request, suffix: str = "") -> Generator[Speech, None, None]:
+    def submit(self, request: Request, suffix: str = "") -> Generator[Speech, None, None]:
         """A request that is not streamed still comes a segment at a time."""
         return self._retry_policy.call(lambda model: self._call_once(model + suffix, request))
 

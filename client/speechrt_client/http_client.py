@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from http.client import HTTPException
 from typing import TYPE_CHECKING
 
 from speechrt.request import Options, Request
 from speechrt.speech import Speech
 from speechrt_client import contract
-from speechrt_client.retry import RetryPolicy
+from speechrt_client.retry import DEFAULT_TIMEOUT_SECONDS, RetryPolicy
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -22,20 +23,32 @@ class HttpClient:
         url: str = "127.0.0.1:8000",
         *,
         model: str | None = None,
-        timeout: float = 1800,
+        timeout: float = DEFAULT_TIMEOUT_SECONDS,
         wait: bool = True,
+    ) -> None:
+        self._transport = HttpTransport(url, model, timeout, wait)
+
+    def synthesize(self, text: str, **options: Unpack[Options]) -> Speech:
+        return self._transport.synthesize(Request(text, **options))
+
+    def convert(self, source: Speech, **options: Unpack[Options]) -> Speech:
+        return self._transport.synthesize(Request("", source=source, **options))
+
+
+class HttpTransport:
+    """Sends a `Request` over HTTP. It is internal, and `HttpClient` is its public face."""
+
+    def __init__(
+        self, url: str, model: str | None = None, timeout: float = DEFAULT_TIMEOUT_SECONDS, wait: bool = True
     ) -> None:
         self._url = url
         self._timeout = timeout
         self._retry_policy = RetryPolicy(model, timeout if wait else 0)
 
-    def synthesize(self, text: str, **options: Unpack[Options]) -> Speech:
-        return self._call(Request(text, **options))
+    def submit(self, request: Request) -> Iterator[Speech]:
+        yield self.synthesize(request)
 
-    def convert(self, source: Speech, **options: Unpack[Options]) -> Speech:
-        return self._call(Request("", source=source, **options))
-
-    def _call(self, request: Request) -> Speech:
+    def synthesize(self, request: Request) -> Speech:
         return next(self._retry_policy.call(lambda model: [self._call_once(model + contract.OFFLINE_SUFFIX, request)]))
 
     def _call_once(self, model: str, request: Request) -> Speech:

@@ -6,15 +6,17 @@ import random
 import time
 from collections.abc import Callable, Generator, Iterable
 
-from speechrt.deployment import FAMILY_PACKAGES
 from speechrt.errors import BusyError, SynthesisError
+from speechrt.models.registry import FAMILIES
 from speechrt.speech import Speech
+
+DEFAULT_TIMEOUT_SECONDS = 1800
 
 
 class RetryPolicy:
     def __init__(self, model: str | None, seconds: float) -> None:
         """With no `model`, it is whichever family the server has."""
-        self._models, self._seconds = [model] if model else list(FAMILY_PACKAGES), seconds
+        self._models, self._seconds = [model] if model else list(FAMILIES), seconds
         self._found = self._models[0]
 
     def call(self, once: Callable[[str], Iterable[Speech]]) -> Generator[Speech, None, None]:

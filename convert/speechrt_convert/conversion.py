@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from types import ModuleType
 
-from speechrt.deployment import FAMILY_PACKAGES, family_module
 from speechrt.errors import ModelError
 from speechrt.formats.model_folder import INCOMING_FOLDER, VOICES_FOLDER, ModelFolder, transcript_of
+from speechrt.models.registry import FAMILIES
 from speechrt_convert import hub
 from speechrt_convert.sources import SEEDED, Source
+from speechrt_convert.spec import family_converter
 
 log = logging.getLogger(__name__)
 
@@ -31,14 +31,14 @@ def convert(source: Source, out: Path) -> ModelFolder:
         model = ModelFolder.open(location)
         return model if out.resolve() == location else _update(out, model.source, lambda to: _copy(model, to))
     if source.kind == "seeded":
-        seeded = family_module(__package__, SEEDED[source.location], "seeded")
-        stamp = f"{source.location} revision {seeded.REVISION}"
+        revision = family_converter(SEEDED[source.location]).seeded_revision
+        stamp = f"{source.location} revision {revision}"
         return _update(out, stamp, lambda to: _convert_seeded(source.location, to, stamp))
     if source.kind == "hub":
         family = _family_of(hub.download(source.location, _markers()))
-        location = hub.download(source.location, _converter(family).wanted_files(family, source.rl))
+        location = hub.download(source.location, family_converter(family).wanted_files(family, source.rl))
     family = _family_of(location)
-    stamp = stamp_of(location, _converter(family).wanted_files(family, source.rl))
+    stamp = stamp_of(location, family_converter(family).wanted_files(family, source.rl))
     return _update(out, stamp, lambda to: _convert(family, location, to, source.rl, stamp))
 
 
@@ -96,7 +96,7 @@ def _install(model: ModelFolder, out: Path) -> ModelFolder:
 
 
 def _convert(family: str, checkpoint: Path, to: Path, rl: bool, stamp: str) -> ModelFolder:
-    config = _converter(family).convert(family, checkpoint, to, rl)
+    config = family_converter(family).convert(family, checkpoint, to, rl)
     files = sorted(filter(Path.is_file, to.iterdir()))
     digest = hashlib.sha256(repr(config).encode())
     for file in files:
@@ -111,7 +111,7 @@ def _convert(family: str, checkpoint: Path, to: Path, rl: bool, stamp: str) -> M
 def _convert_seeded(name: str, to: Path, stamp: str) -> ModelFolder:
     """Through a real checkpoint folder, so that seeded models take the path that published ones do."""
     with tempfile.TemporaryDirectory(dir=to) as checkpoint:
-        family_module(__package__, SEEDED[name], "seeded").write_named(name, Path(checkpoint))
+        family_converter(SEEDED[name]).write_seeded(name, Path(checkpoint))
         return replace(_convert(SEEDED[name], Path(checkpoint), to, False, stamp), seeded=True)
 
 
@@ -129,19 +129,15 @@ def _copy_voices(source: Path, to: Path) -> None:
             shutil.copyfile(file, to / VOICES_FOLDER / file.name)
 
 
-def _converter(family: str) -> ModuleType:
-    return family_module(__package__, family, "converter")
-
-
 def _markers() -> list[str]:
-    return list(dict.fromkeys(_converter(family).marker_file(family) for family in FAMILY_PACKAGES))
+    return list(dict.fromkeys(family_converter(family).marker_file(family) for family in FAMILIES))
 
 
 def _family_of(checkpoint: Path) -> str:
-    for family in FAMILY_PACKAGES:
-        if _converter(family).is_family(family, checkpoint):
+    for family in FAMILIES:
+        if family_converter(family).is_family(family, checkpoint):
             return family
-    cause = f"has no {' or '.join(_markers())} of {', '.join(FAMILY_PACKAGES)}"
+    cause = f"has no {' or '.join(_markers())} of {', '.join(FAMILIES)}"
     raise ModelError(f"{checkpoint} {cause}; give the folder of a supported checkpoint")
 
 

@@ -7,12 +7,12 @@ import os
 import shutil
 from pathlib import Path
 
-from speechrt.deployment import family_module
 from speechrt.errors import ModelError
 from speechrt.formats.model_folder import ModelFolder
 from speechrt_convert import hub
 from speechrt_convert.conversion import scratch_folder, stamp_of
 from speechrt_convert.sources import SHIPPED, is_hub_id
+from speechrt_convert.spec import family_converter, not_offered
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,10 @@ def converted_draft(name: str | os.PathLike[str], model: ModelFolder) -> Path:
     """Does nothing if it is current. A folder wins over a name that it shadows."""
     from speechrt.llm.speculation.draft import DraftConfig
 
-    drafts, text = family_module(__package__, model.family, "drafts"), os.fspath(name)
+    drafts = family_converter(model.family).drafts
+    if drafts is None:
+        raise not_offered(model, "drafts")
+    text = os.fspath(name)
     source: Path | None = Path(text).expanduser().resolve()
     if source and text and source.is_dir():
         if DraftConfig.find(source) and source.parent.parent == model.path.resolve():
@@ -32,13 +35,13 @@ def converted_draft(name: str | os.PathLike[str], model: ModelFolder) -> Path:
     elif text in SHIPPED_DRAFTS or text == _SEEDED:
         source = SHIPPED_DRAFTS.get(text)
     elif is_hub_id(text):
-        source = hub.download(text, drafts.FILES)
+        source = hub.download(text, drafts.files)
     else:
         raise ModelError(f"the draft {text!r} is not a folder; give one, a Hugging Face id, mini or {_SEEDED}")
-    if source and (missing := [file for file in drafts.FILES if not (source / file).is_file()]):
+    if source and (missing := [file for file in drafts.files if not (source / file).is_file()]):
         raise ModelError(f"{source} has no {missing[0]}; give a draft in the speculators format")
 
-    stamp = stamp_of(source, drafts.FILES)[:12] if source else "seeded"
+    stamp = stamp_of(source, drafts.files)[:12] if source else "seeded"
     folder = model.path / "drafts" / f"{model.weights_hash[:12]}-{stamp}"
     if not DraftConfig.find(folder):
         log.info("converting the draft")
@@ -47,7 +50,7 @@ def converted_draft(name: str | os.PathLike[str], model: ModelFolder) -> Path:
                 if source is None:
                     drafts.write_seeded(source := scratch, model)
                 (scratch / "draft").mkdir()
-                drafts.convert_draft(source, model, scratch / "draft")
+                drafts.convert(source, model, scratch / "draft")
                 shutil.rmtree(folder, ignore_errors=True)
                 folder.parent.mkdir(exist_ok=True)
                 (scratch / "draft").rename(folder)

@@ -7,11 +7,11 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from speechrt.deployment import family_module
 from speechrt.errors import ModelError
 from speechrt.formats.model_folder import ModelFolder, damaged_files, file_sizes
 from speechrt.formats.records import read_record, write_record
 from speechrt_convert.conversion import scratch_folder
+from speechrt_convert.spec import family_converter, not_offered
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +23,9 @@ _FORMAT_VERSION = 1
 
 def export(model: ModelFolder, name: str) -> Path:
     """Into the model's folder, under `name`."""
+    writers = family_converter(model.family).exports
+    if name not in writers:
+        raise not_offered(model, "exports")
     folder = model.path / name
     record: dict[str, Any] | None = read_record(folder / _RECORD_FILE, _FORMAT, _FORMAT_VERSION, dict)
     if record is None and folder.exists():
@@ -31,7 +34,7 @@ def export(model: ModelFolder, name: str) -> Path:
         log.info("the export in %s is current", folder)
         return folder
     with scratch_folder(model.path) as scratch:
-        family_module(__package__, model.family, "exports").WRITERS[name](model, scratch)
+        writers[name](model, scratch)
         fields = {"weights_hash": model.weights_hash, "files": file_sizes(scratch)}
         write_record(scratch / _RECORD_FILE, _FORMAT, _FORMAT_VERSION, fields)
         shutil.rmtree(folder, ignore_errors=True)

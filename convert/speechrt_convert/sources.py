@@ -11,17 +11,12 @@ from typing import Literal
 
 from speechrt.errors import ModelError
 from speechrt.formats.model_folder import ModelFolder
+from speechrt.models.registry import FAMILIES
 
-ALIASES = {
-    "cosyvoice3": "FunAudioLLM/Fun-CosyVoice3-0.5B-2512",
-    "cosyvoice2": "FunAudioLLM/CosyVoice2-0.5B",
-    "voxcpm2": "openbmb/VoxCPM2",
-    "vibevoice": "microsoft/VibeVoice-Realtime-0.5B",
-}
 #: Checkpoint folders that come with the package.
 SHIPPED = {"mini": Path(__file__).parent / "cosyvoice" / "mini"}
 #: Seeded models, and their families.
-SEEDED = {f"random:{family}{size}": family for family in ALIASES for size in ("", "-tiny")}
+SEEDED = {f"random:{family}{size}": family for family in FAMILIES for size in ("", "-tiny")}
 
 
 @dataclass(frozen=True)
@@ -51,12 +46,14 @@ def resolve(model: str | os.PathLike[str], rl: bool = False) -> Source:
         source = Source("checkpoint", str(SHIPPED[text]), text, rl)
     elif text in SEEDED:
         source = Source("seeded", text, text.replace(":", "-"), rl)
-    elif text in ALIASES or is_hub_id(text):
-        source = Source("hub", ALIASES.get(text, text), text.replace("/", "--") + suffix, rl)
+    elif text in FAMILIES or is_hub_id(text):
+        source = Source(
+            "hub", FAMILIES[text].hub_id if text in FAMILIES else text, text.replace("/", "--") + suffix, rl
+        )
     else:
         raise ModelError(
             f"the model {text!r} is not a folder; give a checkpoint or built folder, a Hugging Face id, "
-            f"or one of {', '.join([*ALIASES, *SHIPPED, *SEEDED])}"
+            f"or one of {', '.join([*FAMILIES, *SHIPPED, *SEEDED])}"
         )
     if rl and (source.kind in ("converted", "seeded") or source.name in SHIPPED):
         raise ModelError(f"--rl picks a file of a published checkpoint, which {text} is not; leave it out")

@@ -6,12 +6,10 @@ import json
 import logging
 import os
 import sys
-import time
 import traceback
 from datetime import datetime, timezone
 
-from speechrt.errors import BusyError, DeadlineError, InputError, SpeechError, SynthesisError, UnavailableError
-from speechrt_triton.front.admission import AdmittedRequest
+from speechrt.errors import BusyError, DeadlineError, InputError, SynthesisError, UnavailableError
 
 log = logging.getLogger(__name__)
 
@@ -24,14 +22,14 @@ class Cancelled(SynthesisError):
         super().__init__("the request was cancelled before its end")
 
 
-_FAILURES: dict[type[Exception], str] = {
+FAILURE_OUTCOMES: dict[type[Exception], str] = {
     InputError: "invalid",
     BusyError: "busy",
     UnavailableError: "unavailable",
     DeadlineError: "deadline",
     Cancelled: "cancelled",
 }
-OUTCOMES = ("done", "failed", *_FAILURES.values())
+OUTCOMES = ("done", "failed", *FAILURE_OUTCOMES.values())
 
 
 class JsonFormatter(logging.Formatter):
@@ -59,24 +57,6 @@ def log_to_launcher() -> None:
     handler.setFormatter(JsonFormatter())
     logging.basicConfig(handlers=[handler], force=True)
     log.setLevel(logging.INFO)
-
-
-def log_request(
-    name: str, error: Exception | None, ticket: AdmittedRequest | None = None, truncated: bool = False
-) -> None:
-    outcome = "done" if error is None else _FAILURES.get(type(error), "failed")
-    fields: dict[str, object] = {"outcome": outcome}
-    if isinstance(error, SpeechError) and (outcome != "invalid" or _logs_text()):
-        fields["error"] = str(error)
-    if ticket:
-        fields |= {"stream": ticket.request.stream, "live": ticket.request.live, "truncated": truncated}
-        fields |= {"seconds": round(time.monotonic() - ticket.opened_at, 4), "underruns": ticket.underruns}
-        fields["audio_seconds"] = round(ticket.audio_seconds, 3)
-        if ticket.first_audio_at is not None:
-            fields["first_audio_seconds"] = round(ticket.first_audio_at - ticket.opened_at, 4)
-        if _logs_text():
-            fields["text"] = ticket.request.text[:200]
-    log.info(REQUEST_EVENT, extra={"fields": fields, "request_id": name})
 
 
 def _logs_text() -> bool:

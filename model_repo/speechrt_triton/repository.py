@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 from string import Template
 
-from speechrt.deployment import family_module
+from speechrt.models.spec import model_family
 from speechrt_client.contract import OFFLINE_SUFFIX, STREAM_SUFFIX
 
 _TEMPLATES = Path(__file__).parent / "models"
@@ -34,7 +34,7 @@ def write_repository(family: str, folder: Path, offline: bool, one_process: bool
         config = Template((_TEMPLATES / template / "config.pbtxt").read_text())
         version.with_name("config.pbtxt").write_text(config.substitute(values))
 
-    stages = list(family_module("speechrt", family, "stages").STAGES)
+    stages = model_family(family).stage_names
     if one_process:
         steps = {(called := f"{family}_engine"): stages}
     else:  # the front end shares the next stage's process

@@ -11,6 +11,7 @@ from pathlib import Path
 from speechrt.deployment import Deployment
 from speechrt.errors import ModelError
 from speechrt.kv_cache.memory_plan import MemoryPlan
+from speechrt.models.context import RunOptions
 from speechrt_triton.limits import Limits
 from speechrt_triton.status_table import StatusTable
 
@@ -28,8 +29,8 @@ def to_environment(deployment: Deployment, limits: Limits, status_table: Path, g
     return {
         _ENGINES: str(deployment.engines.resolve()),
         _MEMORY: json.dumps(asdict(deployment.memory_plan())),
-        _SOLVER: json.dumps({name: getattr(deployment, name) for name in ("steps", "guidance", "sampling")}),
-        _DRAFT: str(deployment.draft.resolve()) if deployment.draft else "",
+        _SOLVER: json.dumps({name: getattr(deployment.options, name) for name in ("steps", "guidance", "sampling")}),
+        _DRAFT: str(deployment.options.draft.resolve()) if deployment.options.draft else "",
         _LIMITS: json.dumps(asdict(limits)),
         _BOARD: str(status_table),
         _GRPC: grpc,
@@ -38,10 +39,10 @@ def to_environment(deployment: Deployment, limits: Limits, status_table: Path, g
 
 
 def from_environment() -> Deployment:
-    deployment = Deployment.open(Path(_setting(_ENGINES)))
-    deployment = replace(deployment, memory=MemoryPlan(**json.loads(_setting(_MEMORY))))
     draft = os.environ.get(_DRAFT)
-    return replace(deployment, draft=Path(draft) if draft else None, **json.loads(os.environ.get(_SOLVER, "{}")))
+    options = RunOptions(draft=Path(draft) if draft else None, **json.loads(os.environ.get(_SOLVER, "{}")))
+    deployment = Deployment.open(Path(_setting(_ENGINES)), options)
+    return replace(deployment, memory=MemoryPlan(**json.loads(_setting(_MEMORY))))
 
 
 def limits() -> Limits:

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import fcntl
+import math
 import mmap
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-
-from speechrt_triton.front.admission import Load
 
 _ROWS = 32
 _ROW = np.dtype(
@@ -31,6 +31,15 @@ _ROW = np.dtype(
     ]
 )
 _LAYOUT = np.dtype([("is_draining", "i8"), ("rows", _ROW, _ROWS)])
+
+
+@dataclass(frozen=True)
+class Load:
+    requests: int = 0
+    #: Those that wait for their first audio.
+    queue: int = 0
+    #: The most requests beside which every stream keeps playing.
+    ceiling: float = math.inf
 
 
 class StatusTable:

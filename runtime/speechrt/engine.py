@@ -27,15 +27,11 @@ class Engine:
         self.sample_rate = sample_rate
         self.backend = backend
         self.precision = precision
-        self._router = _Router()
-        self._pipeline = self._router.pipeline = start(self._router.deliver)
-        # Runs at exit too: a thread that is still inside torch would abort the interpreter.
-        self._close = weakref.finalize(self, self._router.close)
+        self._core = EngineCore(start)
 
     def synthesize(self, text: str, **options: Unpack[Options]) -> Speech:
         """Block until the whole utterance is ready. The flow uses full attention."""
-        with self._submit(Request(text, **options)) as stream:
-            return Speech.join(stream)
+        return self._core.synthesize(Request(text, **options))
 
     def stream(
         self, text: str = "", *, live: bool = False, granularity: Granularity = "sentence", **options: Unpack[Options]
@@ -44,16 +40,15 @@ class Engine:
 
         With `live`, more text may be appended to it, and is spoken by the sentence, the clause or the token.
         """
-        return self._submit(Request(text, stream=True, live=live, granularity=granularity, **options))
+        return self._core.submit(Request(text, stream=True, live=live, granularity=granularity, **options))
 
     def convert(self, source: Speech, **options: Unpack[Options]) -> Speech:
         """The same words and timing in another voice."""
-        with self._submit(Request("", source=source, **options)) as stream:
-            return Speech.join(stream)
+        return self._core.synthesize(Request("", source=source, **options))
 
     def close(self) -> None:
         """Stop the stages. Streams that have not ended raise `SynthesisError`."""
-        self._close()
+        self._core.close()
 
     def __enter__(self) -> Engine:
         return self
@@ -61,18 +56,32 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _submit(self, request: Request) -> Stream:
+
+class EngineCore:
+    """Runs requests through a pipeline in this process. It is internal, and `Engine` is its public face."""
+
+    def __init__(self, start: Callable[[Sink], Pipeline]) -> None:
+        self._router = _Router()
+        self._pipeline = self._router.pipeline = start(self._router.deliver)
+        # The finalizer runs at exit too, since a thread that is still inside torch would abort the interpreter.
+        self.close = weakref.finalize(self, self._router.close)
+
+    def submit(self, request: Request) -> Stream:
         request_id = uuid.uuid4().hex
         stream = Stream(request_id, self._router.open(request_id), self._send, request.live)
         self._send(Start(request_id, request))
         return stream
 
-    def _send(self, message: Message) -> None:
-        # A bound method, so that an open stream keeps its engine alive.
-        self._pipeline.submit(message)
+    def synthesize(self, request: Request) -> Speech:
+        with self.submit(request) as stream:
+            return Speech.join(stream)
 
-    def _gauges(self) -> dict[str, dict[str, float]]:
+    def gauges(self) -> dict[str, dict[str, float]]:
         return {stage.name: stage.gauges() for stage in self._pipeline.stages}
+
+    def _send(self, message: Message) -> None:
+        """A stream holds this bound method, which keeps the pipeline alive for as long as the stream is."""
+        self._pipeline.submit(message)
 
 
 class _Router:

@@ -6,11 +6,12 @@ import hashlib
 import io
 import os
 from dataclasses import dataclass, field
-from typing import TypedDict, get_args
+from typing import Any, TypedDict, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
+from speechrt.audio.decode import decode_audio, decode_file
 from speechrt.audio.loudness import frame_powers
 from speechrt.errors import InputError
 from speechrt.speech import Speech, check_source_length
@@ -47,8 +48,6 @@ class Voice:
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], transcript: str | None = None) -> Voice:
         """Read WAV, FLAC, MP3, M4A, Ogg or WebM. Channels are averaged, and silence is refused."""
-        from speechrt.audio.decode import decode_audio
-
         return _audible(cls(*decode_audio(path, MAX_CLIP_SECONDS), transcript), str(path))
 
     @property
@@ -58,8 +57,6 @@ class Voice:
 
 
 def voice_from_bytes(content: bytes, label: str, transcript: str | None) -> Voice:
-    from speechrt.audio.decode import decode_file
-
     return _audible(Voice(*decode_file(io.BytesIO(content), label, MAX_CLIP_SECONDS), transcript), label)
 
 
@@ -84,22 +81,14 @@ def _checked(what: str, given: NDArray[np.float32], rate: int) -> NDArray[np.flo
 
 @dataclass(frozen=True, eq=False)
 class Conditioning:
-    """A voice as one model's networks take it. Equal keys mean equal arrays."""
+    """A voice as one model's networks take it. The family names the arrays, and equal keys mean equal arrays."""
 
-    key: str
-    tokens: NDArray[np.int64]  # [tokens]
-    mel: NDArray[np.float32]  # [frames, mel_bins]
-    speaker: NDArray[np.float32]  # [speaker_dim]
-    #: What a family takes in place of those three.
-    tensors: dict[str, NDArray[np.float32]] = field(default_factory=dict)
-
-    @classmethod
-    def of(cls, key: str, tensors: dict[str, NDArray[np.float32]]) -> Conditioning:
-        return cls(key, np.zeros(0, np.int64), np.zeros((0, 0), np.float32), np.zeros(0, np.float32), tensors)
+    key: str = ""
+    tensors: dict[str, NDArray[Any]] = field(default_factory=dict)
 
     @property
     def nbytes(self) -> int:
-        return self.tokens.nbytes + self.mel.nbytes + self.speaker.nbytes + sum(x.nbytes for x in self.tensors.values())
+        return sum(array.nbytes for array in self.tensors.values())
 
 
 class Options(TypedDict, total=False):

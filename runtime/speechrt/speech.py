@@ -10,12 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from speechrt.audio.decode import MAX_SAMPLES, MAX_SOURCE_SECONDS, decode_audio
+from speechrt.audio.encode import to_int16
 from speechrt.errors import InputError
 from speechrt.formats.files import replacing
-
-MAX_SOURCE_SECONDS = 300
-#: Of any recording that is read, whatever its rate.
-MAX_SAMPLES = MAX_SOURCE_SECONDS * 48_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,8 +33,6 @@ class Speech:
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Speech:
         """A recording whose voice is to be converted, in any format that a `Voice` may have."""
-        from speechrt.audio.decode import decode_audio
-
         speech = cls(*decode_audio(path, MAX_SOURCE_SECONDS))
         check_source_length(speech, str(path))
         return speech
@@ -69,7 +65,3 @@ class Speech:
 def check_source_length(source: Speech, label: str) -> None:
     if source.seconds > (limit := min(MAX_SOURCE_SECONDS, MAX_SAMPLES / source.sample_rate)):
         raise InputError(f"{label} is longer than {limit:.0f} s; convert it in parts")
-
-
-def to_int16(samples: NDArray[np.float32]) -> NDArray[np.int16]:
-    return np.rint(np.clip(samples, -1, 1) * 32767).astype("<i2")

@@ -23,7 +23,7 @@ class Echo:
     def __init__(self):
         self.requests, self.before = [], lambda request: None
 
-    def _submit(self, request):
+    def submit(self, request):
         self.requests.append(request)
         for _ in range(1 + len(request.text) // 100):
             yield Speech(np.full(24_000, zlib.crc32(request.text.encode()) / 2**32, np.float32), 24_000)
@@ -38,7 +38,7 @@ class Echo:
 @pytest.fixture
 def echo(monkeypatch):
     speaker = Echo()
-    monkeypatch.setattr(batch, "_speaker", lambda args, cleanup: (speaker, "echo"))
+    monkeypatch.setattr(batch, "_synthesizer", lambda args, cleanup: (speaker, "echo"))
     return speaker
 
 

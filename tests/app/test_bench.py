@@ -5,8 +5,9 @@ from dataclasses import asdict, replace
 
 import pytest
 
-from speechrt.models.cosyvoice.bench import work_of
-from speechrt_app.loading import deploy
+from speechrt.models.cosyvoice.bench import bench_work
+from speechrt.models.spec import BenchLoad
+from speechrt_app.loading import LoadOptions, deploy
 from speechrt_client.load_generator import poisson_times
 from speechrt_convert.cosyvoice.read_config import read_config
 from speechrt_convert.cosyvoice.seeded import Sizes, write_configs
@@ -67,8 +68,8 @@ def test_the_baseline_takes_one_request_at_a_time_and_solves_history_again(speec
 def test_the_floor_counts_the_published_models_work(seeded_model, tmp_path):
     write_configs(tmp_path, Sizes())
     model = replace(seeded_model, config=asdict(read_config(tmp_path, 0)))
-    deployment = replace(deploy(SEEDED, "torch", "fp32", False, None, None), model=model)
-    llm, flow, _ = work_of(deployment, seconds=1, prompt_seconds=0, segments=8, streams=4)
+    deployment = replace(deploy(LoadOptions(SEEDED, backend="torch", precision="fp32")), model=model)
+    llm, flow, _ = bench_work(deployment, BenchLoad(seconds=1, prompt_seconds=0, segments=8, streams=4))
     assert flow.flops / 8 == pytest.approx(0.38e12, rel=0.02)
     assert llm.bytes_read == pytest.approx(364e6 * 4 * 25 * 8 / 4, rel=0.01)
 

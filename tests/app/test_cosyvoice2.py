@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from speechrt import Speech
+from speechrt.models.context import RunOptions
 from speechrt.models.cosyvoice.frontend.interleave import Interleaver
 from speechrt.models.cosyvoice.frontend.prompt import Prompt
 from speechrt.models.cosyvoice.loader import ModelLoader
@@ -20,8 +21,8 @@ from tests.support import CPU, SEEDED_V2, assert_close, eventually, flow_stage, 
 
 
 @pytest.fixture(scope="module")
-def parts():
-    return ModelLoader(converted(SEEDED_V2, False, None), CPU, steps=2)
+def loader():
+    return ModelLoader(converted(SEEDED_V2), CPU, options=RunOptions(steps=2))
 
 
 @pytest.fixture(scope="module")
@@ -30,28 +31,28 @@ def engine():
         yield loaded
 
 
-def test_each_token_is_encoded_once_and_a_full_pool_changes_nothing(parts):
-    voice, stage, encoded = made_up_voice(parts.config.flow, 60), flow_stage(parts), []
-    expected = mel_of(run_flow(flow_stage(parts, 0), "a", voice, range(90)))
+def test_each_token_is_encoded_once_and_a_full_pool_changes_nothing(loader):
+    voice, stage, encoded = made_up_voice(loader.config.flow, 60), flow_stage(loader), []
+    expected = mel_of(run_flow(flow_stage(loader, 0), "a", voice, range(90)))
     stage._encoder.token_layers[0].register_forward_hook(lambda _, inputs, __: encoded.append(len(inputs[0])))
     for name in ("new", "cached"):
         assert_close(mel_of(run_flow(stage, name, voice, range(90))), expected, 2e-4)
     assert sum(encoded) == 150 + 100
-    three_blocks = flow_stage(parts, 3 * 2 * 2 * 50 * 64 * 3 * 2 * 4)
+    three_blocks = flow_stage(loader, 3 * 2 * 2 * 50 * 64 * 3 * 2 * 4)
     assert three_blocks._cache.pool.capacity == 3
     assert_close(mel_of(run_flow(three_blocks, "a", voice, range(90))), expected, 2e-4)
 
 
 @pytest.mark.parametrize("cuts", [[1], [3, 0], [5, 5, 5, 5, 5], [16, 0], [15, 1, 7, 1, 30], [0]])
-def test_the_vocoder_returns_every_sample_however_small_its_pieces(parts, cuts):
-    vocoder = parts.vocoder()
+def test_the_vocoder_returns_every_sample_however_small_its_pieces(loader, cuts):
+    vocoder = loader.vocoder()
     state, last = vocoder.new_state(), len(cuts) - 1
     waves = [vocoder.feed([state], [torch.full((n, 80), -4.0)], [i == last])[0] for i, n in enumerate(cuts)]
     assert sum(map(len, waves)) == 480 * sum(cuts)
 
 
-def test_live_text_has_no_system_prompt_to_read_first(parts):
-    llm = parts.config.llm
+def test_live_text_has_no_system_prompt_to_read_first(loader):
+    llm = loader.config.llm
     (turn,) = Interleaver(Prompt([], [], []), llm).add([1, 2, 3, 4, 5])
     assert turn.ids == [llm.start_id, *(llm.speech_vocab + token for token in range(1, 6))]
 

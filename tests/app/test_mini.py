@@ -8,7 +8,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from speechrt import Engine, InputError, ModelError, Speech, Voice
+from speechrt import InputError, ModelError, Speech, Voice
+from speechrt.engine import EngineCore
 from speechrt.formats.manifest import Manifest
 from speechrt_app import demo, load
 from speechrt_app.evaluation import recognizer
@@ -85,7 +86,7 @@ def test_streamed_onnx_and_mixed_are_within_two_points_of_fp32(evaluate):
 def test_int8_is_within_two_points_of_fp32(evaluate, monkeypatch):
     monkeypatch.setattr(linear_trials, "faster_sites", list)  # its products are too small to be faster
     fp32, int8 = evaluate(LINES, "--vs", "--stream", "--precision", "int8")
-    assert Manifest.find(converted("mini", False, None).path / "torch-int8").int8_sites
+    assert Manifest.find(converted("mini").path / "torch-int8").int8_sites
     assert abs(int8["wer"] - fp32["wer"]) <= 2 and found(int8) == {}
 
 
@@ -101,8 +102,10 @@ def test_the_gpu_recipe_speaks_within_two_points_of_fp32(evaluate, request, tmp_
 
 
 def plant(monkeypatch, change=lambda chunks: chunks, **options):
-    stream = Engine.stream
-    monkeypatch.setattr(Engine, "stream", lambda *args, **given: change(list(stream(*args, **given | options))))
+    stream = EngineCore.submit
+    monkeypatch.setattr(
+        EngineCore, "submit", lambda core, request: change(list(stream(core, replace(request, **options))))
+    )
 
 
 def test_eval_catches_a_dropped_last_chunk(evaluate, monkeypatch):
@@ -134,7 +137,7 @@ def test_the_clip_selects_the_voice_and_generation_stops(mini, mode, name, other
     voice, instruct = Voice.from_file(VOICES / f"{name}.wav", transcript), "Be calm." if mode == "instruct" else None
     speech = mini.synthesize("Ticket nine, room two.", voice=voice, instruct=instruct, seed=0)
     assert not speech.truncated and 1 < speech.seconds < 4
-    similarity_model = SpeakerSimilarity(converted("mini", False, None), None)
+    similarity_model = SpeakerSimilarity(converted("mini"), None)
     assert (
         similarity_model.of(speech, Item("", "", other)) < 0.3 and similarity_model.of(speech, Item("", "", name)) > 0.9
     )

@@ -33,16 +33,19 @@ def test_a_saved_voice_survives_a_change_of_model(speechrt, store, seeded_model,
 
 
 @pytest.fixture
-def stage(store, seeded_model, parts):
-    return CosyVoiceFrontend(seeded_model, parts.config)
+def stage(store, seeded_model, loader):
+    return CosyVoiceFrontend(seeded_model)
 
 
 def test_upstreams_speakers_are_imported_and_build_the_clips_prompt(
-    speechrt, stage, store, seeded_model, odd_model, parts
+    speechrt, stage, store, seeded_model, odd_model, loader
 ):
     voice = Voice.from_file(seeded_model.path / "voices/low.wav", "A low hüm.")
     encoded = stage._encoder.encode(voice)
-    tokens, mel, speaker = (torch.from_numpy(x)[None] for x in (encoded.tokens, encoded.mel, encoded.speaker))
+    tokens, mel, speaker = (
+        torch.from_numpy(x)[None]
+        for x in (encoded.tensors["tokens"], encoded.tensors["mel"], encoded.tensors["speaker"])
+    )
     text = stage._tokenizer.encode("You are a helpful assistant.<|endofprompt|>A low hüm.", markup=True)
     zero_shot = {"prompt_text": torch.tensor([text]).int(), "flow_prompt_speech_token": tokens.int()}
     zero_shot |= {"prompt_speech_feat": mel, "flow_embedding": speaker}
@@ -52,8 +55,14 @@ def test_upstreams_speakers_are_imported_and_build_the_clips_prompt(
     saved, inline, tuned = (
         drive(stage, [Start(str(n), Request("Hi.", own))]) for n, own in enumerate(("anna", voice, "中文女"))
     )
-    assert saved[1].prompt_ids.tolist() == inline[1].prompt_ids.tolist() and (saved[0].voice.mel == encoded.mel).all()
-    assert len(tuned[0].voice.tokens) == 0 and (tuned[0].voice.speaker == encoded.speaker).all()
+    assert (
+        saved[1].prompt_ids.tolist() == inline[1].prompt_ids.tolist()
+        and (saved[0].voice.tensors["mel"] == encoded.tensors["mel"]).all()
+    )
+    assert (
+        len(tuned[0].voice.tensors["tokens"]) == 0
+        and (tuned[0].voice.tensors["speaker"] == encoded.tensors["speaker"]).all()
+    )
     with pytest.raises(InputError, match="imported for another model"):
         VoiceLookup(odd_model, None, encoder_name(odd_model)).find(Request("Hi.", "anna"))
 

@@ -5,6 +5,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from speechrt.layers.attention import split_heads
+from speechrt.models.cosyvoice.flow.paged_attention import PagedAttention
 from speechrt.models.cosyvoice.loader import ModelLoader
 from speechrt.models.cosyvoice.precision import FP32, Precision, site
 from speechrt_build.cosyvoice.audit.estimator import _promote, audit, with_fused_attention
@@ -47,6 +49,18 @@ def case(request, tmp_path_factory):
     return SimpleNamespace(model=model, probes=probes, mixed=audit(probes), peak=peak, origin=origin, promoted=promoted)
 
 
+class Fp16ScoresAttention(PagedAttention):
+    """Computes what a plain FP16 build would. No recipe does this: it shows that verification refuses such a build."""
+
+    def attend(self, layer, queries, keys, values, mask):
+        self.write(layer, keys, values)
+        keys, values = (torch.cat(pair, 2) for pair in zip(self.read(layer), (keys, values), strict=True))
+        scores = (split_heads(queries.float(), keys.shape[1]) * keys.shape[3] ** -0.5 @ keys.float().mT).half()
+        softmax_type = self._cache.precision.dtype("softmax", layer)
+        weights = scores.masked_fill(~mask[:, None], -torch.inf).softmax(-1, softmax_type).to(values.dtype)
+        return (weights.float() @ values.float()).to(values.dtype).transpose(1, 2).flatten(2)
+
+
 def made_up_call():
     """Inputs that the audit has not seen."""
     random = torch.Generator().manual_seed(1)
@@ -65,17 +79,18 @@ def test_the_audit_sees_the_peak_and_keeps_the_rest_in_fp16(case):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("naive", [ALL_FP16, FP32_SOFTMAX_ONLY], ids=["all FP16", "FP32 softmax only"])
-def test_naive_builds_fail_verification_at_the_right_block(case, backend, naive):
+def test_naive_builds_fail_verification_at_the_right_block(case, backend, naive, monkeypatch):
+    monkeypatch.setattr("speechrt.models.cosyvoice.loader.fastest_flow_attention", lambda *_: Fp16ScoresAttention)
     result = next(compare_flow(BACKENDS[backend](case.model, naive), case.probes.flow))
     assert result.checks(MIXED_LIMITS)[0].fault.endswith(f"NaN or infinity, starting in {case.origin} at step 1")
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_the_audited_build_passes_and_is_within_two_percent_on_one_call(case, backend):
-    parts = BACKENDS[backend](case.model, case.mixed)
-    assert all(result.is_within(MIXED_LIMITS) for result in compare_flow(parts, case.probes.flow))
+    loader = BACKENDS[backend](case.model, case.mixed)
+    assert all(result.is_within(MIXED_LIMITS) for result in compare_flow(loader, case.probes.flow))
     errors = [
-        relative_error(*(call_estimator(p, made_up_call(), chunked) for p in (parts, ModelLoader(case.model, CPU))))
+        relative_error(*(call_estimator(p, made_up_call(), chunked) for p in (loader, ModelLoader(case.model, CPU))))
         for chunked in (False, True)
     ]
     promoted = sorted(MIXED.fp16_sites - case.mixed.fp16_sites)
@@ -121,9 +136,9 @@ def test_a_chaotic_checkpoint_is_verified_step_by_step_and_a_wrong_engine_still_
     probes, estimator = Probes(model, CPU, with_long=False).flow, ModelLoader(model, CPU).torch_estimator()
 
     def verify(factor):
-        parts = ModelLoader(model, CPU)
-        parts.estimator = lambda: lambda *call: (factor * (result := estimator(*call))[0], result[1])
-        return verify_flow(parts, probes)[1]
+        loader = ModelLoader(model, CPU)
+        loader.estimator = lambda: lambda *call: (factor * (result := estimator(*call))[0], result[1])
+        return verify_flow(loader, probes)[1]
 
     checks = verify(1 + 1e-4)
     assert checks[0].name == "streamed step-by-step mel" and not any(check.fault for check in checks)
@@ -132,11 +147,11 @@ def test_a_chaotic_checkpoint_is_verified_step_by_step_and_a_wrong_engine_still_
 
 
 def test_a_vocoder_that_is_slightly_wrong_fails_its_check(quick_model):
-    parts = ModelLoader(quick_model, CPU)
-    hift = parts.torch_hift()
+    loader = ModelLoader(quick_model, CPU)
+    hift = loader.torch_hift()
     hift.last.weight *= 1.05
-    parts.torch_hift = lambda: hift
-    assert "vocoder audio is" in check_vocoder(parts, Probes(quick_model, CPU, with_long=False)).fault
+    loader.torch_hift = lambda: hift
+    assert "vocoder audio is" in check_vocoder(loader, Probes(quick_model, CPU, with_long=False)).fault
 
 
 def test_only_blocks_with_fp16_operands_are_fused():

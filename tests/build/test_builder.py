@@ -10,6 +10,7 @@ from speechrt import ModelError
 from speechrt.deployment import Deployment
 from speechrt.formats.manifest import Manifest
 from speechrt_app import loading
+from speechrt_app.loading import LoadOptions
 from speechrt_build import builder
 from speechrt_build.cosyvoice import family
 from speechrt_build.cosyvoice.export import onnx_networks
@@ -101,7 +102,9 @@ def test_build_promotes_what_overflows_prints_the_table_and_serves_it(speechrt, 
     assert (folder / "errors.png").read_bytes().startswith(b"\x89PNG")
     with Deployment.open(folder).engine() as engine:
         assert engine.precision == "mixed" and engine.synthesize("Hi.", seed=0, normalize=False).samples.std() > 0
-        assert engine._pipeline.stages[2]._solver.estimator._blocks[0]._up(torch.ones(1, 64)).dtype == torch.float16
+        assert (
+            engine._core._pipeline.stages[2]._solver.estimator._blocks[0]._up(torch.ones(1, 64)).dtype == torch.float16
+        )
 
 
 def test_mixed_engines_from_the_earlier_audit_still_serve_and_a_build_replaces_them(quick_checkpoint, monkeypatch):
@@ -123,7 +126,7 @@ def test_a_failed_build_names_the_block_and_auto_does_not_repeat_it(quick_checkp
     with pytest.raises(ModelError, match=r"NaN or infinity, starting in block 1 at step 1.*--precision fp32"):
         builder.build(model, MIXED)
     assert "FAILED" in (model.path / "failed/torch-mixed/report.md").read_text()
-    assert loading.deploy(model.path, "auto", "auto", False, None, None).manifest.precision == "fp32"
+    assert loading.deploy(LoadOptions(model.path)).manifest.precision == "fp32"
     assert len(audits) == 1 and "on an earlier run" in caplog.text
 
     builder.build(scaled(quick_checkpoint, {"transformer_blocks.1.ff.ff.0.0": 1e-5}), MIXED, retry=False)
@@ -153,4 +156,4 @@ def test_a_server_refuses_other_engines_and_names_a_command_that_works(speechrt,
 
 @pytest.fixture(scope="module")
 def stale_model(quick_model, tmp_path_factory):
-    return loading.converted(quick_model.path, False, tmp_path_factory.mktemp("stale") / "it's a $model")
+    return loading.converted(quick_model.path, out=tmp_path_factory.mktemp("stale") / "it's a $model")

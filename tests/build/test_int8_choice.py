@@ -34,14 +34,14 @@ def all_are_faster(monkeypatch):
 
 def test_a_build_verifies_and_serves_its_int8_products(quick_checkpoint):
     (recipe,) = choose_recipes("torch", "int8")
-    deployment = Deployment.open(build(converted(quick_checkpoint, False, None), recipe))
+    deployment = Deployment.open(build(converted(quick_checkpoint), recipe))
     errors = {name: check["error"] for name, check in deployment.manifest.checks.items()}
     assert set(deployment.manifest.int8_sites) == ESTIMATOR | LLM
     assert errors["streamed mel"] > 1e-4 and errors["llm logits"] > 1e-3
     assert "qkv out up down" in (deployment.engines / "report.md").read_text()
     with deployment.engine() as engine:
         assert engine.precision == "int8" and engine.synthesize("Hi.", seed=0, normalize=False).samples.std() > 0
-        assert isinstance(engine._pipeline.stages[2]._solver.estimator._blocks[2]._down, Int8Linear)
+        assert isinstance(engine._core._pipeline.stages[2]._solver.estimator._blocks[2]._down, Int8Linear)
 
 
 def test_sharp_attention_and_a_product_that_outliers_ruin_stay_in_fp32(quick_checkpoint):
@@ -64,7 +64,7 @@ def test_a_wrong_int8_kernel_fails_the_build(quick_checkpoint, monkeypatch):
     monkeypatch.setattr(family, "choose_int8", lambda probes: family.Precision(int8_sites=frozenset(ESTIMATOR)))
     monkeypatch.setattr(Int8Linear, "__call__", lambda self, x, right=Int8Linear.__call__: 1.3 * right(self, x))
     with pytest.raises(ModelError, match=r"failed verification.*--precision fp32"):
-        build(converted(quick_checkpoint, False, None), *choose_recipes("torch", "int8"))
+        build(converted(quick_checkpoint), *choose_recipes("torch", "int8"))
 
 
 def test_speed_is_judged_by_shape_and_one_slow_call_decides_nothing():

@@ -31,7 +31,7 @@ def probes_of(checkpoint, file, factors):
     for name, factor in factors.items():
         tensors[name] = tensors[name] * factor
     torch.save(tensors, checkpoint / file)
-    return Probes(converted(checkpoint, False, checkpoint.with_name("out")), CPU, with_long=False)
+    return Probes(converted(checkpoint, out=checkpoint.with_name("out")), CPU, with_long=False)
 
 
 @pytest.mark.parametrize(

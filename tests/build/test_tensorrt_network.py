@@ -45,10 +45,10 @@ def test_other_sizes_in_a_ragged_batch(odd_model):
 
 @pytest.mark.parametrize("name", [SEEDED, SEEDED_V2])
 def test_a_plan_with_fused_and_promoted_blocks_builds(name, tmp_path):
-    parts = ModelLoader(seeded_model := converted(name, False, None), CPU)
+    loader = ModelLoader(seeded_model := converted(name), CPU)
     precision = with_fused_attention(Precision.mixed(2).promoted(["blocks.0.qk"]), 2)
     network = estimator_network(seeded_model, "tensorrt_rtx", precision)
-    network.build(tmp_path / "plan", estimator_profiles(parts.config.flow), "sm89")
+    network.build(tmp_path / "plan", estimator_profiles(loader.config.flow), "sm89")
     assert (tmp_path / "plan").stat().st_size > 100_000
 
 

@@ -12,7 +12,7 @@ from speechrt.backends import devices, tensorrt_runner
 from speechrt.backends.onnx_runner import OnnxRunner
 from speechrt.deployment import Deployment
 from speechrt.formats.manifest import Manifest
-from speechrt.models.cosyvoice.bench_request import bench_request
+from speechrt.models.cosyvoice.bench import bench_request
 from speechrt.models.cosyvoice.loader import ModelLoader
 from speechrt.models.cosyvoice.precision import FP32, Precision
 from speechrt_build import builder
@@ -42,7 +42,7 @@ def test_the_binding_meets_the_estimator_vectors(trtllm_double, reference_model,
     assert not engine.has_tf32 and engine.ranges["frames"] == [(1, 50, 100), (1, 500, 1000), (1, 1500, 4500)]
     for chunked, name in ((False, "out_full"), (True, "out_streaming")):
         velocity = call_estimator(
-            ModelLoader(reference_model, CPU, precision, lambda network: engine), vectors, chunked
+            ModelLoader(reference_model, CPU, precision, runner=lambda network: engine), vectors, chunked
         )
         if precision == FP32:
             assert_close(velocity, vectors[f"estimator.{name}"], 1e-4)
@@ -67,7 +67,7 @@ def model(trtllm_double, monkeypatch, hift_onnx, quick_checkpoint, few_steps):
 
     for module in (tensorrt_runner, family):
         monkeypatch.setattr(module, "TensorRTRunner", load_plan)
-    monkeypatch.setattr(family, "export_hift", lambda parts, path: shutil.copy(hift_onnx, path))
+    monkeypatch.setattr(family, "export_hift", lambda loader, path: shutil.copy(hift_onnx, path))
     monkeypatch.setattr(plans, "build_vocoder", lambda onnx, config, recipe, plan: shutil.copy(onnx, plan))
     monkeypatch.setattr(devices, "gpu_name", lambda device: "a GPU")
     return scaled(quick_checkpoint, {})
@@ -81,12 +81,12 @@ def test_it_builds_verifies_and_speaks(model, monkeypatch):
     assert "blocks.0.fused" in manifest.fp16_sites and 1e-3 < manifest.checks["llm logits"]["error"] < 1e-2
     assert json.loads((folder / "llm/config.json").read_text())["pretrained_config"]["dtype"] == "bfloat16"
     with Deployment.open(folder).engine() as engine:
-        executor = engine._pipeline.stages[1]._decoder._executor
-        assert Speech.join(engine._submit(bench_request(model, 1, 1, 0))).seconds == pytest.approx(1)
+        executor = engine._core._pipeline.stages[1]._decoder._executor
+        assert Speech.join(engine._core.submit(bench_request(model, 1, 1, 0))).seconds == pytest.approx(1)
     assert not executor.thread.is_alive()
 
     threads = threading.active_count()
-    monkeypatch.setattr(ModelLoader, "vocoder", lambda parts: 1 / 0)
+    monkeypatch.setattr(ModelLoader, "vocoder", lambda loader: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         Deployment.open(folder).engine()
     assert threading.active_count() == threads  # a later stage that cannot load leaves no executor running
@@ -120,10 +120,10 @@ def test_a_failure_of_trtllm_build_is_quoted(model, monkeypatch, tmp_path):
         builder.build(model, recipe())
 
 
-def test_an_llm_that_tensorrt_llm_has_no_kernel_for_stays_on_pytorch(parts):
-    assert "heads of size 16" in why_no_llm_engine(parts.config.llm, recipe())
+def test_an_llm_that_tensorrt_llm_has_no_kernel_for_stays_on_pytorch(loader):
+    assert "heads of size 16" in why_no_llm_engine(loader.config.llm, recipe())
     with pytest.raises(ModelError, match="cannot have int8 weights"):
-        why_no_llm_engine(parts.config.llm, recipe("int8"))
+        why_no_llm_engine(loader.config.llm, recipe("int8"))
 
 
 def test_a_plan_built_without_a_gpu_is_verified_when_first_loaded(model, trtllm_double):

@@ -21,7 +21,7 @@ def edit(path, change):
 
 
 def convert(checkpoint, rl=False):
-    return converted(checkpoint, rl, checkpoint.parent / "out")
+    return converted(checkpoint, rl=rl, out=checkpoint.parent / "out")
 
 
 def test_the_full_size_layout_is_exactly_the_published_one(reference, tmp_path):

@@ -12,34 +12,34 @@ from tests.support import SEEDED
 
 
 def test_a_current_folder_is_left_alone_and_a_damaged_one_is_mended(checkpoint, tmp_path):
-    weights = converted(checkpoint, False, tmp_path / "out").path / "flow.safetensors"
+    weights = converted(checkpoint, out=tmp_path / "out").path / "flow.safetensors"
     before = weights.stat()
-    converted(checkpoint, False, tmp_path / "out")
+    converted(checkpoint, out=tmp_path / "out")
     assert weights.stat().st_mtime_ns == before.st_mtime_ns
 
     weights.write_bytes(b"short")
     with pytest.raises(ModelError, match=r"flow\.safetensors is missing or cut short"):
-        converted(tmp_path / "out", False, None)
-    converted(checkpoint, False, tmp_path / "out")
+        converted(tmp_path / "out")
+    converted(checkpoint, out=tmp_path / "out")
     assert weights.stat().st_size == before.st_size
 
 
 def test_a_failed_update_keeps_the_old_model_and_a_good_one_keeps_added_voices(checkpoint, tmp_path):
-    out = converted(checkpoint, False, tmp_path / "out").path
+    out = converted(checkpoint, out=tmp_path / "out").path
     (out / "voices/low.wav").rename(out / "voices/mine.wav")
     intact = (checkpoint / "hift.pt").read_bytes()
     (checkpoint / "hift.pt").write_bytes(intact[:1000])
     with pytest.raises(ModelError, match="truncated"):
-        converted(checkpoint, False, out)
+        converted(checkpoint, out=out)
     assert ModelFolder.open(out).voice_names() == ["high", "mine"]
     (checkpoint / "hift.pt").write_bytes(intact)
-    assert converted(checkpoint, False, out).voice_names() == ["high", "low", "mine"]
+    assert converted(checkpoint, out=out).voice_names() == ["high", "low", "mine"]
 
 
 def test_a_folder_with_other_files_is_refused(tmp_path):
     (tmp_path / "config.json").write_text('{"mine": 1}')
     with pytest.raises(ModelError, match="already holds something else"):
-        converted(SEEDED, False, tmp_path)
+        converted(SEEDED, out=tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["config.json"]
 
 
@@ -47,10 +47,10 @@ def test_a_folder_with_other_files_is_refused(tmp_path):
     ("change", "message"), [({"version": 2}, "format version 2.*upgrade"), ({"x": 1}, "wrong field")]
 )
 def test_a_newer_or_edited_config_is_refused(tmp_path, change, message):
-    path = converted(SEEDED, False, tmp_path / "out").path / "config.json"
+    path = converted(SEEDED, out=tmp_path / "out").path / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     with pytest.raises(ModelError, match=message):
-        converted(path.parent, False, None)
+        converted(path.parent)
 
 
 def test_names(tmp_path, monkeypatch):

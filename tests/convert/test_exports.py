@@ -70,14 +70,14 @@ def test_transformers_gives_the_reference_log_probabilities_and_tokens(reference
     assert torch.equal(generated, hf_ids(network, ids[: positions[0] + 11]))
 
 
-def test_the_hf_tokenizer_and_generation_config_match_the_vocabulary(seeded_model, parts, tmp_path):
+def test_the_hf_tokenizer_and_generation_config_match_the_vocabulary(seeded_model, loader, tmp_path):
     from transformers import AutoTokenizer
 
     network = open_hf(seeded_model, tmp_path)
     ids = AutoTokenizer.from_pretrained(tmp_path)("<|sos|><|endofprompt|><|task_id|><|s_0|><|s_6760|>")["input_ids"]
-    assert [ids] == hf_ids(network, [6561, 6761 + parts.config.llm.end_of_prompt_id, 6563, 0, 6760]).tolist()
+    assert [ids] == hf_ids(network, [6561, 6761 + loader.config.llm.end_of_prompt_id, 6563, 0, 6760]).tolist()
     assert [network.generation_config.eos_token_id] == hf_ids(network, range(6561, 6761)).tolist()
-    assert network.generation_config.suppress_tokens == list(range(parts.config.llm.text_vocab))
+    assert network.generation_config.suppress_tokens == list(range(loader.config.llm.text_vocab))
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -11,25 +11,26 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, normalizers
 
 from speechrt import ModelError
-from speechrt.deployment import family_module
-from speechrt.models.vibevoice.frontend_stage import VoxCpmFrontend as VibeFrontend
-from speechrt.models.voxcpm.frontend_stage import VoxCpmFrontend as VoxFrontend
+from speechrt.models.vibevoice.frontend_stage import VibeVoiceFrontend
+from speechrt.models.voxcpm.frontend_stage import VoxCpmFrontend
 from speechrt.request import Request
 from speechrt_app.loading import converted
 from speechrt_convert import hub
+from speechrt_convert.spec import family_converter
+from tests.helpers.latent_families import LATENT_CODE
 from tests.helpers.makers import preset_tensors, write_preset
 from tests.support import VIBE, VOX
 
 
 def written(family, folder):
     folder.mkdir()
-    family_module("speechrt_convert", family, "seeded").write_named(f"random:{family}-tiny", folder)
+    family_converter(family).write_seeded(f"random:{family}-tiny", folder)
     return folder
 
 
 @pytest.mark.parametrize("reference", ["voxcpm2", "vibevoice"], indirect=True)
 def test_the_published_config_asks_for_exactly_the_published_tensors(reference):
-    _, *layouts = family_module("speechrt_convert", reference.name, "converter").read_config(reference)
+    _, *layouts = LATENT_CODE[reference.name].converter.read_config(reference)
     for layout, keys in zip(layouts, json.loads((reference / "manifest.json").read_bytes()).values(), strict=True):
         folded = {key.removesuffix("_v"): tuple(shape) for key, shape in keys.items() if not key.endswith("weight_g")}
         assert layout.shapes == folded
@@ -58,7 +59,7 @@ def test_a_checkpoint_that_does_not_fit_is_named(tmp_path, family, change, cause
     (folder / "config.json").write_text(json.dumps(fields))
     save_file(tensors, folder / "model.safetensors")
     with pytest.raises(ModelError, match=cause):
-        converted(folder, False, tmp_path / "out")
+        converted(folder, out=tmp_path / "out")
     assert not (tmp_path / "out").exists()
 
 
@@ -66,7 +67,7 @@ def test_the_vae_may_be_safetensors(tmp_path):
     folder = written("voxcpm2", tmp_path / "checkpoint")
     save_file(torch.load(folder / "audiovae.pth")["state_dict"], folder / "audiovae.safetensors")
     (folder / "audiovae.pth").unlink()
-    assert converted(folder, False, None).weights_hash == converted(VOX, False, None).weights_hash
+    assert converted(folder).weights_hash == converted(VOX).weights_hash
 
 
 def test_the_alias_downloads_the_weights_and_qwens_tokenizer(tmp_path, monkeypatch, speechrt):
@@ -75,7 +76,7 @@ def test_the_alias_downloads_the_weights_and_qwens_tokenizer(tmp_path, monkeypat
     folders = {"microsoft/VibeVoice-Realtime-0.5B": folder, "Qwen/Qwen2.5-0.5B": tmp_path}
     monkeypatch.setattr(hub, "download", lambda name, patterns: asked.append(patterns) or folders[name])
     assert speechrt("convert", "--model", "vibevoice", "--out", "out")[0] == 0
-    assert converted("out", False, None).weights_hash == converted(VIBE, False, None).weights_hash
+    assert converted("out").weights_hash == converted(VIBE).weights_hash
     assert ["model.safetensors" in patterns for patterns in asked] == [False, True, False]
     assert "has no exports" in speechrt("convert", "--model", "out", "--export", "huggingface")[2]
 
@@ -85,17 +86,19 @@ def with_tokenizer(family, folder, pieces, merges, normalizer=None):
     tokenizer.normalizer = normalizer
     tokenizer.add_tokens(["<|image_pad|>"])
     tokenizer.save(str(written(family, folder) / "tokenizer.json"))
-    return converted(folder, False, None)
+    return converted(folder)
 
 
 def test_voxcpm2_reads_chinese_a_character_at_a_time(tmp_path):
     pieces, merges = ["▁", "你", "好", "你好", "▁你好", "a", "aa"], [("你", "好"), ("▁", "你好"), ("a", "a")]
     model = with_tokenizer("voxcpm2", tmp_path / "checkpoint", pieces, merges, normalizers.Prepend("▁"))
-    assert VoxFrontend(model).encode("你好aa你好") == [1, 2, 6, 1, 2]
+    assert VoxCpmFrontend(model).encode("你好aa你好") == [1, 2, 6, 1, 2]
 
 
 def test_live_text_ends_in_the_token_that_the_whole_text_does(tmp_path):
-    stage = VibeFrontend(with_tokenizer("vibevoice", tmp_path / "checkpoint", ["a", ".", "\n", ".\n"], [(".", "\n")]))
+    stage = VibeVoiceFrontend(
+        with_tokenizer("vibevoice", tmp_path / "checkpoint", ["a", ".", "\n", ".\n"], [(".", "\n")])
+    )
     formatter = stage.formatter(Request("a"), "preset", stage.no_voice, None)
     assert (
         formatter.add([0, 0, 0, 0, 1]) + formatter.close()

@@ -11,6 +11,7 @@ from onnx.external_data_helper import set_external_data
 from speechrt import InputError, ModelError, Voice
 from speechrt.models.cosyvoice.config import SPEAKER_ENCODER_FILE
 from speechrt.models.cosyvoice.frontend.voice_encoder import SpeakerEncoder
+from speechrt.voices.lookup import preset_voice
 from speechrt.voices.store import MAX_CLIP_BYTES, VoiceRecord
 from speechrt_app.loading import converted
 
@@ -21,7 +22,7 @@ def test_a_converted_model_names_no_file_outside_itself(seeded_model, tmp_path):
     for name in ("../secret", str(tmp_path / "secret")):
         config.write_text(json.dumps(json.loads(config.read_text()) | {"files": {name: 1}}))
         with pytest.raises(ModelError, match="is outside the folder"):
-            converted(config.parent, False, tmp_path / "deep" / "out")
+            converted(config.parent, out=tmp_path / "deep" / "out")
 
 
 def test_a_transcript_may_link_only_to_where_its_clip_is(checkpoint, tmp_path):
@@ -31,9 +32,10 @@ def test_a_transcript_may_link_only_to_where_its_clip_is(checkpoint, tmp_path):
         file.symlink_to(file.rename(blobs / suffix))
         if refused:
             with pytest.raises(ModelError, match=r"low\.txt is a link to another folder"):
-                converted(checkpoint, False, tmp_path / "out")
+                converted(checkpoint, out=tmp_path / "out")
     assert (
-        converted(checkpoint, False, tmp_path / "out").voice("low").transcript == (blobs / ".txt").read_text().strip()
+        preset_voice(converted(checkpoint, out=tmp_path / "out"), "low").transcript
+        == (blobs / ".txt").read_text().strip()
     )
 
 

@@ -69,7 +69,7 @@ def main(capability):
                     context.update(family=family, precision=precision)
                     manifest = replace(mixed.manifest, fp16_sites=kept(mixed.manifest.fp16_sites))
                     deployment = stage_calls.with_memory_plan(replace(mixed, manifest=manifest))
-                    for name in deployment.stage_names[1:]:
+                    for name in deployment.family.stage_names[1:]:
                         with stage_calls.CALLS[name](stage_calls.load_stage(deployment, name), deployment, 2) as call:
                             call()
 

@@ -9,7 +9,7 @@ _LIMITS = {
     "speechrt.models.latent.decoder_stage.MAX_BATCH": 2,
     "speechrt_build.cosyvoice.graph_checks.PREFILL_TOKENS": (32, 128),
     "speechrt_build.cosyvoice.probes._LONG_BLOCKS": {"cuda": 5, "cpu": 5},
-    "speechrt_build.latent.family._PROBE_STEPS": {"cuda": 3, "cpu": 3},
+    "speechrt_build.latent.engine_build._PROBE_STEPS": {"cuda": 3, "cpu": 3},
     "speechrt_convert.cosyvoice.read_config._EULER_STEPS": 2,
     "speechrt_app.bench.floor._SIZES": {"cuda": (64, 1 << 16)},
     "speechrt_app.checkup._SECONDS": 0.4,

@@ -6,8 +6,9 @@ import pytest
 
 from speechrt import Speech
 from speechrt.deployment import Deployment
-from speechrt.models.cosyvoice.bench_request import bench_request
-from speechrt.models.cosyvoice.family import model_loader
+from speechrt.models.context import RunOptions
+from speechrt.models.cosyvoice.bench import bench_request
+from speechrt.models.cosyvoice.loader import model_loader
 from speechrt_app import load
 from speechrt_app.loading import converted
 from speechrt_build.builder import build
@@ -31,8 +32,8 @@ def folder(tmp_path_factory):
 @pytest.fixture(params=PATHS + LLM_ENGINE_PATHS)
 def deployment(request, gpu, folder):
     """The first test of each path builds it."""
-    model = converted(folder / "checkpoint", False, folder / "model")
-    return Deployment.open(build(model, recipe_for(request.param)), 1 << 30)
+    model = converted(folder / "checkpoint", out=folder / "model")
+    return Deployment.open(build(model, recipe_for(request.param)), RunOptions(cache_bytes=1 << 30))
 
 
 def is_exact(deployment):
@@ -51,27 +52,27 @@ def test_verification_has_run_the_graphs_and_covers_all_that_is_fp16(deployment)
 
 
 def test_the_gpu_computes_what_the_cpu_does(deployment):
-    parts, probes = model_loader(deployment), Probes(deployment.model, CPU, True)
-    assert (parts.llm_engine is not None) == deployment.engines.name.startswith("trtllm")
+    loader, probes = model_loader(deployment), Probes(deployment.model, CPU, True)
+    assert (loader.llm_engine is not None) == deployment.engines.name.startswith("trtllm")
     on_gpu = [replace(probe, context=probe.context.cuda()) for probe in probes.flow]
-    _, checks = verification.verify_flow(parts, on_gpu)
-    checks.append(verification.check_llm(parts, probes, deployment.manifest.checks["llm logits"]["limit"]))
-    checks.append(verification.check_vocoder(parts, probes))
+    _, checks = verification.verify_flow(loader, on_gpu)
+    checks.append(verification.check_llm(loader, probes, deployment.manifest.checks["llm logits"]["limit"]))
+    checks.append(verification.check_vocoder(loader, probes))
     assert [check.fault for check in checks if check.fault] == []
 
 
 def test_concurrent_streams_equal_their_solo_results(deployment):
     requests = [replace(bench_request(deployment.model, 1 + seed / 4, 1, seed), trace=True) for seed in range(4)]
     with deployment.engine() as engine:
-        solo = [Speech.join(engine._submit(request)) for request in requests]
-        assert Speech.join(engine._submit(requests[0])).speech_tokens.tolist() == solo[0].speech_tokens.tolist()
-        for stream, alone in zip([engine._submit(request) for request in requests], solo, strict=True):
+        solo = [Speech.join(engine._core.submit(request)) for request in requests]
+        assert Speech.join(engine._core.submit(requests[0])).speech_tokens.tolist() == solo[0].speech_tokens.tolist()
+        for stream, alone in zip([engine._core.submit(request) for request in requests], solo, strict=True):
             together = Speech.join(stream)
             assert together.seconds == alone.seconds
             if is_exact(deployment):
                 assert together.speech_tokens.tolist() == alone.speech_tokens.tolist()
                 assert_close(together.mel, alone.mel, 2e-4 if engine.precision == "fp32" else 2e-2)
-        assert engine._gauges()["flow"]["largest_batch"] > 1
+        assert engine._core.gauges()["flow"]["largest_batch"] > 1
 
 
 def test_graphs_give_the_eager_result_and_a_warm_engine_captures_none(deployment, gpu):
@@ -82,9 +83,9 @@ def test_graphs_give_the_eager_result_and_a_warm_engine_captures_none(deployment
     sites = [site for site in deployment.manifest.fp16_sites if not site.startswith("llm")]
     deployment = replace(deployment, manifest=replace(deployment.manifest, fp16_sites=sites))
     for eager in (False, True):
-        with replace(deployment, eager=eager).engine(warm=not eager) as engine:
+        with replace(deployment, options=replace(deployment.options, eager=eager)).engine(warm=not eager) as engine:
             captured = gpu.captured
-            results.append(Speech.join(engine._submit(request)))
+            results.append(Speech.join(engine._core.submit(request)))
             assert gpu.captured == captured
     assert results[0].speech_tokens.tolist() == results[1].speech_tokens.tolist()
     assert_close(results[0].mel, results[1].mel, 2e-4 if engine.precision == "fp32" else 2e-2)
@@ -92,10 +93,10 @@ def test_graphs_give_the_eager_result_and_a_warm_engine_captures_none(deployment
 
 def test_a_cancelled_stream_frees_the_llm_and_the_next_one_runs(deployment):
     with deployment.engine() as engine:
-        with engine._submit(bench_request(deployment.model, 50, 1, 0)) as stream:
+        with engine._core.submit(bench_request(deployment.model, 50, 1, 0)) as stream:
             next(iter(stream))
-        assert Speech.join(engine._submit(bench_request(deployment.model, 1, 1, 1))).seconds == pytest.approx(1)
-        assert engine._gauges()["llm"]["requests"] == 0
+        assert Speech.join(engine._core.submit(bench_request(deployment.model, 1, 1, 1))).seconds == pytest.approx(1)
+        assert engine._core.gauges()["llm"]["requests"] == 0
 
 
 @pytest.mark.parametrize("path", [path for path in PATHS if "mixed" in path])
@@ -108,17 +109,19 @@ def test_a_checkpoint_that_overflows_fp16_builds_and_verifies(quick_checkpoint, 
 
 
 def test_cosyvoice2_builds_verifies_and_streams(tmp_path):
-    deployment = Deployment.open(build(converted(SEEDED_V2, False, tmp_path / "out"), recipe_for("torch-mixed")))
+    deployment = Deployment.open(build(converted(SEEDED_V2, out=tmp_path / "out"), recipe_for("torch-mixed")))
     assert sum(name.endswith("from graphs") for name in deployment.manifest.checks) == 3
     with deployment.engine() as engine:
-        assert Speech.join(engine._submit(bench_request(deployment.model, 2.4, 1, 0))).seconds == pytest.approx(2.4)
+        assert Speech.join(engine._core.submit(bench_request(deployment.model, 2.4, 1, 0))).seconds == pytest.approx(
+            2.4
+        )
 
 
 @pytest.mark.parametrize("path", PATHS[:1])
 def test_a_draft_runs_from_graphs_and_changes_no_greedy_token(tmp_path, path):
-    model, results = converted("mini", False, tmp_path / "out"), []
+    model, results = converted("mini", out=tmp_path / "out"), []
     request = replace(bench_request(model, 2, 1, 0), temperature=0, trace=True)
     for draft in (None, "mini"):
         with load(model.path, backend="torch", precision="fp32", draft=draft) as engine:
-            results.append(Speech.join(engine._submit(request)))
+            results.append(Speech.join(engine._core.submit(request)))
     assert results[0].speech_tokens.tolist() == results[1].speech_tokens.tolist()

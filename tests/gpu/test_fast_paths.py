@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from speechrt.llm.graph_decoder import GraphDecoder
+from speechrt.models.context import RunOptions
 from speechrt.models.cosyvoice.llm.stage import LlmStage
 from speechrt.models.cosyvoice.loader import ModelLoader
 from speechrt.models.cosyvoice.precision import FP32, Precision
@@ -30,8 +31,11 @@ from tests.support import (
 
 @pytest.fixture
 def twins(odd_model, gpu):
-    def make(precision=FP32, model=odd_model, **options):
-        fast, plain = (ModelLoader(model, CUDA, precision, steps=2, eager=eager, **options) for eager in (False, True))
+    def make(precision=FP32, model=odd_model, kv_slots=None, **options):
+        fast, plain = (
+            ModelLoader(model, CUDA, precision, options=RunOptions(steps=2, eager=eager, **options), kv_slots=kv_slots)
+            for eager in (False, True)
+        )
         return fast, plain, gpu
 
     return make
@@ -41,7 +45,7 @@ def twins(odd_model, gpu):
 def test_the_slotted_llm_under_any_order_of_extending_idling_and_truncating(odd_model, gpu, device):
     fast, plain = (
         ModelLoader(odd_model, device, kv_slots=6 if device == CUDA else None),
-        ModelLoader(odd_model, CPU, eager=True),
+        ModelLoader(odd_model, CPU, options=RunOptions(eager=True)),
     )
     fast, plain, draw, was_on_host = fast.llm(), plain.llm(), random.Random(0), False
     for _ in range(80):
@@ -57,7 +61,7 @@ def test_the_slotted_llm_under_any_order_of_extending_idling_and_truncating(odd_
 
 @torch.inference_mode()
 def test_a_sequence_that_overflowed_leaves_nothing_in_its_slot(odd_model):
-    fast, plain = (ModelLoader(odd_model, CPU, eager=eager).llm() for eager in (False, True))
+    fast, plain = (ModelLoader(odd_model, CPU, options=RunOptions(eager=eager)).llm() for eager in (False, True))
     for backend in (fast, plain):
         backend.extend({"long": list(range(30)), "broken": list(range(30))})
     fast.slots.storage[:, 1] = torch.nan
@@ -65,8 +69,8 @@ def test_a_sequence_that_overflowed_leaves_nothing_in_its_slot(odd_model):
     assert_close(fast.extend({"long": [1], "new": [2]}), plain.extend({"long": [1], "new": [2]}), 1e-4)
 
 
-def llm_request(parts, seed, segments=1):
-    begin = Begin(f"r{seed}", made_up_voice(parts.config.flow, 8), True, seed, temperature=seed % 3 / 2)
+def llm_request(loader, seed, segments=1):
+    begin = Begin(f"r{seed}", made_up_voice(loader.config.flow, 8), True, seed, temperature=seed % 3 / 2)
     segment = Prefill(begin.request_id, np.arange(10, 15 + 245 * (seed == 2)), 5 + seed, 14 + 3 * seed)
     return [begin, *[segment] * segments, Done(begin.request_id)]
 
@@ -77,7 +81,7 @@ def llm_request(parts, seed, segments=1):
 def test_graphed_decoding_as_requests_come_idle_and_go(twins, monkeypatch, sampling, kernels):
     monkeypatch.setenv("SPEECHRT_KERNELS", kernels)
     fast, plain, graphs = twins(sampling=sampling, kv_slots=6)
-    stages = [LlmStage(parts.decoder(), parts.config) for parts in (fast, plain)]
+    stages = [LlmStage(loader.decoder(), loader.config) for loader in (fast, plain)]
     assert isinstance(stages[0]._decoder, GraphDecoder)
     outputs = [[], []]
     for stage, out in zip(stages, outputs, strict=True):
@@ -115,8 +119,8 @@ def test_graphed_turns_of_live_text_beside_another_request(twins):
     begin = Begin("a", made_up_voice(fast.config.flow, 8), True, temperature=0)
     turns = [Prefill("a", np.arange(first, first + 5), count, count, True) for first, count in ((10, 7), (30, 15))]
     outputs = []
-    for parts in (fast, plain):
-        stage = LlmStage(parts.decoder(), parts.config)
+    for loader in (fast, plain):
+        stage = LlmStage(loader.decoder(), loader.config)
         out = drive(stage, [begin, turns[0]]) + drive(stage, llm_request(fast, 1))
         outputs.append(
             out + drive(stage, [*llm_request(fast, 2), turns[1], Prefill("a", np.arange(3), 6, 6), Done("a")])
@@ -141,7 +145,7 @@ def test_a_prompt_that_no_slot_can_hold_fails_alone(twins, monkeypatch):
     monkeypatch.setattr("speechrt.models.cosyvoice.loader.MAX_LLM_TOKENS", 100)
     fast, plain, _ = twins()
     messages = llm_request(fast, 2) + llm_request(fast, 3)
-    out, expected = (drive(LlmStage(parts.decoder(), parts.config), messages) for parts in (fast, plain))
+    out, expected = (drive(LlmStage(loader.decoder(), loader.config), messages) for loader in (fast, plain))
     assert [(m.request_id, m.kind) for m in out if isinstance(m, Failed)] == [("r2", "input")]
     assert tokens_of(out, "r3") == tokens_of(expected, "r3")
 
@@ -161,8 +165,8 @@ def test_the_graphed_flow_on_ragged_streams(twins, monkeypatch, precision, guida
             tokens = np.random.default_rng(seed).integers(config.vocab, size=24 + 4 * (seed % 5) + seed // 5)
             yield from flow_messages(f"r{seed}", made_up_voice(config, 7 * (seed % 5), seed), tokens)
 
-    for parts in both:
-        stage = flow_stage(parts)
+    for loader in both:
+        stage = flow_stage(loader)
         outputs.append(drive(stage, streams(range(5))) + drive(stage, streams(range(5, 10))))  # records, then replays
         assert not stage.gauges()["stream_blocks"] and not any(isinstance(m, Failed) for m in outputs[-1])
     for seed in range(10):
@@ -191,7 +195,10 @@ def test_a_warm_flow_takes_new_voices_and_long_streams_from_its_graphs(twins):
     messages = flow_messages("a", made_up_voice(config, 25), range(340)) + flow_messages(
         "b", made_up_voice(config, 45), range(30)
     )
-    actual, expected = drive(stage, messages), drive(flow_stage(ModelLoader(fast.model, CPU, steps=2)), messages)
+    actual, expected = (
+        drive(stage, messages),
+        drive(flow_stage(ModelLoader(fast.model, CPU, options=RunOptions(steps=2))), messages),
+    )
     for name in "ab":
         assert_close(mel_of(actual, name), mel_of(expected, name), 2e-4)
     assert graphs.captured == 5 and not stage.gauges()["eager_solves"]
@@ -200,7 +207,7 @@ def test_a_warm_flow_takes_new_voices_and_long_streams_from_its_graphs(twins):
 def test_the_graphed_vocoder_on_ragged_chunks(twins):
     *both, graphs = twins()
     mel, outputs = torch.randn(5, 90, 80, generator=torch.Generator().manual_seed(0)) - 4, []
-    for vocoder in (parts.vocoder() for parts in both):
+    for vocoder in (loader.vocoder() for loader in both):
         states, waves = [vocoder.new_state() for _ in mel], []
         for turn, size in enumerate((17, 14, 18)):
             chunks = [row[30 * turn :][: size - index] for index, row in enumerate(mel)]
@@ -211,9 +218,9 @@ def test_the_graphed_vocoder_on_ragged_chunks(twins):
 
 
 def test_cosyvoice2s_graphed_flow_and_vocoder(twins):
-    fast, plain, graphs = twins(model=converted(SEEDED_V2, False, None))
+    fast, plain, graphs = twins(model=converted(SEEDED_V2))
     voice, waves = made_up_voice(fast.config.flow, 28), []
-    mels = [mel_of(run_flow(flow_stage(parts), "a", voice, range(80))) for parts in (fast, plain)]
+    mels = [mel_of(run_flow(flow_stage(loader), "a", voice, range(80))) for loader in (fast, plain)]
     assert_close(*mels, 2e-4)
     by_flow = graphs.captured
     for vocoder in (fast.vocoder(), plain.vocoder()):

@@ -10,6 +10,7 @@ from speechrt.layers import slot_attention
 from speechrt.layers.kernels import twins
 from speechrt.layers.kernels.twins import Activation, Carry, Norm, Update
 from speechrt.layers.linear import SplitFp16Linear
+from speechrt.models.context import RunOptions
 from speechrt.models.cosyvoice.flow import ragged_attention
 from speechrt.models.cosyvoice.flow.cache import BlockTable, block_bytes
 from speechrt.models.cosyvoice.flow.solver import Span
@@ -138,8 +139,8 @@ def test_padding_past_the_end_of_a_slot_reaches_no_other():
 
 
 @pytest.mark.parametrize("guidance", [0.7, 0])
-def test_paged_attention_at_the_published_head_and_block_size(parts, guidance):
-    config = replace(parts.config.flow, heads=2, head_dim=64, depth=3 if guidance else 1, guidance=guidance)
+def test_paged_attention_at_the_published_head_and_block_size(loader, guidance):
+    config = replace(loader.config.flow, heads=2, head_dim=64, depth=3 if guidance else 1, guidance=guidance)
     ragged_attention.check_kernel(config, PROMOTED, CUDA)
 
 
@@ -153,12 +154,12 @@ def test_ragged_batches_in_a_scattered_pool(odd_model, monkeypatch, device, prec
     monkeypatch.setattr(ragged_attention, "check_kernel", lambda *_: None)
     results = []
     for eager in (False, True):
-        parts = ModelLoader(odd_model, device, precision, steps=1, eager=eager)
-        if state.device is not None and parts.kernels.is_fused:  # a program for each row is slow to interpret
-            parts.kernels = replace(parts.kernels, add_norm=twins.add_norm)
-        solver = parts.flow_solver(7 * block_bytes(parts.config.flow, precision))
+        loader = ModelLoader(odd_model, device, precision, options=RunOptions(steps=1, eager=eager))
+        if state.device is not None and loader.kernels.is_fused:  # a program for each row is slow to interpret
+            loader.kernels = replace(loader.kernels, add_norm=twins.add_norm)
+        solver = loader.flow_solver(7 * block_bytes(loader.config.flow, precision))
         for stored in (stored for layer in solver.cache.storage for stored in layer):
-            stored[:, 2 * parts.config.flow.heads :] = torch.nan  # what no span has written must not be read
+            stored[:, 2 * loader.config.flow.heads :] = torch.nan  # what no span has written must not be read
         context = torch.randn(200, 240, generator=torch.Generator().manual_seed(0)).to(device)
         a, b = BlockTable(), BlockTable()
         mels = solver.solve([Span(a, context[:65], True, True), Span(b, context[70:90], True, True)])

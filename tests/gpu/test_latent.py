@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 
 from speechrt import Speech
-from speechrt.deployment import Deployment, family_module
+from speechrt.deployment import Deployment
+from speechrt.models.spec import model_family
 from speechrt_app.loading import converted
 from speechrt_build.builder import build
 from tests.gpu.paths import PATHS, recipe_for
@@ -17,13 +18,13 @@ pytestmark = pytest.mark.usefixtures("gpu")
 @pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize("name", LATENT)
 def test_a_batch_from_graphs_equals_each_request_alone_and_eager(name, path, tmp_path):
-    deployment = Deployment.open(build(converted(name, False, tmp_path / "out"), recipe_for(path)))
+    deployment = Deployment.open(build(converted(name, out=tmp_path / "out"), recipe_for(path)))
     assert ("audio from graphs" in deployment.manifest.checks) == (path != "onnx-fp32")
     assert ("llm.cache" in deployment.manifest.fp16_sites) == path.endswith("mixed")
-    make = family_module("speechrt", deployment.model.family, "bench_request").bench_request
+    make = model_family(deployment.model.family).bench_request
     requests = [make(deployment.model, 0.4 + seed / 6, 1, seed) for seed in range(4)]
-    with replace(deployment, eager=True).engine() as engine:
-        expected = [Speech.join(engine._submit(request)) for request in requests]
+    with replace(deployment, options=replace(deployment.options, eager=True)).engine() as engine:
+        expected = [Speech.join(engine._core.submit(request)) for request in requests]
     with deployment.engine(warm=True) as engine:
-        for stream, alone in zip([engine._submit(request) for request in requests], expected, strict=True):
+        for stream, alone in zip([engine._core.submit(request) for request in requests], expected, strict=True):
             assert_close(Speech.join(stream).samples, alone.samples, 1e-3 if engine.precision == "fp32" else 5e-2)

@@ -28,7 +28,7 @@ def count():
         found |= figures.of_promoted_goals(device, promoted)
         for family in ("cosyvoice2", "voxcpm2", "vibevoice"):
             other = deployment(family)
-            found |= figures.of_stages(device, other, other.stage_names[-2:], f"{family}_")
+            found |= figures.of_stages(device, other, other.family.stage_names[-2:], f"{family}_")
     return {key: round(value, 3) for key, value in found.items()}
 
 

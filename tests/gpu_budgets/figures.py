@@ -7,7 +7,7 @@ import statistics
 from speechrt.llm.graph_decoder import BURST
 from tests.gpu_budgets.virtual_clock import VirtualServer
 from tests.helpers import stage_calls
-from tests.helpers.stage_calls import load_stage, voice_of
+from tests.helpers.stage_calls import voice_of
 
 STREAMS = 16
 
@@ -24,7 +24,7 @@ def _counted(device, deployment, stage, call, streams=STREAMS):
 
 
 def of_llm(device, deployment):
-    stage = load_stage(deployment, "llm")
+    stage = deployment.load_stage("llm")
     many, one = (_counted(device, deployment, stage, stage_calls.llm_burst, streams) for streams in (STREAMS, 1))
     return {
         "llm_step_kernels": math.ceil((many["eager_kernels"] + many["graph_kernels"]) / BURST),
@@ -36,7 +36,7 @@ def of_llm(device, deployment):
 def of_stages(device, deployment, names, prefix=""):
     found = {}
     for name in names:
-        counts = _counted(device, deployment, load_stage(deployment, name), stage_calls.CALLS[name])
+        counts = _counted(device, deployment, deployment.load_stage(name), stage_calls.CALLS[name])
         found |= {
             f"{prefix}{name}_kernels": counts["eager_kernels"] + counts["graph_kernels"],
             f"{prefix}{name}_gb": counts["bytes"] / 1e9,

@@ -14,7 +14,6 @@ import numpy as np
 
 from speechrt.pipeline.messages import Audio, Begin, Credit, Done, Failed, Mel, Prefill
 from speechrt_client.load_generator import Timeline
-from tests.helpers.stage_calls import load_stage
 
 _TEXT_TOKENS = 40
 _TOKENS_PER_SECOND = 25
@@ -51,7 +50,7 @@ class VirtualServer:
     def __init__(self, deployment, device, is_warm=True):
         self._device, self._names, clock = device, map(str, itertools.count()), SimpleNamespace(now=0.0)
         self._clock = clock
-        self._stages = [load_stage(deployment, name) for name in ("llm", "flow", "vocoder")]
+        self._stages = [deployment.load_stage(name) for name in ("llm", "flow", "vocoder")]
         for stage in self._stages:
             if is_warm:
                 stage.warm_up()
@@ -96,7 +95,10 @@ class VirtualServer:
         if self._waiting:
             (voice, seconds), name = self._waiting.popleft(), next(self._names)
             self._open[name], self._played[name] = Timeline(self._clock.now, [], []), 0
-            tokens, prompt = round(seconds * _TOKENS_PER_SECOND), np.ones(_TEXT_TOKENS + len(voice.tokens), np.int64)
+            tokens, prompt = (
+                round(seconds * _TOKENS_PER_SECOND),
+                np.ones(_TEXT_TOKENS + len(voice.tensors["tokens"]), np.int64),
+            )
             begin = Begin(name, voice, stream=True, token_seconds=1 / _TOKENS_PER_SECOND)
             self._deliver(0, [begin, Prefill(name, prompt, tokens, tokens), Done(name)])
 

@@ -6,11 +6,12 @@ from dataclasses import asdict, dataclass, field
 
 import torch
 
-from speechrt.deployment import Deployment, family_module
+from speechrt.deployment import Deployment
 from speechrt.formats.manifest import Manifest
 from speechrt.formats.model_folder import ModelFolder
 from speechrt.kv_cache.slot_cache import CACHE_SITE
 from speechrt.layers.linear import Linear
+from speechrt.models.context import RunOptions
 from speechrt.models.cosyvoice import networks
 from speechrt.models.cosyvoice.config import SPEECH_TOKENIZER_FILE
 from speechrt.models.cosyvoice.precision import Precision, linear_site, site
@@ -20,6 +21,7 @@ from speechrt_convert.cosyvoice.read_config import QWEN_FOLDER
 from speechrt_convert.cosyvoice.tokenizer import build_tokenizer
 from speechrt_convert.folder_files import write_tokenizer
 from speechrt_convert.sources import SEEDED
+from tests.helpers.latent_families import LATENT_CODE
 
 #: Tables and layers that the stages keep in host memory.
 _ON_HOST = ("embeddings", "timing", "loop.text")
@@ -81,13 +83,13 @@ def drawn_deployment(name, folder, promoted_blocks=0, **options):
         model = DrawnModel(folder, family, config.to_dict(), "drawn", {SPEECH_TOKENIZER_FILE: 0}, name, seeded=True)
         sites = _cosyvoice_sites(config, promoted_blocks)
     else:
-        family_module("speechrt_convert", family, "seeded").write_description(name, folder)
-        config, *layouts = family_module("speechrt_convert", family, "converter").read_config(folder)
+        LATENT_CODE[family].seeded.write_description(name, folder)
+        config, *layouts = LATENT_CODE[family].converter.read_config(folder)
         model = DrawnModel(folder, family, asdict(config), "drawn", {}, name, True, _converted_shapes(layouts))
         sites = _latent_sites(model)
     gpu = torch.cuda.get_device_name()
     manifest = Manifest("torch", "mixed", "drawn", 0, {}, gpu, None, {}, {}, True, "", fp16_sites=[*sites, CACHE_SITE])
-    return Deployment(model, folder, manifest, **options)
+    return Deployment(model, folder, manifest, RunOptions(**options))
 
 
 def _cosyvoice_sites(config, promoted_blocks):
@@ -111,8 +113,8 @@ def _converted_shapes(layouts):
 
 def _latent_sites(model):
     sites = []
-    latent_model = family_module("speechrt", model.family, "stages").FAMILY.latent_model(
-        model, torch.device("cuda"), lambda site, weight, bias: sites.append(site) or Linear(weight, bias)
+    latent_model = LATENT_CODE[model.family].model_class(
+        model, torch.device("cuda"), make_linear=lambda site, weight, bias: sites.append(site) or Linear(weight, bias)
     )
     for name in latent_model.NETWORKS:
         latent_model.in_torch(name)

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from speechrt.deployment import family_module
 from speechrt.llm.graph_decoder import BURST
-from speechrt.models.cosyvoice.bench_request import bench_request
+from speechrt.models.cosyvoice.bench import bench_request
 from speechrt.models.cosyvoice.config import Config
+from speechrt.models.spec import model_family
 from speechrt.pipeline.messages import Begin, Cancel, Failed, Latents, Mel, Prefill, Start, Tokens
 
 _NAMES = map(str, itertools.count())
@@ -17,10 +17,6 @@ _NAMES = map(str, itertools.count())
 
 def with_memory_plan(deployment, processes=0):
     return replace(deployment, memory=deployment.memory_plan(processes))
-
-
-def load_stage(deployment, name):
-    return family_module("speechrt", deployment.model.family, "stages").STAGES[name](deployment)
 
 
 def voice_of(deployment, seconds, key="bench"):
@@ -108,11 +104,9 @@ def vocoder_chunk(stage, deployment, streams):
 @contextmanager
 def generator_step(stage, deployment, streams):
     """The call is one step of VoxCPM2 or VibeVoice, after their prompts have been read."""
-    request = family_module("speechrt", deployment.model.family, "bench_request").bench_request(
-        deployment.model, 20, 3, 0
-    )
+    request = model_family(deployment.model.family).bench_request(deployment.model, 20, 3, 0)
     with _requests(stage, streams) as names:
-        stage.receive(_work_off(load_stage(deployment, "frontend"), [Start(name, request) for name in names]))
+        stage.receive(_work_off(deployment.load_stage("frontend"), [Start(name, request) for name in names]))
         _checked(stage.step())
         yield lambda: _checked(stage.step())
 

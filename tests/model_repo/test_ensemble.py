@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from speechrt import InputError, Speech, SynthesisError, Voice
-from speechrt_app.loading import deploy
+from speechrt_app.loading import LoadOptions, deploy
 from speechrt_app.serving.triton.addresses import Addresses
 from speechrt_app.serving.triton.server import TritonServer
 from speechrt_client import GrpcClient, HttpClient, stream_script
@@ -123,7 +123,9 @@ def test_an_error_after_the_first_chunk_reaches_the_client(engine, checkpoint, f
     weights = torch.load(checkpoint / "flow.pt")
     weights["input_embedding.weight"][tokens[60]] = 3e38
     torch.save(weights, checkpoint / "flow.pt")
-    with TritonServer(deploy(checkpoint, "torch", "fp32", False, None, 0.5), Addresses.unused()) as running:
+    with TritonServer(
+        deploy(LoadOptions(checkpoint, backend="torch", precision="fp32", cache_gib=0.5)), Addresses.unused()
+    ) as running:
         client, chunks = GrpcClient(running.addresses.of("grpc")), []
         with pytest.raises(SynthesisError, match="mel holds NaN"):
             for chunk in client.stream(f"{TEXT}\n\n{LONG}", seed=0):
@@ -170,7 +172,7 @@ def test_bench_against_a_server(speechrt, server):
 
 
 def test_every_stage_in_one_process_with_other_solver_settings(engine):
-    deployment = deploy(SEEDED, "torch", "fp32", False, None, 0.5, steps=3, guidance=0.0)
+    deployment = deploy(LoadOptions(SEEDED, backend="torch", precision="fp32", cache_gib=0.5, steps=3, guidance=0.0))
     options = {"seed": 3, "trace": True}
     with deployment.engine() as local, TritonServer(deployment, Addresses.unused(), one_process=True) as running:
         addresses, client = running.addresses, GrpcClient(running.addresses.of("grpc"))

@@ -15,7 +15,7 @@ LONG = "This sentence is said again and again, for a long time. " * 30
 
 
 def is_idle(engine):
-    gauges = engine._gauges()
+    gauges = engine._core.gauges()
     return not any(stage["requests"] for stage in gauges.values()) and not gauges["flow"]["stream_blocks"]
 
 
@@ -47,7 +47,7 @@ def test_concurrent_async_streams_equal_their_solo_results(engine):
         alone = asyncio.run(read(seed))
         assert together.speech_tokens.tolist() == alone.speech_tokens.tolist()
         assert_close(together.mel, alone.mel, 2e-4)
-    assert all(engine._gauges()[stage]["largest_batch"] > 1 for stage in ("llm", "flow", "vocoder"))
+    assert all(engine._core.gauges()[stage]["largest_batch"] > 1 for stage in ("llm", "flow", "vocoder"))
 
 
 def test_live_text_sounds_before_it_ends(engine):
@@ -107,7 +107,7 @@ def test_an_abandoned_stream_frees_every_stage(engine, how):
 
 
 def test_sixteen_streams_behind_a_slow_vocoder_are_whole_and_ordered_while_others_leave(engine, monkeypatch):
-    vocoder, options = engine._pipeline.stages[-1], {"voice": "low", "seed": 0, "trace": True}
+    vocoder, options = engine._core._pipeline.stages[-1], {"voice": "low", "seed": 0, "trace": True}
     expected = list(engine.stream("Hi there.", **options))
     monkeypatch.setattr(vocoder, "max_batch", 3)
     monkeypatch.setattr(vocoder, "run", lambda batch, run=vocoder.run: time.sleep(0.02) or run(batch))
@@ -148,4 +148,4 @@ def test_a_model_without_voices_speaks_unprompted(odd_model, tmp_path):
         (tmp_path / "copy/voices").rename(tmp_path / "voices")
     with load(tmp_path / "copy") as engine:
         assert Speech.join(engine.stream(TEXT, seed=0)).seconds > 1
-        assert engine._gauges()["flow"]["solved_prompt_frames"] == 0
+        assert engine._core.gauges()["flow"]["solved_prompt_frames"] == 0

@@ -27,13 +27,13 @@ few = settings(max_examples=settings.default.max_examples // 10)
 
 
 @pytest.fixture(scope="module")
-def frontend(seeded_model, parts):
-    return CosyVoiceFrontend(seeded_model, parts.config)
+def frontend(seeded_model, loader):
+    return CosyVoiceFrontend(seeded_model)
 
 
 @given(TEXT, TEXT, st.booleans(), st.sampled_from([None, "sentence", "clause", "token"]), st.data())
 def test_any_text_is_spoken_or_refused_and_adds_no_control_token(
-    frontend, parts, text, instruct, normalize, live, data
+    frontend, loader, text, instruct, normalize, live, data
 ):
     name = uuid.uuid4().hex
     try:
@@ -45,11 +45,11 @@ def test_any_text_is_spoken_or_refused_and_adds_no_control_token(
     *out, last = drive(frontend, [Start(name, request), *more])
     assert isinstance(last, Done) or (isinstance(last, Failed) and last.kind == "input"), last
     added = frontend._tokenizer._tokenizer.get_added_tokens_decoder()
-    control = {parts.config.llm.speech_vocab + token for token, about in added.items() if about.special}
+    control = {loader.config.llm.speech_vocab + token for token, about in added.items() if about.special}
     opens = True
     for segment in (message for message in out if isinstance(message, Prefill)):
-        found = [token - parts.config.llm.speech_vocab for token in segment.prompt_ids if token in control]
-        assert found == [parts.config.llm.end_of_prompt_id] * opens
+        found = [token - loader.config.llm.speech_vocab for token in segment.prompt_ids if token in control]
+        assert found == [loader.config.llm.end_of_prompt_id] * opens
         opens = not segment.pauses
 
 
@@ -72,8 +72,8 @@ def test_a_change_of_speed_does_not_depend_on_the_chunks(frames, speed, data):
 
 @few
 @given(st.integers(0, 55), st.integers(1, 55), st.data())
-def test_the_flow_does_not_depend_on_how_its_tokens_arrive(parts, prompt, count, data):
-    voice, tokens, stage = made_up_voice(parts.config.flow, prompt), np.arange(count) * 7, flow_stage(parts)
+def test_the_flow_does_not_depend_on_how_its_tokens_arrive(loader, prompt, count, data):
+    voice, tokens, stage = made_up_voice(loader.config.flow, prompt), np.arange(count) * 7, flow_stage(loader)
     pieces = [Tokens("a", piece, False) for piece in cut(tokens, data)]
     messages = [Begin("a", voice, True), *pieces, Tokens("a", tokens[:0], True), Done("a")]
     mel = mel_of([out for message in messages for out in drive(stage, [message])])

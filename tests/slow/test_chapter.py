@@ -35,10 +35,10 @@ def test_a_chapter_of_5000_characters_keeps_its_words_voice_and_loudness():
     draw = random.Random(0)
     text = "\n\n".join(" ".join(draw.sample(SENTENCES, 4)) for _ in range(35))
     with load("mini", backend="torch") as engine:
-        segments = list(engine._submit(Request(text, "linda", seed=0)))
+        segments = list(engine._core.submit(Request(text, "linda", seed=0)))
     edits = Levenshtein.editops(words(text), words(" ".join(load_whisper().transcribe(segments, "en"))))
     deleted = sum(edit.tag == "delete" for edit in edits) / len(words(text))
-    similarity_model = SpeakerSimilarity(converted("mini", False, None), None)
+    similarity_model = SpeakerSimilarity(converted("mini"), None)
     least_like = min(similarity_model.of(segment, Item("", "", "linda")) for segment in segments)
     powers = [frame_powers(segment.samples, segment.sample_rate) for segment in segments]
     spread = np.ptp([10 * np.log10(own[own > 1e-4].mean()) for own in powers])

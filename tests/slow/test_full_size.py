@@ -13,7 +13,6 @@ import pytest
 import torch
 
 from speechrt import Speech, Voice
-from speechrt.deployment import family_module
 from speechrt.models.cosyvoice.loader import ModelLoader
 from speechrt.models.cosyvoice.precision import Precision
 from speechrt.request import Request
@@ -22,7 +21,9 @@ from speechrt_build.cosyvoice.export import plans
 from speechrt_build.cosyvoice.export.onnx_networks import export_hift
 from speechrt_build.recipe import choose_recipes
 from speechrt_client import GrpcClient
+from speechrt_client.grpc_client import GrpcTransport
 from speechrt_convert.checkpoint import read_checkpoint, read_safetensors
+from speechrt_convert.spec import family_converter
 from tests.helpers.serving import descendants, gauges, serve_command
 from tests.support import CPU
 
@@ -89,12 +90,12 @@ def test_it_converts_builds_and_streams_through_triton(reference, tmp_path):
 def test_both_plans_build_for_each_target(tmp_path, caplog, family, least_bytes, target):
     """The audit and the evaluation do not depend on the target, and the test above runs them."""
     caplog.set_level("INFO", plans.__name__)
-    parts, recipe = ModelLoader(converted(f"random:{family}", False, None), CPU), choose_recipes(target=target)[-1]
+    loader, recipe = ModelLoader(converted(f"random:{family}"), CPU), choose_recipes(target=target)[-1]
     plans.build_estimator(
-        parts.model, Precision.mixed(parts.config.flow.depth), recipe, tmp_path, tmp_path / "estimator"
+        loader.model, Precision.mixed(loader.config.flow.depth), recipe, tmp_path, tmp_path / "estimator"
     )
-    export_hift(parts, tmp_path / "hift.onnx")
-    plans.build_vocoder(tmp_path / "hift.onnx", parts.config.vocoder, recipe, tmp_path / "vocoder")
+    export_hift(loader, tmp_path / "hift.onnx")
+    plans.build_vocoder(tmp_path / "hift.onnx", loader.config.vocoder, recipe, tmp_path / "vocoder")
     print(target, *(message for message in caplog.messages if message.startswith("built")), sep="; ")
     assert (tmp_path / "estimator").stat().st_size > least_bytes and (tmp_path / "vocoder").stat().st_size > 60e6
 
@@ -103,7 +104,7 @@ def test_both_plans_build_for_each_target(tmp_path, caplog, family, least_bytes,
 def test_the_other_families_load_strictly_build_plans_and_stream_through_triton(reference, tmp_path):
     checkpoint, out = tmp_path / "checkpoint", tmp_path / "built"
     checkpoint.mkdir()
-    family_module("speechrt_convert", reference.name, "seeded").write_named(f"random:{reference.name}", checkpoint)
+    family_converter(reference.name).write_seeded(f"random:{reference.name}", checkpoint)
     shutil.copyfile(reference / "config.json", checkpoint / "config.json")
     for file, keys in json.loads((reference / "manifest.json").read_bytes()).items():
         tensors = (read_checkpoint if file.endswith(".pth") else read_safetensors)(checkpoint / file)
@@ -113,6 +114,6 @@ def test_the_other_families_load_strictly_build_plans_and_stream_through_triton(
     print({plan.name: plan.stat().st_size // 10**6 for plan in out.glob("*/*.plan")}, "MB")
     with serve_command(PROGRAM, "--model", str(out)) as (addresses, _):
         request = Request("A small river.", seed=0, stream=True, exact_tokens=8)
-        chunks = list(GrpcClient(addresses.of("grpc"))._submit(request))
+        chunks = list(GrpcTransport(addresses.of("grpc")).submit(request))
     samples = Speech.join(chunks).samples
     assert len(chunks) == 8 and np.isfinite(samples).all() and samples.std() > 1e-3

@@ -24,7 +24,7 @@ from training.words import WORDS
 
 @pytest.fixture(scope="module")
 def mini():
-    return converted("mini", False, None)
+    return converted("mini")
 
 
 def test_the_shipped_files_are_those_that_the_recipe_describes(mini, tmp_path):

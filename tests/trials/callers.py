@@ -12,7 +12,7 @@ from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
 from speechrt import SynthesisError
-from speechrt.speech import to_int16
+from speechrt.audio.encode import to_int16
 from speechrt_client import GrpcClient, HttpClient
 from tests.trials.harness import AUTH, KEY
 

@@ -8,10 +8,10 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from speechrt.audio.encode import Written
 from speechrt.errors import InputError
 from speechrt.formats.files import replacing
 from speechrt.formats.records import read_record, write_record
+from speechrt.speech_writer import Written
 from speechrt_app.batch.shard import Shard
 
 FORMAT = "speechrt-batch"

@@ -11,21 +11,21 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
 
-from speechrt.audio.encode import Written, write_chunks
 from speechrt.errors import InputError, SpeechError, SynthesisError
 from speechrt.request import Options, Request, Voice
 from speechrt.speech import Speech
+from speechrt.speech_writer import Written, write_chunks
 from speechrt.voices.store import VoiceStore
 from speechrt_app.batch.progress import Finished, OutputFolder
 from speechrt_app.batch.rows import Job, Row
-from speechrt_app.synthesizers import Synthesizer, chunks_of
+from speechrt_app.synthesizers import Synthesizer
 
 
 @dataclass(frozen=True)
 class BatchSettings:
     """What all rows share."""
 
-    speaker: Synthesizer
+    synthesizer: Synthesizer
     #: Names the weights and solver settings, or the server.
     model: str
     defaults: Options
@@ -92,7 +92,7 @@ class BatchRunner:
             return RowResult(row, job.item.id, str(error))
 
     def _chunks(self, request: Request) -> Iterator[Speech]:
-        for chunk in chunks_of(self._plan.speaker, request):
+        for chunk in self._plan.synthesizer.submit(request):
             if self._stopped.is_set():
                 raise SynthesisError("the batch was stopped")
             self._on_audio(chunk.seconds)

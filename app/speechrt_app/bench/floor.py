@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from speechrt.deployment import Deployment, family_module
+from speechrt.deployment import Deployment
 from speechrt.layers.linear import float_linear
 from speechrt.layers.linear_int8 import Int8Linear
+from speechrt.models.spec import BenchLoad
 from speechrt_app.bench.workload import Workload
 
 #: The side of a matrix product, and the bytes read. Neither fits a cache.
@@ -20,9 +21,9 @@ _TRIES = 5
 
 def floor_figures(deployment: Deployment, workload: Workload, wall_seconds: float) -> dict[str, Any]:
     """Each stage is held to its compute or to its reading of weights, whichever takes longer, at the best batch."""
-    work_of = family_module("speechrt", deployment.model.family, "bench_work").work_of
     streams = workload.count if workload.rate else workload.concurrency
-    works = work_of(deployment, workload.seconds, workload.prompt_seconds, workload.count * workload.segments, streams)
+    load = BenchLoad(workload.seconds, workload.prompt_seconds, workload.count * workload.segments, streams)
+    works = deployment.family.bench_work(deployment, load)
     device = deployment.device
     flops, bandwidth = {dtype: _flops(device, dtype) for dtype in {work.dtype for work in works}}, _bandwidth(device)
     floor = sum(max(work.flops / flops[work.dtype], work.bytes_read / bandwidth) for work in works)

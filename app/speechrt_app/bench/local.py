@@ -5,13 +5,14 @@ from __future__ import annotations
 import resource
 import threading
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from typing import Any
 
-from speechrt.deployment import Deployment, family_module
-from speechrt.engine import Engine
+from speechrt.deployment import Deployment
+from speechrt.engine import EngineCore
 from speechrt.formats.model_folder import ModelFolder
+from speechrt.models.spec import model_family
 from speechrt.speech import Speech
 from speechrt_app.bench.figures import playback_figures, stage_figures
 from speechrt_app.bench.workload import WARM_UP_SECONDS, Workload
@@ -27,11 +28,11 @@ def measure(deployment: Deployment, workload: Workload, baseline: bool = False) 
     is_gpu = deployment.device.type == "cuda"
     if is_gpu:
         torch.cuda.reset_peak_memory_stats()
-    with deployment.engine(warm=True) as engine:
+    with closing(deployment.start(warm=True)) as engine:
         figures = measure_engine(engine, deployment.model, workload, one_at_a_time=baseline)
     report = {
-        "backend": engine.backend,
-        "precision": engine.precision,
+        "backend": deployment.manifest.backend,
+        "precision": deployment.manifest.precision,
         "device": deployment.manifest.gpu or "cpu",
         "seeded": deployment.model.seeded,
         "baseline": baseline,
@@ -43,21 +44,21 @@ def measure(deployment: Deployment, workload: Workload, baseline: bool = False) 
 
 
 def as_baseline(deployment: Deployment) -> Deployment:
-    return replace(deployment, cache_bytes=0, eager=True)
+    return replace(deployment, options=replace(deployment.options, cache_bytes=0, eager=True))
 
 
-def measure_engine(engine: Engine, model: ModelFolder, workload: Workload, one_at_a_time: bool) -> dict[str, Any]:
+def measure_engine(engine: EngineCore, model: ModelFolder, workload: Workload, one_at_a_time: bool) -> dict[str, Any]:
     """Gives the figures of playback and of the stages. One short stream caches the voice first."""
-    make = family_module("speechrt", model.family, "bench_request").bench_request
+    make = model_family(model.family).bench_request
     request = workload.in_segments(make(model, workload.seconds, workload.prompt_seconds, 0))
     turn = threading.Lock() if one_at_a_time else nullcontext()
 
     def speak(seed: int) -> Iterator[Speech]:
-        with turn, engine._submit(replace(request, seed=seed)) as stream:
+        with turn, engine.submit(replace(request, seed=seed)) as stream:
             yield from stream
 
     short = make(model, WARM_UP_SECONDS, workload.prompt_seconds, 0)
-    list(engine._submit(workload.in_segments(short, warm_up=True)))
-    before = engine._gauges()
+    list(engine.submit(workload.in_segments(short, warm_up=True)))
+    before = engine.gauges()
     timelines = workload.run(speak)
-    return playback_figures(workload, timelines) | stage_figures(before, engine._gauges(), workload.count)
+    return playback_figures(workload, timelines) | stage_figures(before, engine.gauges(), workload.count)

@@ -16,7 +16,8 @@ from speechrt.request import BENCH_TEXT, Request, Voice
 from speechrt.speech import Speech
 from speechrt_app.bench.figures import Gauges, playback_figures, stage_figures
 from speechrt_app.bench.workload import Workload
-from speechrt_client import GrpcClient, contract
+from speechrt_client import contract
+from speechrt_client.grpc_client import GrpcTransport
 
 _CLIP_RATE = 16_000
 _WARM_UP_TOKENS = 38
@@ -29,17 +30,17 @@ def measure_server(url: str, metrics: str | None, workload: Workload) -> dict[st
     noise = np.random.default_rng(0).normal(0, 0.05, round(workload.prompt_seconds * _CLIP_RATE))
     voice = Voice(noise.astype(np.float32), _CLIP_RATE, BENCH_TEXT) if len(noise) else None
     short = Request(BENCH_TEXT, voice, seed=0, normalize=False, stream=True, trace=True, exact_tokens=_WARM_UP_TOKENS)
-    client = GrpcClient(url)
+    client = GrpcTransport(url)
     try:
-        heard = Speech.join(client._submit(workload.in_segments(short, warm_up=True)))
+        heard = Speech.join(client.submit(workload.in_segments(short, warm_up=True)))
     except InputError:  # not every model clones
-        heard = Speech.join(client._submit(workload.in_segments(short := replace(short, voice=None), warm_up=True)))
+        heard = Speech.join(client.submit(workload.in_segments(short := replace(short, voice=None), warm_up=True)))
     assert heard.speech_tokens is not None
     tokens = max(1, round(workload.seconds * (len(heard.speech_tokens) or _WARM_UP_TOKENS) / heard.seconds))
     request = workload.in_segments(replace(short, trace=False, exact_tokens=tokens))
 
     before = _gauges(metrics) if metrics else {}
-    timelines = workload.run(lambda seed: client._submit(replace(request, seed=seed)))
+    timelines = workload.run(lambda seed: client.submit(replace(request, seed=seed)))
     stages = stage_figures(before, _gauges(metrics), workload.count) if metrics else {}
     return {"url": url, **playback_figures(workload, timelines), **stages}
 

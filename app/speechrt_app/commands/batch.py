@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> None:
     command_line.warn_about_voice(defaults)
 
     with folder.locked(), ExitStack() as cleanup:
-        plan = BatchSettings(*_speaker(args, cleanup), defaults, args.format, args.sample_rate)
+        plan = BatchSettings(*_synthesizer(args, cleanup), defaults, args.format, args.sample_rate)
         bar = cleanup.enter_context(tqdm(total=len(own), unit="row", disable=None))
         heard, outcomes = [0.0], []
 
@@ -71,13 +71,13 @@ def run(args: argparse.Namespace) -> None:
     _sum_up(outcomes, args.out / f"speechrt-failed{shard.suffix}.jsonl")
 
 
-def _speaker(args: argparse.Namespace, cleanup: ExitStack) -> tuple[Synthesizer, str]:
+def _synthesizer(args: argparse.Namespace, cleanup: ExitStack) -> tuple[Synthesizer, str]:
     """A server's address is no part of the model's name, so that a batch can go on against another replica."""
     if args.url:
         return client_for(args.url, stream=False), "server"
     deployment = deployment_from(args)
-    name = f"{deployment.model.weights_hash} {args.steps} {args.guidance}{deployment.sampling or ''}"
-    return cleanup.enter_context(deployment.engine()), name
+    name = f"{deployment.model.weights_hash} {args.steps} {args.guidance}{deployment.options.sampling or ''}"
+    return cleanup.enter_context(closing(deployment.start())), name
 
 
 def _describe(outcome: RowResult) -> str:

@@ -22,7 +22,7 @@ def run(args: argparse.Namespace) -> None:
     from speechrt_build.recipe import choose_recipes
 
     recipe = choose_recipes(args.backend, args.precision, args.target)[0]
-    model = converted(args.model, args.rl, args.out)
+    model = converted(args.model, rl=args.rl, out=args.out)
     if args.draft is not None:
         print(f"draft: {converted_draft(args.draft, model)}")
     print(f"engines: {build(model, recipe)}")

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import argparse
 
-from speechrt.deployment import family_has
 from speechrt_app.commands.model_flags import add_model_flags, add_out_flag
 from speechrt_app.loading import converted
 from speechrt_convert.exporting import EXPORTS, export
 from speechrt_convert.sources import resolve
+from speechrt_convert.spec import family_converter
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -20,9 +20,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    model = converted(args.model, args.rl, args.out)
+    model = converted(args.model, rl=args.rl, out=args.out)
     # A built folder that is only named may be read-only.
     is_named = args.out is None and resolve(args.model).kind == "converted"
-    default = EXPORTS if family_has("speechrt_convert", model.family, "exports") and not is_named else ()
+    default = [] if is_named else list(family_converter(model.family).exports)
     for name in default if args.export is None else args.export:
         export(model, name)

@@ -25,7 +25,7 @@ def run(args: argparse.Namespace) -> None:
         print(diagnose())
         return
     model = _MODEL if args.model is None else args.model
-    report, failed = check_every_path(converted(model, False, None))
+    report, failed = check_every_path(converted(model))
     print(diagnose(), f"Model: {model}", report, sep="\n\n")
     if failed:
         raise SynthesisError(f"{', '.join(failed)} failed; the report above has the reason")

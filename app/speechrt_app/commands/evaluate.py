@@ -110,7 +110,7 @@ def _evaluate(args: argparse.Namespace, setups: list[tuple[str, Setup]], items: 
             if setup.model is None:
                 log.warning("speaker similarity is not measured; add --model, whose speaker encoder it takes")
             similarity_model = (
-                SpeakerSimilarity(converted(setup.model, setup.rl, None), setup.voice) if setup.model else None
+                SpeakerSimilarity(converted(setup.model, rl=setup.rl), setup.voice) if setup.model else None
             )
             with setup.open() as (source, say):
                 log.info("%s: %s", name, source)

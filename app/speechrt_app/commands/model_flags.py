@@ -6,7 +6,7 @@ import argparse
 from pathlib import Path
 
 from speechrt.deployment import Deployment
-from speechrt_app.loading import deploy, sampling_from
+from speechrt_app.loading import LoadOptions, deploy
 
 DEFAULT_MODEL = "cosyvoice3"
 
@@ -54,5 +54,4 @@ def add_run_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def deployment_from(args: argparse.Namespace) -> Deployment:
-    how = args.steps, args.guidance, sampling_from(args.top_k, args.top_p, args.repetition_penalty), args.draft
-    return deploy(args.model, args.backend, args.precision, args.rl, None, args.cache_gib, *how)
+    return deploy(LoadOptions.from_flags(args))

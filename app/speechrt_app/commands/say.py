@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import argparse
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from safetensors.numpy import save
 
-from speechrt.audio.encode import write_chunks
 from speechrt.errors import InputError
 from speechrt.formats.files import replacing
 from speechrt.request import Request
 from speechrt.speech import Speech
+from speechrt.speech_writer import write_chunks
 from speechrt_app.commands.model_flags import add_run_flags, deployment_from
-from speechrt_app.synthesizers import Synthesizer, chunks_of, client_for
+from speechrt_app.synthesizers import Synthesizer, client_for
 from speechrt_client import command_line
 
 
@@ -43,14 +43,14 @@ def run(args: argparse.Namespace) -> None:
 
     with ExitStack() as cleanup:
         if args.url is None:
-            speaker: Synthesizer = cleanup.enter_context(deployment_from(args).engine())
+            synthesizer: Synthesizer = cleanup.enter_context(closing(deployment_from(args).start()))
         else:
-            speaker = client_for(args.url, args.stream)
+            synthesizer = client_for(args.url, args.stream)
         command_line.warn_about_voice(options)
         # Without a trace, a document is never in memory as a whole.
-        traced = [Speech.join(chunks_of(speaker, request))] if args.trace else []
+        traced = [Speech.join(synthesizer.submit(request))] if args.trace else []
         with replacing(args.output) as scratch:
-            written = write_chunks(traced or chunks_of(speaker, request), scratch)
+            written = write_chunks(traced or synthesizer.submit(request), scratch)
 
     command_line.warn_if_truncated(written.truncated)
     for speech in traced:

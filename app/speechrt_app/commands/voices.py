@@ -7,12 +7,12 @@ import logging
 import mimetypes
 from pathlib import Path
 
-from speechrt.deployment import family_module
 from speechrt.errors import InputError
 from speechrt.formats.files import replacing
 from speechrt.voices.store import MAX_CLIP_BYTES, VoiceRecord, VoiceStore, voice_name
 from speechrt_app.commands.model_flags import add_model_flags
 from speechrt_app.loading import converted
+from speechrt_convert.spec import family_converter, not_offered
 
 log = logging.getLogger(__name__)
 
@@ -77,8 +77,11 @@ def _export(store: VoiceStore, args: argparse.Namespace) -> None:
 
 
 def _import(store: VoiceStore, args: argparse.Namespace) -> None:
-    model = converted(args.model, args.rl, None)
-    voices = family_module("speechrt_convert", model.family, "speakers").read_speakers(args.file, model)
+    model = converted(args.model, rl=args.rl)
+    read_speakers = family_converter(model.family).read_speakers
+    if read_speakers is None:
+        raise not_offered(model, "speakers")
+    voices = read_speakers(args.file, model)
     _check_new(store, list(voices), args.replace)
     for name, voice in voices.items():
         print(f"saved {store.add_encoded(name, voice).name} in {store.folder}")

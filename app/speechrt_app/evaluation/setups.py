@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,8 +11,8 @@ from speechrt.errors import InputError
 from speechrt.request import Options, Request
 from speechrt.speech import Speech
 from speechrt_app.lists import Item
-from speechrt_app.loading import check_solver, deploy, sampling_from
-from speechrt_app.synthesizers import chunks_from, client_for
+from speechrt_app.loading import LoadOptions, deploy
+from speechrt_app.synthesizers import client_for
 
 #: (item, its place in the list) -> the chunks as they arrived
 Say = Callable[[Item, int], list[Speech]]
@@ -48,15 +48,11 @@ class Setup:
         if not 1 <= self.concurrency <= 1024:
             raise InputError(f"the concurrency is {self.concurrency}; use 1 to 1024")
         Request(items[0].text, seed=self.seed, temperature=self.temperature)
-        check_solver(self.steps, self.guidance)
-        self._sampling()
+        LoadOptions.from_flags(self)
         if self.url:
             client_for(self.url, self.stream)
         if self.audio and not any(self._recording(item).is_file() for item in items):
             raise InputError(f"there is no {self._recording(items[0])}; give --audio a folder with an ID.wav per line")
-
-    def _sampling(self) -> dict[str, float]:
-        return sampling_from(self.top_k, self.top_p, self.repetition_penalty)
 
     @contextmanager
     def open(self) -> Iterator[tuple[str, Say]]:
@@ -66,22 +62,11 @@ class Setup:
             return
         with ExitStack() as cleanup:
             if self.url:
-                speaker, source = client_for(self.url, self.stream), self.url
+                synthesizer, source = client_for(self.url, self.stream), self.url
             else:
                 assert self.model is not None
-                deployment = deploy(
-                    self.model,
-                    self.backend,
-                    self.precision,
-                    self.rl,
-                    None,
-                    self.cache_gib,
-                    self.steps,
-                    self.guidance,
-                    self._sampling(),
-                    self.draft,
-                )
-                speaker, manifest = cleanup.enter_context(deployment.engine()), deployment.manifest
+                deployment = deploy(LoadOptions.from_flags(self))
+                synthesizer, manifest = cleanup.enter_context(closing(deployment.start())), deployment.manifest
                 source = f"{self.model} on {manifest.backend} in {manifest.precision}, {manifest.gpu or 'CPU'}"
 
             def say(item: Item, place: int) -> list[Speech]:
@@ -92,7 +77,8 @@ class Setup:
                     seed=(self.seed + place) % 2**63,
                     temperature=self.temperature,
                 )
-                return chunks_from(speaker, item.text, options, self.stream)
+                request = Request(item.text, stream=self.stream, **options)
+                return list(synthesizer.submit(request)) if self.stream else [synthesizer.synthesize(request)]
 
             yield f"{source}, {'streamed' if self.stream else 'whole'}", say
 

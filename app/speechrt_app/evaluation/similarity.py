@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 
-from speechrt.deployment import family_has, family_module
 from speechrt.formats.model_folder import ModelFolder
+from speechrt.models.spec import model_family
 from speechrt.request import MAX_CLIP_SECONDS, MIN_CLIP_SECONDS
 from speechrt.speech import Speech
+from speechrt.voices.lookup import preset_voice
 from speechrt_app.lists import Item
 
 
@@ -19,18 +18,21 @@ class SpeakerSimilarity:
         """`voice` is for items that name none."""
         self._model = model
         self._voice = voice or next(iter(model.voice_names()), None)
-        module = "speechrt", model.family, "voice_encoder"
-        self._encoder: Any = family_has(*module) and family_module(*module).SpeakerEncoder(model.path)
+        load_encoder = model_family(model.family).speaker_encoder
+        self._encode = load_encoder(model) if load_encoder else None
 
     def of(self, speech: Speech, item: Item) -> float | None:
         """A cosine. None if there is too little speech, no clip here to compare it with, or no encoder."""
         name = item.voice or self._voice
-        wanted = item.clip() or (self._model.voice(name) if name and name in self._model.voice_names() else None)
-        if not self._encoder or wanted is None or speech.seconds < MIN_CLIP_SECONDS:
+        wanted = item.clip() or (
+            preset_voice(self._model, name) if name and name in self._model.voice_names() else None
+        )
+        if not self._encode or wanted is None or speech.seconds < MIN_CLIP_SECONDS:
             return None
         ours, theirs = (self._direction(sound.samples, sound.sample_rate) for sound in (speech, wanted))
         return float(ours @ theirs)
 
     def _direction(self, samples: NDArray[np.float32], rate: int) -> NDArray[np.float32]:
-        vector = self._encoder.encode(samples[: int(MAX_CLIP_SECONDS * rate)], rate)
+        assert self._encode is not None
+        vector = self._encode(samples[: int(MAX_CLIP_SECONDS * rate)], rate)
         return vector / max(float(np.linalg.norm(vector)), 1e-12)

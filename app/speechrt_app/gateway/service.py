@@ -23,7 +23,7 @@ from speechrt.voices.store import VoiceStore, unknown_voice
 from speechrt_app.gateway.errors import ApiError
 from speechrt_app.gateway.schema import Settings, VoiceId
 from speechrt_app.gateway.usage import Usage
-from speechrt_app.serving.status import ServerStatus
+from speechrt_app.server_status import ServerStatus
 from speechrt_client.async_client import AsyncClient
 from speechrt_triton.limits import Limits
 

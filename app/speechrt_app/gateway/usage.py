@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from speechrt.deployment import family_module
 from speechrt.formats.model_folder import ModelFolder
+from speechrt.models.spec import model_family
 from speechrt.request import Request
 from speechrt.text.tokenizer import TOKENIZER_FILE, TextTokenizer
 
@@ -11,7 +11,7 @@ from speechrt.text.tokenizer import TOKENIZER_FILE, TextTokenizer
 class Usage:
     def __init__(self, model: ModelFolder) -> None:
         self._tokenizer = TextTokenizer(model.path / TOKENIZER_FILE)
-        self._tokens_per_second = family_module("speechrt", model.family, "stages").tokens_per_second(model)
+        self._tokens_per_second = model_family(model.family).tokens_per_second(model)
 
     def of(self, request: Request, seconds: float) -> tuple[int, int]:
         """Tokens of the text and instruction as they were written, and of the speech."""

@@ -8,7 +8,7 @@ from http import HTTPStatus
 import h11
 
 from speechrt.errors import BusyError, InputError, SpeechError
-from speechrt_app.serving.status import ServerStatus
+from speechrt_app.server_status import ServerStatus
 from speechrt_client.contract import MAX_MESSAGE_BYTES, error_message
 
 _TOO_LARGE = InputError(f"the request is over {MAX_MESSAGE_BYTES >> 20} MiB; send a shorter clip or text")

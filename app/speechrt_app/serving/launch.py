@@ -13,10 +13,10 @@ from typing import Any
 from speechrt.deployment import Deployment
 from speechrt_app.gateway.server import gateway
 from speechrt_app.gateway.service import Service
+from speechrt_app.server_status import ServerStatus
 from speechrt_app.serving.log import json_log
 from speechrt_app.serving.metrics import Metrics, exporting
 from speechrt_app.serving.relay import relaying
-from speechrt_app.serving.status import ServerStatus
 from speechrt_app.serving.supervisor import Supervisor
 from speechrt_app.serving.triton.addresses import Addresses, tune
 from speechrt_app.serving.triton.server import TritonServer

@@ -13,10 +13,10 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, gene
 from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
 
-from speechrt_app.serving.status import ServerStatus
+from speechrt_app.server_status import ServerStatus
 from speechrt_app.serving.triton.addresses import Addresses
-from speechrt_triton.front.admission import Load
 from speechrt_triton.logs import OUTCOMES
+from speechrt_triton.status_table import Load
 
 _FIRST_AUDIO_SECONDS = (0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.5, 0.75, 1, 2, 5, 15, 60)
 _TIMES_REAL_TIME = (0.1, 0.25, 0.5, 0.75, 1, 1.5, 2, 3, 5, 10, 20, 50)

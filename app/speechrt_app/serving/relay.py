@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 
+from speechrt_app.server_status import ServerStatus
 from speechrt_app.serving.guards import GrpcGuard, HttpGuard, Refusal
-from speechrt_app.serving.status import ServerStatus
 from speechrt_app.serving.triton.addresses import Addresses
 
 _GUARDS: dict[str, type[HttpGuard | GrpcGuard]] = {"http": HttpGuard, "grpc": GrpcGuard}

@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable
 
 from speechrt.errors import ModelError, SynthesisError
+from speechrt_app.server_status import ServerStatus
 from speechrt_app.serving.metrics import Metrics
-from speechrt_app.serving.status import ServerStatus
 from speechrt_app.serving.triton.server import TritonServer
 from speechrt_app.serving.triton.watchdog import Watchdog
 from speechrt_triton.limits import Limits

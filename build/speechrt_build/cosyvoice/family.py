@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +12,14 @@ from speechrt.backends.devices import device_for
 from speechrt.backends.onnx_runner import OnnxRunner
 from speechrt.backends.runner import Runner
 from speechrt.backends.tensorrt_runner import TensorRTRunner
-from speechrt.deployment import LLM_FOLDER, Deployment
+from speechrt.deployment import Deployment
 from speechrt.errors import SpeechError
 from speechrt.formats.model_folder import ModelFolder
 from speechrt.kv_cache.slot_cache import CACHE_SITE
+from speechrt.models.context import LLM_FOLDER
 from speechrt.models.cosyvoice import networks
 from speechrt.models.cosyvoice.config import MAX_SEGMENT_FRAMES
-from speechrt.models.cosyvoice.family import model_loader
-from speechrt.models.cosyvoice.loader import ModelLoader
+from speechrt.models.cosyvoice.loader import ModelLoader, model_loader
 from speechrt.models.cosyvoice.precision import FP32, MIXED_BLOCK_PARTS, Part, Precision, linear_site, site
 from speechrt.models.cosyvoice.vocoder.hift_fused import rounded_parts
 from speechrt_build.checks import Check
@@ -36,6 +35,7 @@ from speechrt_build.cosyvoice.probes import Probes
 from speechrt_build.cosyvoice.verification import FlowResult
 from speechrt_build.recipe import Recipe
 from speechrt_build.report import Report
+from speechrt_build.spec import CompileResult, FamilyBuilder
 from speechrt_build.tensorrt.evaluator import NetworkEvaluator
 
 log = logging.getLogger(__name__)
@@ -58,8 +58,7 @@ class CosyVoiceBuild:
         self._config = self._probes.fp32.config
         self._precision = FP32
 
-    def compile(self, folder: Path) -> dict[str, Any]:
-        """Returns the manifest's own fields."""
+    def compile(self, folder: Path) -> CompileResult:
         model, recipe = self._model, self._recipe
         limits: dict[str, Any] = {"segment_frames": MAX_SEGMENT_FRAMES}
         no_llm_engine = why_no_llm_engine(self._config.llm, recipe)
@@ -81,25 +80,25 @@ class CosyVoiceBuild:
             plans.build_vocoder(self._work / "hift.onnx", self._config.vocoder, recipe, folder / "hift.plan")
             limits["estimator_profiles"] = plans.estimator_profiles(self._config.flow)
             limits["vocoder_profiles"] = [plans.VOCODER_PROFILE]
-        return {"shape_limits": limits} | {name: sorted(sites) for name, sites in vars(self._precision).items()}
+        return CompileResult(limits, sorted(self._precision.fp16_sites), sorted(self._precision.int8_sites))
 
     def verify(self, deployment: Deployment) -> Report:
-        probes, parts = self._probes, model_loader(deployment)
-        is_quantised = parts.llm_engine or parts.precision.has_int8("llm")
-        llm_type = self._recipe.llm_weights if is_quantised else "fp16" if parts.precision.has_fp16("llm") else "fp32"
+        probes, loader = self._probes, model_loader(deployment)
+        is_quantised = loader.llm_engine or loader.precision.has_int8("llm")
+        llm_type = self._recipe.llm_weights if is_quantised else "fp16" if loader.precision.has_fp16("llm") else "fp32"
         llm_limit = verification.LLM_LIMITS[llm_type]
-        llm, vocoder = verification.check_llm(parts, probes, llm_limit), verification.check_vocoder(parts, probes)
-        results, flow = verification.verify_flow(parts, probes.flow)
+        llm, vocoder = verification.check_llm(loader, probes, llm_limit), verification.check_vocoder(loader, probes)
+        results, flow = verification.verify_flow(loader, probes.flow)
         checks = [*flow, llm, vocoder]
-        if parts.device.type == "cuda" and not any(check.fault for check in checks):
+        if loader.device.type == "cuda" and not any(check.fault for check in checks):
             log.info("verifying the CUDA graphs")
-            parts = model_loader(replace(deployment, memory=deployment.memory_plan()))
-            checks += graph_checks.check_llm_graphs(parts, probes, llm_limit)
+            loader = model_loader(deployment, deployment.memory_plan().kv_slots)
+            checks += graph_checks.check_llm_graphs(loader, probes, llm_limit)
             # No two batch sizes take a chaotic flow to one mel, so its graphs are only held to their eager steps.
             if not any(result.is_step_by_step for result in results):
-                checks += graph_checks.check_flow_graphs(parts, probes, verification.flow_limits(parts.precision).mel)
-            checks += graph_checks.check_vocoder_graphs(parts, probes, vocoder.limit)
-        return self._report(parts.precision, results, checks)
+                checks += graph_checks.check_flow_graphs(loader, probes, verification.flow_limits(loader.precision).mel)
+            checks += graph_checks.check_vocoder_graphs(loader, probes, vocoder.limit)
+        return self._report(loader.precision, results, checks)
 
     def verify_without_gpu(self) -> Report:
         """After `compile`: the estimator's TensorRT network layer by layer, and the ONNX that the vocoder came from."""
@@ -109,9 +108,9 @@ class CosyVoiceBuild:
                 return OnnxRunner(self._work / "hift.onnx", _CPU)
             return NetworkEvaluator(plans.estimator_network(self._model, self._recipe.runtime, self._precision))
 
-        parts = ModelLoader(self._model, _CPU, self._precision, runner)
-        results, checks = verification.verify_flow(parts, self._probes.flow)
-        return self._report(self._precision, results, [*checks, verification.check_vocoder(parts, self._probes)])
+        loader = ModelLoader(self._model, _CPU, self._precision, runner=runner)
+        results, checks = verification.verify_flow(loader, self._probes.flow)
+        return self._report(self._precision, results, [*checks, verification.check_vocoder(loader, self._probes)])
 
     def _build_estimator(self, plan: Path) -> None:
         """With fused attention if that passes on this GPU: nothing else can tell how its kernel rounds."""
@@ -120,10 +119,10 @@ class CosyVoiceBuild:
         if recipe.can_run_here and fused != self._precision:
             try:
                 plans.build_estimator(model, fused, recipe, self._work, plan)
-                parts = ModelLoader(
-                    model, self._device, fused, lambda _: TensorRTRunner(plan, recipe.runtime, self._device)
+                loader = ModelLoader(
+                    model, self._device, fused, runner=lambda _: TensorRTRunner(plan, recipe.runtime, self._device)
                 )
-                fault = self._report(fused, *verification.verify_flow(parts, self._probes.flow)).fault
+                fault = self._report(fused, *verification.verify_flow(loader, self._probes.flow)).fault
             except SpeechError as error:
                 fault = str(error)
             if fault is None:
@@ -170,3 +169,6 @@ class CosyVoiceBuild:
         kind = "INT8" if self._recipe.is_cpu_int8 else "FP16"
         header = ["estimator", *(f"peak {part}" for part in _PEAK_COLUMNS), f"in {kind}", "worst error"]
         return [header, *([*row, f"{error:.1e}"] for row, error in zip(rows, errors, strict=True))]
+
+
+FAMILY = FamilyBuilder(CosyVoiceBuild)

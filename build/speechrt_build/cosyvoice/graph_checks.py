@@ -16,7 +16,7 @@ from torch import Tensor
 
 from speechrt.backends.cuda_graph import ROW_BUCKETS, buckets_down_from
 from speechrt.llm.graph_decoder import BURST, PREFILL_TOKENS, GraphDecoder
-from speechrt.llm.token_decoder import TokenSequence
+from speechrt.llm.sequence import TokenSequence
 from speechrt.models.cosyvoice.flow import stage as flow_stage
 from speechrt.models.cosyvoice.flow.cache import BlockTable, block_bytes
 from speechrt.models.cosyvoice.flow.solver import Span

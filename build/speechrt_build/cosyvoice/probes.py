@@ -11,7 +11,9 @@ from torch import Tensor
 
 from speechrt.errors import ModelError
 from speechrt.formats.model_folder import ModelFolder
-from speechrt.llm.token_decoder import NOT_FINITE, TokenSequence
+from speechrt.llm.sampler import NOT_FINITE
+from speechrt.llm.sequence import TokenSequence
+from speechrt.models.context import RunOptions
 from speechrt.models.cosyvoice.flow.cache import BlockTable
 from speechrt.models.cosyvoice.flow.solver import Span
 from speechrt.models.cosyvoice.frontend.prompt import PromptBuilder
@@ -50,7 +52,7 @@ class Probes:
     """Each part is computed when it is first needed, and once."""
 
     def __init__(self, model: ModelFolder, device: torch.device, with_long: bool) -> None:
-        self.fp32 = ModelLoader(model, device, eager=True)
+        self.fp32 = ModelLoader(model, device, options=RunOptions(eager=True))
         self._config, self._with_long = self.fp32.config.flow, with_long
         #: Filled as the probes are computed.
         self.ranges = Ranges()

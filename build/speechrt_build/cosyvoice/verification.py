@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from speechrt.errors import SynthesisError
-from speechrt.llm.token_decoder import TokenSequence
+from speechrt.llm.sequence import TokenSequence
 from speechrt.models.cosyvoice.flow.cache import BlockTable, block_bytes
 from speechrt.models.cosyvoice.flow.solver import Span
 from speechrt.models.cosyvoice.loader import ModelLoader

@@ -49,7 +49,7 @@ def export(kind: type[LatentModel], model: ModelFolder, name: str, fp16_sites: C
     def make(site: str, weight: Tensor, bias: Tensor | None) -> Linear:
         return HalfLinear(torch.float16, weight, bias, is_traced=True) if site in fp16_sites else Linear(weight, bias)
 
-    latent_model = kind(model, torch.device("cpu"), make)
+    latent_model = kind(model, torch.device("cpu"), make_linear=make)
     examples = {
         own: (torch.full(shape, _EXAMPLE) if own == "steps" else torch.zeros(shape), range(max(1, len(shape) - 1)))
         for own, shape in _shapes(latent_model, name, _EXAMPLE, _EXAMPLE).items()

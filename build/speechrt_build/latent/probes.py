@@ -21,9 +21,9 @@ from speechrt.formats.model_folder import ModelFolder
 from speechrt.kv_cache.memory_plan import MemoryPlan
 from speechrt.layers.linear import Linear
 from speechrt.models.latent.decoder_stage import DecoderStage
-from speechrt.models.latent.family import LatentFamily
 from speechrt.models.latent.generator_stage import GeneratorStage
 from speechrt.models.latent.model import LatentModel, Network
+from speechrt.models.spec import model_family
 from speechrt.pipeline.messages import Audio, Failed, Message, Start
 from speechrt.pipeline.stage import Stage
 from speechrt.request import BENCH_TEXT, Request
@@ -32,15 +32,15 @@ from speechrt_build.checks import relative_error, worst
 
 class Probes:
     @torch.inference_mode()
-    def __init__(self, family: LatentFamily, model: ModelFolder, device: torch.device, steps: int) -> None:
+    def __init__(self, model_class: type[LatentModel], model: ModelFolder, device: torch.device, steps: int) -> None:
         """Two requests: a stream, and a shorter one that is not streamed."""
         self._calls: dict[str, list[tuple[list[Tensor], tuple[Tensor, ...]]]] = defaultdict(list)
-        latent_model = family.latent_model(model, device, lambda site, weight, bias: Linear(weight, bias))
+        latent_model = model_class(model, device, make_linear=lambda site, weight, bias: Linear(weight, bias))
         latent_model.loaded = {
             name: partial(self._record, name, latent_model.network(name)) for name in latent_model.NETWORKS
         }
         self._frontend, generator, decoder = (
-            family.frontend(model),
+            model_family(model.family).frontend(model),
             GeneratorStage(latent_model, MemoryPlan(0)),
             DecoderStage(latent_model),
         )

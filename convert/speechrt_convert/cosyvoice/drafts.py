@@ -10,7 +10,7 @@ from torch import Tensor
 
 from speechrt.errors import ModelError
 from speechrt.formats.model_folder import ModelFolder
-from speechrt.llm.distribution import BANNED
+from speechrt.llm.sampler import BANNED
 from speechrt.llm.speculation.draft import TENSORS_FILE, Draft, DraftConfig
 from speechrt.models.cosyvoice.config import LLM_FILE, Config, LlmConfig
 from speechrt.text.tokenizer import TOKENIZER_FILE, TextTokenizer

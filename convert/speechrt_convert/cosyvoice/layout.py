@@ -42,7 +42,9 @@ def layouts(config: Config) -> dict[str, Layout]:
     with torch.device("meta"):
         llm = {"embeddings": Embeddings(config.llm), "decoder": Qwen2(config.llm)}
         flow = {
-            make.__name__: make(config.flow) for make in (networks.encoder, networks.time_embedding, networks.estimator)
+            "encoder": networks.encoder(config.flow),
+            "timing": networks.time_embedding(config.flow),
+            "estimator": networks.estimator(config.flow),
         }
         vocoder = {"excitation": Excitation(config.vocoder, config.sample_rate), "hift": networks.hift(config.vocoder)}
     flow_prefixes = unet_flow_prefixes(config.flow) if config.flow.unet_levels else _flow_prefixes(config)

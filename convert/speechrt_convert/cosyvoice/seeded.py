@@ -22,8 +22,6 @@ from speechrt_convert.cosyvoice.read_config import QWEN_FOLDER, V2, V3, marker_f
 from speechrt_convert.cosyvoice.seeded_encoders import write_speaker_encoder, write_speech_tokenizer
 from speechrt_convert.folder_files import write_pickled
 
-#: Raise it when the files change, so that converted copies are made again.
-REVISION = 1
 _RATE = 24_000
 _SPEAKER_DIM = 192
 

@@ -13,6 +13,7 @@ from speechrt.formats.model_folder import ModelFolder
 from speechrt.models.cosyvoice.config import MAX_SEGMENT_FRAMES, Config
 from speechrt.models.cosyvoice.frontend.prompt import END_OF_PROMPT
 from speechrt.models.cosyvoice.frontend.stage import encoder_name
+from speechrt.models.cosyvoice.voice import VoicePrompt
 from speechrt.request import Conditioning
 from speechrt.text.tokenizer import TOKENIZER_FILE, TextTokenizer
 from speechrt.voices.store import EncodedVoice
@@ -60,7 +61,7 @@ def _conditioning(fields: dict[str, Any], config: Config) -> Conditioning:
     if count * ratio > MAX_SEGMENT_FRAMES // 3 or not (mel.isfinite().all() and speaker.isfinite().all()):
         raise InputError("is over 30 s long, or holds NaN")
     arrays = [own.detach().contiguous().numpy() for own in (tokens[:count].long(), mel[: count * ratio], speaker)]
-    return Conditioning("", arrays[0], arrays[1], arrays[2])
+    return VoicePrompt(*arrays).as_conditioning("")
 
 
 def _transcript(text: object, tokenizer: TextTokenizer) -> str | None:

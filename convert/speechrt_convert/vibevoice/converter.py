@@ -34,10 +34,6 @@ _SUPPORTED: dict[str, object] = {
 }
 
 
-def marker_file(family: str) -> str:
-    return files.CONFIG
-
-
 def is_family(family: str, checkpoint: Path) -> bool:
     return files.declares(checkpoint, "model_type", "vibevoice_streaming")
 

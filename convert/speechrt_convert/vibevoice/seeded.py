@@ -9,8 +9,6 @@ from speechrt_convert.latent import files
 from speechrt_convert.latent.seeded import seeded_tensors, write_byte_tokenizer
 from speechrt_convert.vibevoice.converter import BLANK, read_config
 
-#: Raise it when the files change, so that converted copies are made again.
-REVISION = 1
 _GAINS = {"o_proj": 0.5, "down_proj": 0.5, "gamma": 0.3, "adaLN": 0.5, "bias_factor": 0.1, "decoder.head": 0.1}
 
 

@@ -29,10 +29,6 @@ _SUPPORTED: dict[str, object] = {
 }
 
 
-def marker_file(family: str) -> str:
-    return files.CONFIG
-
-
 def is_family(family: str, checkpoint: Path) -> bool:
     return files.declares(checkpoint, "architecture", family)
 

@@ -11,8 +11,6 @@ from speechrt_convert.latent import files
 from speechrt_convert.latent.seeded import seeded_tensors, write_byte_tokenizer
 from speechrt_convert.voxcpm.converter import VAE, read_config
 
-#: Raise it when the files change, so that converted copies are made again.
-REVISION = 1
 _GAINS = {"o_proj": 0.5, "down_proj": 0.5, "block.3.weight_g": 0.3, "model.9.weight_g": 0.1}
 _RATE_BOUNDS = [20_000, 30_000, 40_000]
 

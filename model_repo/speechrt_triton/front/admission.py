@@ -11,6 +11,7 @@ from speechrt.errors import BusyError
 from speechrt.request import Request, Voice
 from speechrt.speech import Speech
 from speechrt_triton.limits import Limits
+from speechrt_triton.status_table import Load
 
 #: A caller this far behind is what holds its stream up.
 _BEHIND_SECONDS = 10.0
@@ -20,15 +21,6 @@ _MEMORY = 0.95
 _CLIP_BYTES = 512 << 20
 # For guessing what a stream will cache.
 _TEXT_BYTES_PER_SECOND, _SEGMENT_SECONDS, _NAMED_VOICE_SECONDS = 14, 20, 6
-
-
-@dataclass(frozen=True)
-class Load:
-    requests: int = 0
-    #: Those that wait for their first audio.
-    queue: int = 0
-    #: The most requests beside which every stream keeps playing.
-    ceiling: float = math.inf
 
 
 @dataclass(eq=False)

@@ -10,10 +10,11 @@ from speechrt.pipeline.stage import RecentIds
 from speechrt_client import contract
 from speechrt_triton import settings
 from speechrt_triton.front.ensemble_client import EnsembleClient
+from speechrt_triton.front.request_log import log_request
 from speechrt_triton.front.request_session import RequestSession
 from speechrt_triton.front.response_sender import ResponseSender
 from speechrt_triton.front.shared_admission import SharedAdmission
-from speechrt_triton.logs import Cancelled, log_request, log_to_launcher
+from speechrt_triton.logs import Cancelled, log_to_launcher
 
 _CHECK_SECONDS = 0.05
 

@@ -13,9 +13,10 @@ from speechrt.errors import DeadlineError, InputError
 from speechrt.pipeline.messages import AppendText, Audio, Cancel, Control, Credit, EndText, Message, Opened
 from speechrt.request import Request
 from speechrt_client.contract import Caller, MoreText
+from speechrt_triton.front.request_log import log_request
 from speechrt_triton.front.shared_admission import SharedAdmission
 from speechrt_triton.limits import DEADLINE_CHARACTERS
-from speechrt_triton.logs import Cancelled, log_request
+from speechrt_triton.logs import Cancelled
 
 if TYPE_CHECKING:  # only Triton has its Python API
     from speechrt_triton.front.response_sender import ResponseSender

@@ -6,12 +6,14 @@ import os
 from pathlib import Path
 from typing import BinaryIO
 
-import av
 import numpy as np
 from numpy.typing import NDArray
 
 from speechrt.errors import InputError
-from speechrt.speech import MAX_SAMPLES
+
+MAX_SOURCE_SECONDS = 300
+#: Of any recording that is read, whatever its rate.
+MAX_SAMPLES = MAX_SOURCE_SECONDS * 48_000
 
 # Containers that hold their own audio. A playlist would make FFmpeg open other files.
 _CONTAINERS = "wav,w64,flac,mp3,aac,ogg,aiff,caf,au,amr,asf,mov,matroska"
@@ -29,6 +31,8 @@ def decode_audio(path: str | os.PathLike[str], stop_after_seconds: float) -> tup
 
 def decode_file(file: BinaryIO, label: str, stop_after_seconds: float) -> tuple[NDArray[np.float32], int]:
     """The mean of the channels, and the rate. Decoding stops once the result is longer than the limit."""
+    import av
+
     pieces: list[NDArray[np.float32]] = []
     length = rate = 0
     try:

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import io
-from collections.abc import Iterable
-from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from speechrt.errors import InputError
-from speechrt.speech import Speech, to_int16
 
 RATES = (8000, 12_000, 16_000, 22_050, 24_000, 32_000, 44_100, 48_000)
 _G711_FRAME_BYTES = 160  # 20 ms
@@ -99,46 +95,5 @@ class AudioEncoder:
         return self.encode(np.zeros(0, np.float32), last=True)
 
 
-def encode_whole(speech: Speech, name: str, rate: int | None) -> bytes:
-    file = io.BytesIO()
-    AudioEncoder(name, speech.sample_rate, rate, file).encode(speech.samples, last=True)
-    return file.getvalue()
-
-
-class Written(NamedTuple):
-    seconds: float
-    truncated: bool
-
-
-class _Target(io.FileIO):
-    """Keeps a failure for later. PyAV prints a traceback for each one after the first, and FFmpeg goes on writing."""
-
-    error: OSError | None = None
-
-    def write(self, data: Any) -> int:
-        rest = memoryview(data)
-        try:
-            while rest and not self.error:
-                rest = rest[super().write(rest) :]
-        except OSError as error:
-            self.error = error
-        return len(data)
-
-
-def write_chunks(chunks: Iterable[Speech], path: Path, name: str = "wav", rate: int | None = None) -> Written:
-    """Holds one chunk at a time."""
-    encoder, written = None, Written(0.0, False)
-    with _Target(path, "w") as file:
-        try:
-            for chunk in chunks:
-                encoder = encoder or AudioEncoder(name, chunk.sample_rate, rate, file)
-                encoder.encode(chunk.samples)
-                written = Written(written.seconds + chunk.seconds, written.truncated or chunk.truncated)
-                if file.error:
-                    break
-        finally:
-            if encoder:
-                encoder.finish()
-    if file.error:
-        raise file.error
-    return written
+def to_int16(samples: NDArray[np.float32]) -> NDArray[np.int16]:
+    return np.rint(np.clip(samples, -1, 1) * 32767).astype("<i2")

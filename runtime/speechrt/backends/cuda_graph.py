@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 Outputs = tuple[Tensor, ...]
 Step = Callable[..., Outputs]
+Row = TypeVar("Row")
 
 #: Rows of a batch. From 4 on, at most a third of a bucket is padding.
 ROW_BUCKETS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
@@ -85,6 +86,18 @@ class CudaGraphRunner:
     def close(self) -> None:
         with _LOCK:
             self._graphs.clear()
+
+    def padded_size(self, rows: int) -> int:
+        """Returns the batch size of the graph that takes this many rows. Without graphs, nothing is padded."""
+        return bucket(rows, ROW_BUCKETS) if self.is_on else rows
+
+    def pad(self, rows: Sequence[Row], filler: Row) -> list[Row]:
+        """Fills a batch up to the size of its graph. The caller ignores the results of the extra rows."""
+        return [*rows, *[filler] * (self.padded_size(len(rows)) - len(rows))]
+
+    def batch_sizes(self, max_batch: int) -> list[int]:
+        """Returns the sizes to capture at warm-up. The largest is first, so that the others fit into its memory."""
+        return buckets_down_from(max_batch, ROW_BUCKETS) if self.is_on else []
 
     def run(self, step: Step, *inputs: Input) -> Outputs:
         """The step is known by its name. Keeping it would make a cycle with its owner, and hold their memory."""

@@ -10,10 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from speechrt.errors import ModelError, first_line
-from speechrt.formats.files import named, read_text, stem_of
+from speechrt.formats.files import stem_of
 from speechrt.formats.records import read_record, write_record
-from speechrt.request import Voice
-from speechrt.voices.store import unknown_voice
 
 if TYPE_CHECKING:
     from torch import Tensor, device, nn
@@ -95,12 +93,6 @@ class ModelFolder:
 
     def voice_names(self) -> list[str]:
         return sorted(stem_of(clip) for clip in (self.path / VOICES_FOLDER).glob("*.wav"))
-
-    def voice(self, name: str) -> Voice:
-        if name not in self.voice_names():
-            raise unknown_voice(name, self.voice_names())
-        transcript = transcript_of(clip := named(self.path / VOICES_FOLDER, f"{name}.wav"))
-        return Voice.from_file(clip, read_text(transcript) if transcript else None)
 
 
 def _move_in(path: Path) -> None:

@@ -73,11 +73,9 @@ class SlotCache:
             self.storage[:, :old_slots, :, :old_length] = old
             self._owners += [None] * (slots - old_slots)
 
-    def length_buckets(self, has_free_length: bool) -> list[int]:
-        """Gives the lengths that graphs read. Attention that stops at each row's own length needs only one."""
-        positions = self.storage.shape[3]
-        shorter = (LENGTH_STEP << doublings for doublings in range(positions.bit_length()))
-        return [length for length in shorter if 1.5 * length < positions and not has_free_length] + [positions]
+    def view(self, rows: int, length: int) -> Tensor:
+        """Returns the first positions of the first slots, which a network reads and writes in place."""
+        return self.storage[:, :rows, :, :length]
 
     def place(self, names: Sequence[str], first: int) -> list[str]:
         """Puts these sequences in the slots from `first` on, starting any new ones. Returns them in slot order."""

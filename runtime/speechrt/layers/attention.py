@@ -32,12 +32,3 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, k
         mask = (mask.repeat(1, group, 1) if group > 1 else mask)[:, None]
     mixed = scaled_dot_product_attention(q, keys, values, mask)
     return mixed.reshape(rows, kv_heads, group, length, -1).permute(0, 3, 1, 2, 4).flatten(2)
-
-
-def attend_with_fp16_scores(
-    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, softmax: torch.dtype
-) -> Tensor:
-    """What a plain FP16 build computes. No recipe picks it: it is there to prove that verification refuses it."""
-    scores = (split_heads(queries.float(), keys.shape[1]) * keys.shape[3] ** -0.5 @ keys.float().mT).half()
-    weights = scores.masked_fill(~mask[:, None], -torch.inf).softmax(-1, softmax).to(values.dtype)
-    return (weights.float() @ values.float()).to(values.dtype).transpose(1, 2).flatten(2)

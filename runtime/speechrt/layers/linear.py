@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import partial
 
 import torch
-from torch import Tensor, nn
-from torch.nn.functional import conv2d, gelu, linear
+from torch import Tensor
+from torch.nn.functional import gelu, linear
 
-from speechrt.layers.kernels.twins import split_fp16
+from speechrt.layers.kernels.twins import as_dtype, split_fp16
 
 #: Below this many weights, of a matrix and of a convolution, oneDNN's cost per call outweighs what packing saves.
 _MIN_PACKED = {2: 1 << 17, 3: 1 << 13}
@@ -32,7 +31,7 @@ class Linear:
             self.input_dtype = weight.dtype
 
     def __call__(self, x: Tensor) -> Tensor:
-        return linear(x.to(self._weight.dtype), self._weight, self._bias)
+        return linear(as_dtype(x, self._weight.dtype), self._weight, self._bias)
 
     def unwidened(self, x: Tensor) -> Tensor:
         """Multiplies for a reader that takes any type. On a GPU the result has `input_dtype`, with no cast."""
@@ -62,7 +61,7 @@ class _PackedLinear(Linear):
         return self._then(x, "gelu", approximate)
 
     def _then(self, x: Tensor, activation: str, variant: str) -> Tensor:
-        x = x.to(self._weight.dtype)
+        x = as_dtype(x, self._weight.dtype)
         return torch.ops.mkldnn._linear_pointwise(x, self._weight, self._bias, activation, [], variant)
 
 
@@ -80,7 +79,7 @@ class _SmallLinear(Linear):
         return self._for(x).with_gelu(x, approximate)
 
     def _for(self, x: Tensor) -> Linear:
-        return self._plain if len(x) < self._many_rows else self._packed
+        return self._plain if x.shape[0] < self._many_rows else self._packed
 
 
 class _EmulatedFp16Linear(Linear):
@@ -129,28 +128,6 @@ class SplitFp16Linear(Linear):
         return torch.add(self._bias, torch.mm(x, self._weight.T, torch.float32), alpha=1 / self._scale)
 
 
-class FrameConvolution:
-    """A convolution of [B, T, channels] in the type of its weights, without padding, and without its bias.
-
-    As an image of one row the signal stays channels-last, which is the layout of cuDNN's tensor-core kernels. cuDNN
-    would add the bias in a second pass, so the kernel that reads the result adds it.
-    """
-
-    def __init__(self, layer: nn.Conv1d) -> None:
-        assert layer.bias is not None
-        self.dtype, self.bias = layer.weight.dtype, layer.bias.detach().float()
-        #: How many earlier steps an output reads.
-        self.reach = (layer.kernel_size[0] - 1) * layer.dilation[0]
-        self._dilation, self._groups = (1, layer.dilation[0]), layer.groups
-        # Most CPUs have no FP16 units. FP32 operands that hold FP16 values round as a GPU's do.
-        weight = layer.weight.detach().float() if layer.weight.is_cpu else layer.weight.detach()
-        self._weight = weight[:, :, None].contiguous(memory_format=torch.channels_last)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        image = x.to(self._weight.dtype)[:, None].permute(0, 3, 1, 2)
-        return conv2d(image, self._weight, None, 1, 0, self._dilation, self._groups)[:, :, 0].mT.to(self.dtype)
-
-
 def fp16_linear(weight: Tensor, bias: Tensor | None) -> Linear:
     return float_linear(weight.half(), None if bias is None else bias.half())
 
@@ -158,7 +135,7 @@ def fp16_linear(weight: Tensor, bias: Tensor | None) -> Linear:
 def float_linear(weight: Tensor, bias: Tensor | None) -> Linear:
     if weight.is_cpu and weight.dtype == torch.float16:
         return _EmulatedFp16Linear(weight, bias)
-    if _is_worth_packing(weight):
+    if is_worth_packing(weight):
         return _PackedLinear(weight, bias)
     return (_SmallLinear if weight.is_cpu and weight.dtype == torch.float32 and has_x86_kernels() else Linear)(
         weight, bias
@@ -173,19 +150,5 @@ def has_bf16_kernels() -> bool:
     return has_x86_kernels() and torch.cpu._is_avx512_bf16_supported()
 
 
-def pack_convolutions(network: nn.Module) -> None:
-    """In place, where it is faster. Their results then lie frame by frame in memory, and inputs are best so too."""
-    for layer in network.modules():
-        if isinstance(layer, nn.Conv1d) and layer.weight.dtype == torch.float32 and _is_worth_packing(layer.weight):
-            geometry = [0, *map(int, layer.padding)], [1, *layer.stride], [1, *layer.dilation], layer.groups
-            weight = torch.ops.mkldnn._reorder_convolution_weight(layer.weight[:, :, None].contiguous(), *geometry)
-            layer.forward = partial(_convolve, weight, layer.bias, geometry)  # type: ignore[method-assign]
-
-
-def _convolve(weight: Tensor, bias: Tensor | None, geometry: tuple[object, ...], x: Tensor) -> Tensor:
-    x = x.mT.contiguous()[:, None].permute(0, 3, 1, 2)
-    return torch.ops.mkldnn._convolution_pointwise(x, weight, bias, *geometry, "none", [], "")[:, :, 0]
-
-
-def _is_worth_packing(weight: Tensor) -> bool:
+def is_worth_packing(weight: Tensor) -> bool:
     return weight.is_cpu and weight.numel() >= _MIN_PACKED[weight.ndim] and has_x86_kernels()

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from speechrt.layers.kernels.selection import TOLERANCES, Kernels, passes, require_close
+from speechrt.layers.kernels.twins import as_dtype
 
 
 class AttentionSizes(Protocol):
@@ -50,7 +51,7 @@ class SlotAttention:
         count, shared, size, tokens = self._sizes.heads, self._sizes.kv_heads, self._sizes.head_dim, self._tokens
         heads = qkv.view(-1, tokens, count + 2 * shared, size).transpose(1, 2)
         turned, values = heads.split([count + shared, shared], 1)
-        turned = torch.addcmul(turned * self._cos, turned.roll(size // 2, 3), self._sin).to(qkv.dtype)
+        turned = as_dtype(torch.addcmul(turned * self._cos, turned.roll(size // 2, 3), self._sin), qkv.dtype)
         if cache is not None and cache.dtype != qkv.dtype:
             turned, values = turned.to(cache.dtype), values.to(cache.dtype)
         queries, keys = turned.split([count, shared], 1)
@@ -61,7 +62,7 @@ class SlotAttention:
         # Query heads that share keys are laid out as more positions.
         queries = queries.reshape(-1, shared, count // shared * tokens, size)
         mixed = scaled_dot_product_attention(queries, keys, values, self._mask)
-        return mixed.reshape(-1, count, tokens, size).transpose(1, 2).reshape(-1, count * size).to(dtype)
+        return as_dtype(mixed.reshape(-1, count, tokens, size).transpose(1, 2).reshape(-1, count * size), dtype)
 
 
 class FusedSlotAttention(SlotAttention):

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding, pad
 
-from speechrt.backends.cuda_graph import ROW_BUCKETS, CudaGraphRunner, Outputs, bucket, buckets_down_from
-from speechrt.llm.sampler import noise_size
-from speechrt.llm.slotted_llm import SlotModelRunner
-from speechrt.llm.token_decoder import RasSampler, TokenSequence
+from speechrt.backends.cuda_graph import CudaGraphRunner, Outputs, bucket
+from speechrt.kv_cache.slot_graphs import SlotBatch, SlotGraphs
+from speechrt.llm.model_runner import SlotModelRunner
+from speechrt.llm.sampler import RasSampler, noise_size
+from speechrt.llm.sequence import TokenSequence
 from speechrt.pipeline.batching import similar_lengths
 
 #: Steps between two waits for the device. Those past a sequence's end are wasted, and a new request waits them out.
@@ -39,13 +40,14 @@ class GraphDecoder:
 
     def __init__(self, backend: SlotModelRunner, sampler: RasSampler, table: Tensor, graphs: CudaGraphRunner) -> None:
         """`table` has the embedding of every id that can be picked."""
-        self.capabilities, self.device, self.graphs = backend.capabilities, backend.device, graphs
-        self.max_batch = max(size for size in ROW_BUCKETS if size <= (backend.slots.count or ROW_BUCKETS[-1]))
+        self.device, self.graphs = backend.device, graphs
+        self._slot_graphs = SlotGraphs(backend.slots, graphs, backend.has_free_length)
+        self.max_batch = self._slot_graphs.max_batch
         #: Verification sets this, to see the logits from which each token was drawn.
         self.on_logits: Callable[[Sequence[TokenSequence], Tensor], None] | None = None
         self._backend, self._slots, self._sampler = backend, backend.slots, sampler
         self._table = table.to(self.device)
-        self._lengths = self._prefill_lengths = self._slots.length_buckets(backend.has_free_length)
+        self._prefill_lengths = self._slot_graphs.lengths
         self._one_step = torch.tensor([1, -1], device=self.device)
         self._sequences: dict[str, _Sequence] = {}
 
@@ -71,11 +73,11 @@ class GraphDecoder:
             rows = self._made_up(count, tokens)
             self.next_tokens(rows)
             self._drop_all()
-        rows = self._made_up(bucket(max_batch, ROW_BUCKETS), PREFILL_TOKENS[0])
+        rows = self._made_up(self.graphs.padded_size(max_batch), PREFILL_TOKENS[0])
         self.next_tokens(rows)
-        for size in buckets_down_from(max_batch, ROW_BUCKETS):
-            placed, _ = self._place(rows[:size], size, 0)
-            for length in reversed(self._lengths):
+        for size in self.graphs.batch_sizes(max_batch):
+            placed, _ = self._place(rows[:size], 0)
+            for length in reversed(self._slot_graphs.lengths):
                 self._warm(placed, length)
         self._drop_all()
 
@@ -127,7 +129,7 @@ class GraphDecoder:
     def _read_prompts(self, batch: Sequence[TokenSequence], is_last_piece: bool) -> None:
         """Replays one prefill graph. Only a prompt's last piece uses up any of its sequence's randomness."""
         size = bucket(len(batch), PREFILL_ROWS)
-        rows, _ = self._place(batch, size, 0)
+        rows, _ = self._place(batch, 0, size)
         pieces = [self._unread_prompt(row)[: PREFILL_TOKENS[-1]] for row in rows]
         width = bucket(max(map(len, pieces)), PREFILL_TOKENS)
         self._slots.reserve(0, max(self._slots.length_in(slot) + len(piece) for slot, piece in enumerate(pieces)))
@@ -149,22 +151,17 @@ class GraphDecoder:
                 self._note(row, [token])
 
     def _burst(self, batch: Sequence[TokenSequence]) -> None:
-        size = self._bucket(len(batch))
-        rows, length = self._place(batch, size, BURST)
-        for row, tokens in zip(rows, self._run(rows, size, length, BURST).tolist(), strict=False):
+        rows, placed = self._place(batch, BURST)
+        for row, tokens in zip(rows, self._run(rows, placed.size, placed.length, BURST).tolist(), strict=False):
             self._take(row, tokens)
 
-    def _bucket(self, rows: int) -> int:
-        return bucket(rows, ROW_BUCKETS) if self.graphs.is_on else rows
-
-    def _place(self, batch: Sequence[TokenSequence], size: int, tokens: int) -> tuple[list[TokenSequence], int]:
-        """Gives the batch in the order of the first `size` slots, and a length with room for more tokens in each."""
+    def _place(
+        self, batch: Sequence[TokenSequence], new_tokens: int, size: int | None = None
+    ) -> tuple[list[TokenSequence], SlotBatch]:
+        """Returns the batch in the order of its slots, and the shape of its graph."""
         by_name = {row.name: row for row in batch}
-        rows = [by_name[name] for name in self._slots.place(list(by_name), 0)]
-        self._slots.reserve(size, 0)
-        length = max(map(self._slots.length_in, range(size))) + tokens
-        self._slots.reserve(size, length)
-        return rows, bucket(length, self._lengths) if self.graphs.is_on else length
+        placed = self._slot_graphs.place(list(by_name), new_tokens, size)
+        return [by_name[name] for name in placed.names], placed
 
     def _take(self, row: TokenSequence, tokens: list[int]) -> None:
         """Each decode step has read one token into the cache, and drawn the next."""
@@ -216,14 +213,14 @@ class GraphDecoder:
     def _prefill_step(self, length: int, embeds: Tensor, last: Tensor, noise: Tensor, *state: Tensor) -> Outputs:
         temperature, recent, counters, *seen = state
         positions = counters[:, :1] + torch.arange(embeds.shape[1], device=self.device)
-        logits = self._backend.network(embeds, positions, last, self._slots.storage[:, : len(embeds), :, :length])
+        logits = self._backend.network(embeds, positions, last, self._slots.view(len(embeds), length))
         return logits, self._sampler.on_device(logits, counters[:, 1] > 0, temperature, recent, noise, *seen)
 
     def _decode_step(self, length: int, noise: Tensor, *state: Tensor) -> Outputs:
         """Reads the last of the recent tokens. It returns the logits, and the next step's state after temperature."""
         temperature, recent, counters, *seen = state
         embeds = embedding(recent[:, -1:].clamp(min=0), self._table)
-        logits = self._backend.network(embeds, counters[:, :1], None, self._slots.storage[:, : len(recent), :, :length])
+        logits = self._backend.network(embeds, counters[:, :1], None, self._slots.view(len(recent), length))
         tokens = self._sampler.on_device(logits, counters[:, 1] > 0, temperature, recent, noise, *seen)[:, None]
         seen = [marks.scatter(1, tokens.clamp(min=0), True) for marks in seen]
         return logits, torch.cat([recent[:, 1:], tokens], 1), counters + self._one_step, *seen

@@ -2,10 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+from speechrt.llm.sequence import TokenSequence
+
+#: Finite, so that a softmax of nothing else is no NaN.
+BANNED = -1e30
+#: In place of a token, where the logits held NaN or infinity.
+NOT_FINITE = -1
 
 
 @dataclass(frozen=True)
@@ -57,3 +65,86 @@ def sample(logits: Tensor, temperature: Tensor, recent: Tensor, noise: Tensor, c
     second = (scaled.scatter(1, first, -torch.inf) - noise[:, config.top_k :].log()).argmax(-1, keepdim=True)
     repeats = (recent == first).sum(-1, keepdim=True) >= config.window * config.repeat_share
     return torch.where(temperature[:, None] == 0, best.indices, torch.where(repeats, second, first))[:, 0]
+
+
+def distribution(logits: Tensor, temperature: Tensor, recent: Tensor, seen: Tensor, config: RasConfig) -> Tensor:
+    """[rows, vocab], from the arguments of `sample`. With a `penalty`, `seen` [rows, vocab] marks who gets it."""
+    best = logits.argmax(-1, keepdim=True)
+    if config.penalty is not None:
+        logits = torch.where(seen, torch.where(logits > 0, logits / config.penalty, logits * config.penalty), logits)
+    scaled = ((logits - logits.amax(-1, keepdim=True)) / temperature.clamp(min=1e-6)[:, None]).clamp(min=BANNED)
+    whole = scaled.softmax(-1)
+    ranked, ids = likeliest(whole, config.top_k)
+    # RAS measures its nucleus in the whole distribution; the usual samplers do so in the top k.
+    shares = ranked if config.penalty is None else ranked / ranked.sum(-1, keepdim=True)
+    nucleus = ranked * (shares.cumsum(-1) - shares < config.top_p)
+    nucleus = nucleus / nucleus.sum(-1, keepdim=True)
+    zeros = torch.zeros_like(whole)
+    if config.penalty is None:
+        redrawn = nucleus * ((recent[:, None] == ids[:, :, None]).sum(-1) >= config.window * config.repeat_share)
+        # A redraw is from the whole distribution without the first draw. Without the best id, what is left may be too
+        # small to divide by, so that one gets a softmax of its own.
+        weights = redrawn[:, 1:] / (1 - ranked[:, 1:])
+        others = whole * (weights.sum(-1, keepdim=True) - zeros.scatter(1, ids[:, 1:], weights)).clamp(min=0)
+        after_best = redrawn[:, :1] * scaled.scatter(1, ids[:, :1], 2 * BANNED).softmax(-1)
+        result = (others + after_best).scatter_add(1, ids, nucleus - redrawn)
+    else:
+        result = zeros.scatter(1, ids, nucleus)
+    return torch.where(temperature[:, None] == 0, zeros.scatter(1, best, 1.0), result)
+
+
+def draw(probabilities: Tensor, noise: Tensor) -> Tensor:
+    """One id for each row, by a race of exponential `noise`. The rows need not sum to 1."""
+    return (probabilities / noise.clamp(min=1e-30)).argmax(-1)
+
+
+#: (sequences, the tokens that each has generated, logits [sequences, vocab]) -> tokens [sequences], on the device
+Sampler = Callable[[Sequence[TokenSequence], Sequence[Sequence[int]], Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class RasSampler:
+    """A `Sampler`. Every id from `first_stop` on is a stop id, and all are banned until `min_tokens`."""
+
+    config: RasConfig
+    first_stop: int
+
+    def __call__(self, batch: Sequence[TokenSequence], generated: Sequence[Sequence[int]], logits: Tensor) -> Tensor:
+        device = logits.device
+        too_short = [len(tokens) < row.min_tokens for row, tokens in zip(batch, generated, strict=True)]
+        is_short = torch.tensor(too_short, device=device)
+        temperature = torch.tensor([float(row.temperature) for row in batch], device=device)
+        windows = [self.window([*row.earlier, *tokens]) for row, tokens in zip(batch, generated, strict=True)]
+        noise = torch.stack([draw_noise(row.generator, logits.shape[1], self.config) for row in batch])
+        seen = None if self.config.penalty is None else self.seen(batch, generated, logits.shape[1]).to(device)
+        return self.on_device(logits, is_short, temperature, torch.tensor(windows, device=device), noise, seen)
+
+    def seen(self, batch: Sequence[TokenSequence], generated: Sequence[Sequence[int]], vocab: int) -> Tensor:
+        """[sequences, vocab], on the host: the speech in each prompt and after it, which a penalty applies to."""
+        marks = torch.zeros(len(batch), vocab, dtype=torch.bool)
+        if self.config.penalty is not None:
+            for own, row, tokens in zip(marks, batch, generated, strict=True):
+                own[[token for token in {*row.prompt_ids, *tokens} if 0 <= token < self.first_stop]] = True
+        return marks
+
+    def window(self, generated: Sequence[int]) -> list[int]:
+        """The latest tokens, padded on the left."""
+        size = self.config.window
+        return [*[-1] * size, *generated[-size:]][-size:]
+
+    def on_device(
+        self,
+        logits: Tensor,
+        too_short: Tensor,
+        temperature: Tensor,
+        recent: Tensor,
+        noise: Tensor,
+        seen: Tensor | None = None,
+    ) -> Tensor:
+        is_stop = torch.arange(logits.shape[1], device=logits.device) >= self.first_stop
+        allowed = logits.masked_fill(too_short[:, None] & is_stop, -torch.inf)
+        if seen is None:
+            tokens = sample(allowed, temperature, recent, noise, self.config)
+        else:
+            tokens = draw(distribution(allowed, temperature, recent, seen, self.config), noise[:, self.config.top_k :])
+        return torch.where(logits.isfinite().all(1), tokens, NOT_FINITE)

@@ -2,41 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 import torch
-from torch import Tensor
 
-from speechrt.llm.distribution import distribution, draw
-from speechrt.llm.model_runner import MAX_BATCH, Capabilities, ModelRunner
-from speechrt.llm.sampler import RasConfig, draw_noise, sample
-
-#: In place of a token, where the logits held NaN or infinity.
-NOT_FINITE = -1
-
-
-@dataclass(frozen=True, eq=False)
-class TokenSequence:
-    """One sequence. It ends at a stop id, or after `max_tokens`."""
-
-    name: str
-    prompt_ids: list[int]
-    min_tokens: int
-    max_tokens: int
-    temperature: float
-    generator: torch.Generator
-    #: What was generated before a pause, which the sampler counts as recent.
-    earlier: tuple[int, ...] = ()
-
-
-#: (sequences, the tokens that each has generated, logits [sequences, vocab]) -> tokens [sequences], on the device
-Sampler = Callable[[Sequence[TokenSequence], Sequence[Sequence[int]], Tensor], Tensor]
+from speechrt.llm.model_runner import MAX_BATCH, ModelRunner
+from speechrt.llm.sampler import Sampler
+from speechrt.llm.sequence import TokenSequence
 
 
 class TokenDecoder(Protocol):
-    capabilities: Capabilities
     device: torch.device
     max_batch: int
 
@@ -55,54 +31,6 @@ class TokenDecoder(Protocol):
     def close(self) -> None: ...
 
 
-@dataclass(frozen=True)
-class RasSampler:
-    """A `Sampler`. Every id from `first_stop` on is a stop id, and all are banned until `min_tokens`."""
-
-    config: RasConfig
-    first_stop: int
-
-    def __call__(self, batch: Sequence[TokenSequence], generated: Sequence[Sequence[int]], logits: Tensor) -> Tensor:
-        device = logits.device
-        too_short = [len(tokens) < row.min_tokens for row, tokens in zip(batch, generated, strict=True)]
-        is_short = torch.tensor(too_short, device=device)
-        temperature = torch.tensor([float(row.temperature) for row in batch], device=device)
-        windows = [self.window([*row.earlier, *tokens]) for row, tokens in zip(batch, generated, strict=True)]
-        noise = torch.stack([draw_noise(row.generator, logits.shape[1], self.config) for row in batch])
-        seen = None if self.config.penalty is None else self.seen(batch, generated, logits.shape[1]).to(device)
-        return self.on_device(logits, is_short, temperature, torch.tensor(windows, device=device), noise, seen)
-
-    def seen(self, batch: Sequence[TokenSequence], generated: Sequence[Sequence[int]], vocab: int) -> Tensor:
-        """[sequences, vocab], on the host: the speech in each prompt and after it, which a penalty applies to."""
-        marks = torch.zeros(len(batch), vocab, dtype=torch.bool)
-        if self.config.penalty is not None:
-            for own, row, tokens in zip(marks, batch, generated, strict=True):
-                own[[token for token in {*row.prompt_ids, *tokens} if 0 <= token < self.first_stop]] = True
-        return marks
-
-    def window(self, generated: Sequence[int]) -> list[int]:
-        """The latest tokens, padded on the left."""
-        size = self.config.window
-        return [*[-1] * size, *generated[-size:]][-size:]
-
-    def on_device(
-        self,
-        logits: Tensor,
-        too_short: Tensor,
-        temperature: Tensor,
-        recent: Tensor,
-        noise: Tensor,
-        seen: Tensor | None = None,
-    ) -> Tensor:
-        is_stop = torch.arange(logits.shape[1], device=logits.device) >= self.first_stop
-        allowed = logits.masked_fill(too_short[:, None] & is_stop, -torch.inf)
-        if seen is None:
-            tokens = sample(allowed, temperature, recent, noise, self.config)
-        else:
-            tokens = draw(distribution(allowed, temperature, recent, seen, self.config), noise[:, self.config.top_k :])
-        return torch.where(logits.isfinite().all(1), tokens, NOT_FINITE)
-
-
 def warm_up_by_decoding(decoder: TokenDecoder) -> None:
     """A GPU loads its kernels at their first use. A CPU has nothing to prepare."""
     if decoder.device.type == "cuda":
@@ -119,7 +47,7 @@ class EagerDecoder:
     """A `TokenDecoder` that runs one step of the backend per call."""
 
     def __init__(self, backend: ModelRunner, sampler: Sampler, max_batch: int = MAX_BATCH) -> None:
-        self.capabilities, self.device, self.max_batch = backend.capabilities, backend.device, max_batch
+        self.device, self.max_batch = backend.device, max_batch
         self._backend, self._sampler = backend, sampler
         self._generated: dict[str, list[int]] = {}
         self._kept: dict[str, int] = {}

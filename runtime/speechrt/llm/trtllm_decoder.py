@@ -23,8 +23,9 @@ from torch import Tensor
 
 from speechrt.backends.libraries import TENSORRT_LLM, import_library
 from speechrt.errors import InputError, ModelError, SynthesisError, first_line
-from speechrt.llm.model_runner import Capabilities
-from speechrt.llm.token_decoder import NOT_FINITE, Sampler, TokenSequence, warm_up_by_decoding
+from speechrt.llm.sampler import NOT_FINITE, Sampler
+from speechrt.llm.sequence import TokenSequence
+from speechrt.llm.token_decoder import warm_up_by_decoding
 
 #: Beside the engine, for a model whose head has a bias: TensorRT-LLM's Qwen2 has no place for one.
 HEAD_BIAS_FILE = "head_bias.safetensors"
@@ -42,8 +43,6 @@ class _Sequence:
 
 
 class TrtLlmDecoder:
-    capabilities = Capabilities(stepwise=False, truncates=False)
-
     def __init__(
         self, folder: Path, embed: Callable[[Tensor], Tensor], sampler: Sampler, first_stop: int, device: torch.device
     ) -> None:

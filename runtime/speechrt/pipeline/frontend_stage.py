@@ -53,7 +53,7 @@ class FrontendStage(Stage[_Request]):
     reads_text = True
 
     #: What the networks get in place of a voice.
-    no_voice = Conditioning.of("no voice", {})
+    no_voice = Conditioning("no voice")
 
     def __init__(
         self,

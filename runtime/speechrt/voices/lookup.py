@@ -3,19 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 from speechrt.errors import InputError
-from speechrt.formats.model_folder import ModelFolder
+from speechrt.formats.files import named, read_text
+from speechrt.formats.model_folder import VOICES_FOLDER, ModelFolder, transcript_of
 from speechrt.request import Conditioning, Request, Voice
 from speechrt.voices.store import EncodedVoice, VoiceStore, unknown_voice
+
+
+def preset_voice(model: ModelFolder, name: str) -> Voice:
+    """Reads one of the voices that ship in a model's folder."""
+    if name not in model.voice_names():
+        raise unknown_voice(name, model.voice_names())
+    clip = named(model.path / VOICES_FOLDER, f"{name}.wav")
+    transcript = transcript_of(clip)
+    return Voice.from_file(clip, read_text(transcript) if transcript else None)
 
 
 class VoiceLookup:
     def __init__(self, model: ModelFolder, encode: Callable[[Voice], Conditioning], encoder_name: str) -> None:
         """An imported voice has to bear `encoder_name`."""
         self._model, self._encode, self._encoder_name = model, encode, encoder_name
-        self._preset = cache(model.voice)
+        self._preset = cache(partial(preset_voice, model))
         self._default = next(iter(model.voice_names()), None)
         self._store = VoiceStore()
 

@@ -14,8 +14,11 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
 
+import numpy as np
+from numpy.typing import NDArray
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
@@ -31,7 +34,12 @@ FORMAT = "speechrt-voice"
 FORMAT_VERSION = 1
 MAX_CLIP_BYTES = 32 << 20
 _SUFFIX, _RECORD, _CLIP, _TENSORS = ".voice", "voice.json", "clip", "conditioning.safetensors"
-_ARRAYS = "tokens", "mel", "speaker"
+#: Version 1 of the format has these arrays in every imported voice, and leaves them empty if its family has none.
+_REQUIRED_ARRAYS: dict[str, NDArray[Any]] = {
+    "tokens": np.zeros(0, np.int64),
+    "mel": np.zeros((0, 0), np.float32),
+    "speaker": np.zeros(0, np.float32),
+}
 _MAX_NAME_BYTES = 80
 _MOST_NAMED = 20
 
@@ -92,7 +100,7 @@ class VoiceStore:
         return self._write(record, _CLIP, clip), warnings
 
     def add_encoded(self, name: str, voice: EncodedVoice) -> VoiceRecord:
-        tensors = {key: getattr(voice.conditioning, key) for key in _ARRAYS} | voice.conditioning.tensors
+        tensors = _REQUIRED_ARRAYS | voice.conditioning.tensors
         return self._write(VoiceRecord(name, voice.transcript, encoder=voice.encoder), _TENSORS, save(tensors))
 
     def names(self) -> list[str]:
@@ -185,7 +193,6 @@ def _load(path: Path, version: VoiceRecord) -> Voice | EncodedVoice:
         if record.encoder is None:
             return voice_from_bytes(archive.read(_CLIP), f"the clip of {record.name!r}", record.transcript)
         tensors = {key: value.copy() for key, value in load(archive.read(_TENSORS)).items()}
-        tokens, mel, speaker = map(tensors.pop, _ARRAYS)
-        return EncodedVoice(
-            Conditioning(record.sha256, tokens, mel, speaker, tensors), record.transcript, record.encoder
-        )
+        if missing := _REQUIRED_ARRAYS.keys() - tensors.keys():
+            raise KeyError(missing)
+        return EncodedVoice(Conditioning(record.sha256, tensors), record.transcript, record.encoder)

@@ -8,7 +8,8 @@ from urllib.parse import unquote
 import numpy as np
 import pytest
 
-from speechrt import Engine, Speech
+from speechrt import Speech
+from speechrt.engine import EngineCore
 from tests.helpers.listening import configurations, write_list
 from tests.support import SEEDED
 
@@ -88,7 +89,7 @@ def test_each_vs_changes_the_first_configuration_and_keeps_its_seeds(speechrt, t
 
 def test_the_token_limit_and_nan_are_faults(speechrt, tmp_path, monkeypatch):
     answers = iter([Speech(sound(1).samples, 8000, truncated=True), Speech(np.full(8000, np.nan, np.float32), 8000)])
-    monkeypatch.setattr(Engine, "synthesize", lambda *_, **__: next(answers))
+    monkeypatch.setattr(EngineCore, "synthesize", lambda *_, **__: next(answers))
     assert speechrt("eval", write_list(tmp_path / "list", RIGHT, RIGHT), "--model", SEEDED)[0] == 0
     runaway, broken = configurations(tmp_path / "eval")[0]["utterances"]
     assert "runaway" in runaway["faults"] and "failed" in broken["faults"] and "NaN" in broken["error"]

@@ -11,7 +11,7 @@ from websockets.sync.client import connect
 from speechrt import Speech, SynthesisError
 from speechrt_app.gateway.server import gateway
 from speechrt_app.gateway.service import Service
-from speechrt_app.serving.status import ServerStatus
+from speechrt_app.server_status import ServerStatus
 from speechrt_app.serving.triton.addresses import Addresses
 from speechrt_client.async_client import Call
 from speechrt_triton.limits import Limits

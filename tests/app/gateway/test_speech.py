@@ -145,7 +145,7 @@ def test_a_conversion_keeps_the_length_and_changes_the_voice(web, served):
     response = web.post(f"{served.url}/v1/audio/conversions", data=form, files={"file": TOM})
     speech, similarity_model = (
         Speech(*decoded(response.content, "wav")),
-        SpeakerSimilarity(converted("mini", False, None), None),
+        SpeakerSimilarity(converted("mini"), None),
     )
     assert speech.seconds == pytest.approx(Speech(*decoded(TOM, "wav")).seconds, abs=0.04)
     assert (

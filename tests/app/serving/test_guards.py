@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from speechrt_app.server_status import ServerStatus
 from speechrt_app.serving.guards import GrpcGuard, HttpGuard, Refusal
-from speechrt_app.serving.status import ServerStatus
 from speechrt_client.contract import MAX_MESSAGE_BYTES
 from tests.helpers.properties import cut
 

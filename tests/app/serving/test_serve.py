@@ -7,7 +7,7 @@ import pytest
 
 from speechrt import ModelError
 from speechrt_app.bench.gateway import measure_gateway
-from speechrt_app.loading import deploy
+from speechrt_app.loading import LoadOptions, deploy
 from speechrt_app.serving.keys import api_keys
 from speechrt_app.serving.triton.addresses import Addresses
 from speechrt_app.serving.triton.binary import triton_command
@@ -51,7 +51,7 @@ def test_a_tritonserver_on_path_is_preferred_and_its_failure_is_quoted(tmp_path,
     program.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     assert triton_command(tmp_path)[0] == [str(program)]
-    server = TritonServer(deploy(SEEDED, "torch", "fp32", False, None, None), Addresses.unused())
+    server = TritonServer(deploy(LoadOptions(SEEDED, backend="torch", precision="fp32")), Addresses.unused())
     with pytest.raises(ModelError, match="Triton did not start: error: creating server: no backend"), server:
         pass
 

@@ -109,7 +109,7 @@ def _streams(make_deployment, workloads, report, is_baseline=False):
 def _streams_in_processes(make_deployment, workloads, report):
     engine, model = engine_of_processes(make_deployment)
     _measure(engine, model, workloads, report, is_baseline=False)
-    assert not any(process.exitcode for process in engine._pipeline.processes), "a stage's process failed"
+    assert not any(process.exitcode for process in engine._core._pipeline.processes), "a stage's process failed"
 
 
 def _measure(engine, model, workloads, report, is_baseline):
@@ -129,6 +129,6 @@ def _tests(path, report):
 
 
 def _doctor(model, report):
-    table, failed = check_every_path(converted(model, False, None))
+    table, failed = check_every_path(converted(model))
     report(table=table.splitlines())
     assert not failed, failed

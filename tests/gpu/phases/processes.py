@@ -17,14 +17,14 @@ _FORK = multiprocessing.get_context("fork")
 
 def _planned(make_deployment):
     deployment = make_deployment()
-    return replace(deployment, memory=deployment.memory_plan(processes=len(deployment.stage_names) - 1))
+    return replace(deployment, memory=deployment.memory_plan(processes=len(deployment.family.stage_names) - 1))
 
 
 def engine_of_processes(make_deployment):
     """Gives the engine and its model. A process that has started CUDA cannot fork, so a child makes the plan."""
     with ProcessPoolExecutor(1, _FORK) as child:
         deployment = child.submit(_planned, make_deployment).result()
-    names, manifest = deployment.stage_names, deployment.manifest
+    names, manifest = deployment.family.stage_names, deployment.manifest
     steps = [names[:2], *([name] for name in names[2:])]
     engine = Engine(
         lambda sink: _Ensemble(deployment, steps, sink), deployment.sample_rate, manifest.backend, manifest.precision

@@ -5,8 +5,8 @@ import pytest
 import soxr
 
 from speechrt import InputError, Speech
-from speechrt.audio.encode import FORMATS, AudioEncoder, write_chunks
-from speechrt.speech import to_int16
+from speechrt.audio.encode import FORMATS, AudioEncoder, to_int16
+from speechrt.speech_writer import write_chunks
 from tests.helpers.audio import decoded, tone
 
 CUTS = [7000, 7001, 7001, 30_000]

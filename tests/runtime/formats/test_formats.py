@@ -44,10 +44,10 @@ def test_a_version_2_manifest_opens_with_its_precision():
     assert Precision(frozenset(manifest.fp16_sites)) == Precision.mixed(3)
 
 
-def test_a_version_3_manifest_opens_with_its_int8_products(parts):
+def test_a_version_3_manifest_opens_with_its_int8_products(loader):
     sites, names = Manifest.find(ROOT / "tests/data/format_3").int8_sites, []
-    named = ModelLoader(parts.model, parts.device)
-    named.product = lambda name, weight, bias: names.append(name)
+    named = ModelLoader(loader.model, loader.device)
+    named.make_linear = lambda name, weight, bias: names.append(name)
     named.llm(), named.estimator()
     assert sites == sorted(names) and Manifest.find(ROOT / "tests/data/format_2").int8_sites == []
 
@@ -77,6 +77,6 @@ def test_a_version_1_draft_opens(tmp_path):
 @pytest.mark.parametrize("name", LATENT)
 def test_the_other_families_are_still_written_as_in_version_1(name):
     """If this has to change, folders that were written so need a migration."""
-    model, stored = converted(name, False, None), json.loads((STORED / "latent.json").read_text())[name]
+    model, stored = converted(name), json.loads((STORED / "latent.json").read_text())[name]
     shapes = sorted((key, *tensor.shape) for key, tensor in model.tensors(WEIGHTS_FILE, "").items())
     assert {"config": model.config, "tensors": hashlib.sha256(repr(shapes).encode()).hexdigest()} == stored

@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 
 from speechrt import InputError, Speech
-from speechrt.deployment import family_module
 from speechrt.kv_cache.memory_plan import PROCESS_BYTES, MemoryNeeds, MemoryPlan, plan_for_gpu
+from speechrt.models.spec import model_family
 from speechrt.pipeline.messages import Audio, Begin, Done, Prefill, Start
 from speechrt_app.serving.triton.server import TritonServer
 from speechrt_triton import settings
 from speechrt_triton.limits import Limits
 from tests import pretend_cuda
 from tests.helpers.drawn_models import drawn_deployment
-from tests.helpers.stage_calls import load_stage, voice_of, with_memory_plan
+from tests.helpers.stage_calls import voice_of, with_memory_plan
 from tests.support import LATENT, SEEDED, drive, needs_no_gpu, slow
 
 GIB = 1 << 30
@@ -63,10 +63,10 @@ def no_collection():
 def test_a_closed_engine_holds_no_memory_even_while_it_is_referred_to(name, tmp_path):
     with pretend_cuda.installed(has_values=False) as device:
         deployment = drawn_deployment(name, tmp_path, steps=2)
-        request = family_module("speechrt", deployment.model.family, "bench_request").bench_request
+        request = model_family(deployment.model.family).bench_request
         with no_collection():
             with deployment.engine() as engine:
-                assert Speech.join(engine._submit(request(deployment.model, 0.5, 1, 0))).seconds > 0
+                assert Speech.join(engine._core.submit(request(deployment.model, 0.5, 1, 0))).seconds > 0
                 assert device.used_bytes > 1 << 20
             assert device.used_bytes == 0
 
@@ -80,7 +80,7 @@ def heaviest_work(deployment, frontend):
             for n, count in enumerate(lengths)
         ]
         return [message for begin, segment in pieces for message in (begin, segment, Done(begin.request_id))]
-    make = family_module("speechrt", deployment.model.family, "bench_request").bench_request
+    make = model_family(deployment.model.family).bench_request
     request = replace(make(deployment.model, 3, 30, 0), stream=False)
     return drive(frontend, [Start(str(n), request) for n in range(32)])
 
@@ -91,7 +91,7 @@ def test_full_size_stages_stay_within_their_plan_on_a_24_gib_gpu(family, tmp_pat
     with pretend_cuda.installed(24 * GIB, has_values=False) as device:
         # The Euler steps reuse one another's memory, and `block_bytes` has the cache's share of them.
         deployment = with_memory_plan(drawn_deployment(f"random:{family}", tmp_path, steps=2), processes=3)
-        frontend, *stages = (load_stage(deployment, name) for name in deployment.stage_names)
+        frontend, *stages = (deployment.load_stage(name) for name in deployment.family.stage_names)
         messages = heaviest_work(deployment, frontend)
         # Each stage has a thread or a process, and its allocator keeps the most that it has used.
         workspace = 0
@@ -101,7 +101,7 @@ def test_full_size_stages_stay_within_their_plan_on_a_24_gib_gpu(family, tmp_pat
             messages = drive(stage, messages)
             workspace += device.peak_bytes - device.used_bytes
         assert sum(isinstance(m, Done) for m in messages) >= 10 and any(isinstance(m, Audio) for m in messages)
-        needs, plan = family_module("speechrt", family, "stages").memory_needs(deployment), deployment.memory
+        needs, plan = model_family(family).memory_needs(deployment), deployment.memory
         planned = needs.weights + needs.workspace + plan.kv_slots * needs.slot + plan.cache_bytes * needs.has_flow_cache
         print(f"{family}: {(device.used_bytes + workspace) / GIB:.2f} GiB of {planned / GIB:.2f} planned")
         assert 0.7 * planned < device.used_bytes + workspace <= planned

@@ -5,6 +5,7 @@ import importlib
 import numpy as np
 import pytest
 
+from speechrt.models.context import RunOptions
 from speechrt.models.cosyvoice.llm.stage import LlmStage
 from speechrt.models.cosyvoice.loader import ModelLoader
 from speechrt.models.cosyvoice.vocoder.stage import VocoderStage
@@ -15,9 +16,9 @@ from tests.pretend_cuda.tensors import mapped
 from tests.support import CPU, CUDA, assert_close, drive, flow_stage, made_up_voice
 
 
-def spoken(parts):
-    stages = LlmStage(parts.decoder(), parts.config), flow_stage(parts), VocoderStage(parts.vocoder(), 24_000)
-    messages = [Begin("a", made_up_voice(parts.config.flow, 8), True), Prefill("a", np.arange(9), 16, 16), Done("a")]
+def spoken(loader):
+    stages = LlmStage(loader.decoder(), loader.config), flow_stage(loader), VocoderStage(loader.vocoder(), 24_000)
+    messages = [Begin("a", made_up_voice(loader.config.flow, 8), True), Prefill("a", np.arange(9), 16, 16), Done("a")]
     for stage in stages:
         messages = drive(stage, messages)
     return Speech.join(message.speech for message in messages if isinstance(message, Audio)).samples
@@ -62,6 +63,6 @@ def test_the_audio_is_right_and_each_fault_has_its_warning(odd_model, pretend_gp
             module, launcher = name.split(".")
             module = importlib.import_module(f"speechrt.layers.kernels.{module}")
             patch.setattr(module, launcher, fault(getattr(module, launcher)))
-        actual = spoken(ModelLoader(odd_model, CUDA, steps=1))
-    assert_close(actual, spoken(ModelLoader(odd_model, CPU, steps=1)), 1e-3)
+        actual = spoken(ModelLoader(odd_model, CUDA, options=RunOptions(steps=1)))
+    assert_close(actual, spoken(ModelLoader(odd_model, CPU, options=RunOptions(steps=1))), 1e-3)
     assert caplog.text.count("gives way to its slower twin") == len(faults) and "without CUDA graphs" not in caplog.text

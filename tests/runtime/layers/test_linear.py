@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch.nn.functional import gelu, linear
 
-from speechrt.layers.linear import float_linear, has_x86_kernels, pack_convolutions
+from speechrt.layers.convolution import pack_convolutions
+from speechrt.layers.linear import float_linear, has_x86_kernels
 from speechrt.layers.linear_int8 import Int8Linear, Int8WeightOnlyLinear
 from tests.support import assert_close, relative_error
 

@@ -29,9 +29,9 @@ def start(trtllm_double, seeded_model, tmp_path):
         if bias:
             values = torch.zeros(6761).index_put((torch.tensor(list(bias)),), torch.tensor(list(bias.values())))
             write_tensors(tmp_path / "engine" / HEAD_BIAS_FILE, {"bias": values})
-        parts = ModelLoader(seeded_model, CPU, llm_engine=tmp_path / "engine")
-        decoder = parts.decoder()
-        stages.append(LlmStage(decoder, parts.config))
+        loader = ModelLoader(seeded_model, CPU, llm_engine=tmp_path / "engine")
+        decoder = loader.decoder()
+        stages.append(LlmStage(decoder, loader.config))
         return stages[-1], decoder._executor
 
     yield start
@@ -40,20 +40,20 @@ def start(trtllm_double, seeded_model, tmp_path):
             stage.close()
 
 
-def request(parts, name, *segments, **options):
-    begin = Begin(name, made_up_voice(parts.config.flow, 78), True, **options)
+def request(loader, name, *segments, **options):
+    begin = Begin(name, made_up_voice(loader.config.flow, 78), True, **options)
     return [begin, *(Prefill(name, np.array(ids), least, most) for ids, least, most in segments), Done(name)]
 
 
-def test_a_batch_of_seeded_requests_gives_the_tokens_of_the_pytorch_llm(start, parts):
+def test_a_batch_of_seeded_requests_gives_the_tokens_of_the_pytorch_llm(start, loader):
     def messages(seed):
         segments = (PROMPT[seed % 3 :], 20, 20), ((6561, 5, 6563), 9, 9)
-        return request(parts, f"r{seed}", *segments, seed=seed, temperature=[1.0, 0.7, 0][seed % 3])
+        return request(loader, f"r{seed}", *segments, seed=seed, temperature=[1.0, 0.7, 0][seed % 3])
 
     stage, executor = start()
     out = drive(stage, [message for seed in range(6) for message in messages(seed)])
     for seed in range(6):
-        expected = tokens_of(drive(LlmStage(parts.decoder(), parts.config), messages(seed)), f"r{seed}")
+        expected = tokens_of(drive(LlmStage(loader.decoder(), loader.config), messages(seed)), f"r{seed}")
         assert tokens_of(out, f"r{seed}") == expected and len(expected) == 29
     assert executor.largest_batch == 4 and not executor.active
     assert [m.truncated for m in out if isinstance(m, Tokens) and m.ends_segment] == [True] * 12
@@ -61,56 +61,56 @@ def test_a_batch_of_seeded_requests_gives_the_tokens_of_the_pytorch_llm(start, p
 
 @pytest.mark.parametrize("stop", [6561, 6562, 6564, 6760])
 @pytest.mark.parametrize("least", [0, 3])
-def test_every_stop_id_ends_a_segment_once_it_is_long_enough(start, parts, stop, least):
+def test_every_stop_id_ends_a_segment_once_it_is_long_enough(start, loader, stop, least):
     stage, executor = start({stop: 200.0, 7: 100.0})
-    out = drive(stage, request(parts, "a", (PROMPT, least, 50), temperature=0))
+    out = drive(stage, request(loader, "a", (PROMPT, least, 50), temperature=0))
     assert (tokens_of(out), out[-2].truncated, type(out[-1])) == ([7] * least, False, Done)
     assert not executor.cancelled
 
 
-def test_ras_breaks_a_loop(start, parts):
-    tokens = tokens_of(drive(start({7: 100.0})[0], request(parts, "a", (PROMPT, 12, 12))))
+def test_ras_breaks_a_loop(start, loader):
+    tokens = tokens_of(drive(start({7: 100.0})[0], request(loader, "a", (PROMPT, 12, 12))))
     assert [index for index, token in enumerate(tokens) if token == 7] == [0, 11]
 
 
-def test_cancel_reaches_the_executor_and_spares_the_others(start, parts):
+def test_cancel_reaches_the_executor_and_spares_the_others(start, loader):
     stage, executor = start()
-    stage.receive(request(parts, "a", (PROMPT, 190, 190)) + request(parts, "b", (PROMPT, 30, 30)))
+    stage.receive(request(loader, "a", (PROMPT, 190, 190)) + request(loader, "b", (PROMPT, 30, 30)))
     stage.step()
     out = drive(stage, [Cancel("a")])
     assert len(tokens_of(out, "b")) == 30 and not tokens_of(out, "a") and 100 in executor.cancelled
     eventually(lambda: not executor.active)
 
 
-def test_tokens_wait_for_playback_credit(start, parts):
+def test_tokens_wait_for_playback_credit(start, loader):
     stage, _ = start()
     stage._lead_tokens = 50
-    assert len(tokens_of(drive(stage, request(parts, "a", (PROMPT, 120, 120))))) == 50
+    assert len(tokens_of(drive(stage, request(loader, "a", (PROMPT, 120, 120))))) == 50
     assert len(tokens_of(drive(stage, [Credit("a", 25)]))) == 25
 
 
 @pytest.mark.parametrize("segment", [(PROMPT, 0, 195), (range(7000, 7009), 0, 5)])
-def test_a_request_past_the_engines_limits_fails_alone(start, parts, segment):
-    out = drive(start()[0], request(parts, "a", segment) + request(parts, "b", (PROMPT, 5, 5)))
+def test_a_request_past_the_engines_limits_fails_alone(start, loader, segment):
+    out = drive(start()[0], request(loader, "a", segment) + request(loader, "b", (PROMPT, 5, 5)))
     assert [(m.request_id, m.kind) for m in out if isinstance(m, Failed)] == [("a", "input")]
     assert len(tokens_of(out, "b")) == 5
 
 
-def test_non_finite_logits_fail_the_request(start, parts):
-    last = drive(start({9: torch.nan})[0], request(parts, "a", (PROMPT, 5, 50)))[-1]
+def test_non_finite_logits_fail_the_request(start, loader):
+    last = drive(start({9: torch.nan})[0], request(loader, "a", (PROMPT, 5, 50)))[-1]
     assert isinstance(last, Failed) and "NaN" in last.reason
 
 
-def test_the_executors_error_reaches_the_request(start, parts):
+def test_the_executors_error_reaches_the_request(start, loader):
     stage, executor = start()
     executor.model.tensors.pop("lm_head.weight")
-    last = drive(stage, request(parts, "a", (PROMPT, 5, 50)))[-1]
+    last = drive(stage, request(loader, "a", (PROMPT, 5, 50)))[-1]
     assert isinstance(last, Failed) and "TensorRT-LLM reported: KeyError('lm_head.weight')" in last.reason
 
 
-def test_closing_cancels_what_runs_and_stops_the_executor(start, parts):
+def test_closing_cancels_what_runs_and_stops_the_executor(start, loader):
     stage, executor = start()
-    stage.receive(request(parts, "a", (PROMPT, 190, 190)))
+    stage.receive(request(loader, "a", (PROMPT, 190, 190)))
     stage.step()
     stage.close()
     assert executor.cancelled == {100} and not executor.thread.is_alive()

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from speechrt import Speech, SynthesisError
-from speechrt.llm.slotted_llm import SlotModelRunner
+from speechrt.llm.model_runner import SlotModelRunner
 from speechrt.models.cosyvoice.flow.solver import FlowSolver
 from speechrt.models.cosyvoice.llm.stage import LlmStage
 from speechrt.models.cosyvoice.vocoder.causal import CausalVocoder
@@ -42,9 +42,9 @@ def failing(monkeypatch, stage, fails):
 @pytest.mark.parametrize("stage", CALLS)
 def test_a_batch_that_does_not_fit_runs_row_by_row_with_the_same_result(engine, monkeypatch, stage):
     requests = [replace(REQUEST, seed=seed) for seed in range(3)]
-    solo = [Speech.join(engine._submit(own)) for own in requests]
+    solo = [Speech.join(engine._core.submit(own)) for own in requests]
     failures = failing(monkeypatch, stage, lambda rows, earlier: rows > 1 and earlier < 6)
-    for stream, alone in zip(list(map(engine._submit, requests)), solo, strict=True):
+    for stream, alone in zip(list(map(engine._core.submit, requests)), solo, strict=True):
         together = Speech.join(stream)
         assert together.speech_tokens.tolist() == alone.speech_tokens.tolist()
         assert_close(together.samples, alone.samples, 2e-2)
@@ -55,21 +55,21 @@ def test_a_batch_that_does_not_fit_runs_row_by_row_with_the_same_result(engine, 
 def test_no_memory_for_one_request_fails_it_and_not_the_engine(engine, monkeypatch, stage):
     failing(monkeypatch, stage, lambda rows, earlier: not earlier)
     with pytest.raises(SynthesisError, match=f"^the {stage} stage ran out of memory"):
-        list(engine._submit(REQUEST))
-    assert Speech.join(engine._submit(REQUEST)).seconds == pytest.approx(1.6)
-    eventually(lambda: not any(own["requests"] or own.get("stream_blocks") for own in engine._gauges().values()))
-    assert not any(own.is_broken for own in engine._pipeline.stages)
+        list(engine._core.submit(REQUEST))
+    assert Speech.join(engine._core.submit(REQUEST)).seconds == pytest.approx(1.6)
+    eventually(lambda: not any(own["requests"] or own.get("stream_blocks") for own in engine._core.gauges().values()))
+    assert not any(own.is_broken for own in engine._core._pipeline.stages)
 
 
-def test_a_bad_prompt_fails_alone_in_the_llm(parts):
-    stage = LlmStage(parts.decoder(), parts.config)
-    alone = tokens_of(drive(stage, request(parts, "solo", 9, 9)), "solo")
-    out = stage.receive(request(parts, "a", 9, 9)) + stage.step() + stage.step()
-    out += drive(stage, request(parts, "bad", ids=[10**9]))
+def test_a_bad_prompt_fails_alone_in_the_llm(loader):
+    stage = LlmStage(loader.decoder(), loader.config)
+    alone = tokens_of(drive(stage, request(loader, "solo", 9, 9)), "solo")
+    out = stage.receive(request(loader, "a", 9, 9)) + stage.step() + stage.step()
+    out += drive(stage, request(loader, "bad", ids=[10**9]))
     assert tokens_of(out) == alone and [m.request_id for m in out if isinstance(m, Failed)] == ["bad"]
 
 
-def test_bad_tokens_fail_alone_in_the_flow(parts):
-    voice, stage = made_up_voice(parts.config.flow, 10), flow_stage(parts)
+def test_bad_tokens_fail_alone_in_the_flow(loader):
+    voice, stage = made_up_voice(loader.config.flow, 10), flow_stage(loader)
     out = drive(stage, flow_messages("bad", voice, [10**9] * 30) + flow_messages("a", voice, range(30)))
     assert len(mel_of(out, "a")) == 60 and [m.request_id for m in out if isinstance(m, Failed)] == ["bad"]

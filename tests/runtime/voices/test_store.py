@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from speechrt import InputError, ModelError, Speech, Voice
-from speechrt.audio.encode import encode_whole
+from speechrt.speech_writer import encode_whole
 from speechrt.voices.advice import warnings_about
 from speechrt.voices.store import VoiceRecord
 from speechrt_convert.sources import SHIPPED
@@ -84,7 +84,10 @@ def test_version_1_voices_open(store):
     shutil.copytree(ROOT / "tests/data/voices_1", store.folder)
     recorded, imported = store.load("recorded"), store.load("imported")
     assert (recorded.transcript, len(recorded.samples), store.record("recorded").consent) == ("Hum.", 2400, "yes")
-    assert (imported.conditioning.tokens.tolist(), imported.conditioning.mel.shape) == ([1, 2], (4, 80))
+    assert (imported.conditioning.tensors["tokens"].tolist(), imported.conditioning.tensors["mel"].shape) == (
+        [1, 2],
+        (4, 80),
+    )
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,9 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Form, Response, UploadFile
 
-from speechrt.audio.decode import decode_file
+from speechrt.audio.decode import MAX_SOURCE_SECONDS, decode_file
 from speechrt.request import Request
-from speechrt.speech import MAX_SOURCE_SECONDS, Speech
+from speechrt.speech import Speech
 from speechrt_app.gateway.responses import AudioResponse, EventResponse
 from speechrt_app.gateway.schema import Settings, SpeechBody
 from speechrt_app.gateway.service import RequestId, Served, text_request

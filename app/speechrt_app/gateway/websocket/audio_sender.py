@@ -14,13 +14,13 @@ from typing import Any
 import numpy as np
 from fastapi import WebSocket, WebSocketDisconnect
 
-from speechrt.audio.encode import encode_whole
 from speechrt.audio.loudness import Leveler
 from speechrt.errors import SpeechError
 from speechrt.speech import Speech
+from speechrt.speech_writer import encode_whole
 from speechrt_app.gateway.errors import api_error
 from speechrt_app.gateway.service import Output
-from speechrt_app.serving.status import ServerStatus
+from speechrt_app.server_status import ServerStatus
 from speechrt_client.async_client import Call
 
 #: An utterance that follows audio this closely, as after a barge-in, takes over its place on the server.

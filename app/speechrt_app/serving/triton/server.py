@@ -55,7 +55,7 @@ class TritonServer:
 
     def __post_init__(self) -> None:
         # The front end shares the next stage's process. A restart keeps the plan, while the old processes still end.
-        processes = 1 if self.one_process else len(self.deployment.stage_names) - 1
+        processes = 1 if self.one_process else len(self.deployment.family.stage_names) - 1
         self.deployment = replace(self.deployment, memory=self.deployment.memory_plan(processes))
 
     def __enter__(self) -> TritonServer:

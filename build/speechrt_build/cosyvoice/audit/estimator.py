@@ -54,13 +54,13 @@ def with_fused_attention(precision: Precision, depth: int) -> Precision:
 
 
 def _column_at_fault(probes: Probes, trial: list[Probe], precision: Precision) -> int | None:
-    parts, worst_call = ModelLoader(probes.fp32.model, probes.fp32.device, precision), 0.0
-    for result in compare_flow(parts, trial):
+    loader, worst_call = ModelLoader(probes.fp32.model, probes.fp32.device, precision), 0.0
+    for result in compare_flow(loader, trial):
         if not result.is_within(MIXED_LIMITS, BUDGET):
             return first_fault(result.errors, BUDGET * MIXED_LIMITS.mel)[1]
         worst_call = max(worst_call, result.call_error)
     # That figure includes how far earlier steps have drifted. A call's own error needs FP32's inputs.
-    for result in compare_flow(parts, trial, in_step=True) if worst_call > _MAX_CALL_ERROR else ():
+    for result in compare_flow(loader, trial, in_step=True) if worst_call > _MAX_CALL_ERROR else ():
         if result.call_error > _MAX_CALL_ERROR:
             return first_fault(result.errors, _MAX_CALL_ERROR)[1]
     return None

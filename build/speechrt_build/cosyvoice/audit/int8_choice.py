@@ -58,20 +58,20 @@ def _choose(
 
 @torch.inference_mode()
 def _trials(probes: Probes, run: Callable[[ModelLoader, Probes], None]) -> dict[str, LinearTrial]:
-    parts, trials = ModelLoader(probes.fp32.model, probes.fp32.device), dict[str, LinearTrial]()
-    parts.product = lambda name, weight, bias: trials.setdefault(
+    loader, trials = ModelLoader(probes.fp32.model, probes.fp32.device), dict[str, LinearTrial]()
+    loader.make_linear = lambda name, weight, bias: trials.setdefault(
         name, LinearTrial(weight, bias, int8_linear(name, weight, bias))
     )
-    run(parts, probes)
+    run(loader, probes)
     return trials
 
 
-def _decode(parts: ModelLoader, probes: Probes) -> None:
-    llm, utterance = parts.llm(), probes.utterances[0]
+def _decode(loader: ModelLoader, probes: Probes) -> None:
+    llm, utterance = loader.llm(), probes.utterances[0]
     for ids in (utterance.prompt_ids, *([token] for token in utterance.tokens[:_TIMED_TOKENS])):
         llm.extend({"trial": ids})
 
 
-def _solve(parts: ModelLoader, probes: Probes) -> None:
-    block = probes.flow[0].context[: parts.config.flow.block_frames]
-    parts.flow_solver(0).solve([Span(BlockTable(), block, chunked=True, keep=False)])
+def _solve(loader: ModelLoader, probes: Probes) -> None:
+    block = probes.flow[0].context[: loader.config.flow.block_frames]
+    loader.flow_solver(0).solve([Span(BlockTable(), block, chunked=True, keep=False)])

@@ -22,7 +22,7 @@ def audit_llm(probes: Probes) -> list[str]:
     """Gives the FP16 sites. The head stays FP32, since it is small and its results are the logits."""
     model, device, trials = probes.fp32.model, probes.fp32.device, dict[str, LinearTrial]()
     watched = ModelLoader(model, device)
-    watched.product = lambda site, weight, bias: trials.setdefault(
+    watched.make_linear = lambda site, weight, bias: trials.setdefault(
         site, LinearTrial(weight, bias, fp16_linear(weight, bias))
     )
     expected, cache_peak = _read_probes(watched, probes)
@@ -40,16 +40,16 @@ def audit_llm(probes: Probes) -> list[str]:
     return sites
 
 
-def _read_probes(parts: ModelLoader, probes: Probes) -> tuple[Tensor, float]:
+def _read_probes(loader: ModelLoader, probes: Probes) -> tuple[Tensor, float]:
     """Gives the logits before every token of both utterances, and the largest cached key or value."""
-    network, embed, shape = parts.fused_llm(), parts.embeddings(), parts.slot_shape()
+    network, embed, shape = loader.fused_llm(), loader.embeddings(), loader.slot_shape()
     logits, peak = [], 0.0
     for utterance in probes.utterances:
         ids = torch.tensor([utterance.prompt_ids + utterance.tokens])
         size = 2 * shape.layers, 1, shape.heads, ids.shape[1], shape.head_dim
-        cache = torch.zeros(size, dtype=shape.dtype, device=parts.device)
-        positions = torch.arange(ids.shape[1], device=parts.device)[None]
-        states, _ = network.states(embed(ids).to(parts.device), positions, cache, [])
+        cache = torch.zeros(size, dtype=shape.dtype, device=loader.device)
+        positions = torch.arange(ids.shape[1], device=loader.device)[None]
+        states, _ = network.states(embed(ids).to(loader.device), positions, cache, [])
         logits.append(network.logits(states[0, len(utterance.prompt_ids) - 1 :]))
         peak = max(peak, float(cache.abs().max()))
     return torch.cat(logits), peak

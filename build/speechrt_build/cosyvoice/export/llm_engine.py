@@ -87,8 +87,8 @@ def build_llm_engine(probes: Probes, weights: str, work: Path, folder: Path) -> 
 
 def input_peaks(probes: Probes) -> dict[str, float]:
     """The largest input of each projection over the probe utterances, which sets its FP8 scale."""
-    parts, peaks = probes.fp32, dict[str, float]()
-    network, config = parts.torch_llm(), parts.config.llm
+    loader, peaks = probes.fp32, dict[str, float]()
+    network, config = loader.torch_llm(), loader.config.llm
     names = {module: name for name, module in network.named_modules() if isinstance(module, nn.Linear)}
 
     def note(module: Any, inputs: tuple[Tensor, ...]) -> None:
@@ -96,7 +96,7 @@ def input_peaks(probes: Probes) -> dict[str, float]:
 
     for module in names:
         module.register_forward_pre_hook(note)
-    backend = EagerModelRunner(network, parts.embeddings(), config.layers, config.kv_width, parts.device)
+    backend = EagerModelRunner(network, loader.embeddings(), config.layers, config.kv_width, loader.device)
     for row, utterance in enumerate(probes.utterances):
         backend.extend({str(row): utterance.prompt_ids + utterance.tokens})
     return peaks

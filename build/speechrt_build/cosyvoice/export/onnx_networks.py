@@ -19,14 +19,14 @@ from speechrt_build.onnx_export import Example, export_onnx
 _ROWS, _NEW, _PAST = 2, 5, 7
 
 
-def export_networks(parts: ModelLoader, folder: Path) -> None:
-    _export_llm(parts, folder / "llm.onnx")
-    _export_estimator(parts, folder / "estimator.onnx")
-    export_hift(parts, folder / "hift.onnx")
+def export_networks(loader: ModelLoader, folder: Path) -> None:
+    _export_llm(loader, folder / "llm.onnx")
+    _export_estimator(loader, folder / "estimator.onnx")
+    export_hift(loader, folder / "hift.onnx")
 
 
-def _export_llm(parts: ModelLoader, path: Path) -> None:
-    config = parts.config.llm
+def _export_llm(loader: ModelLoader, path: Path) -> None:
+    config = loader.config.llm
     examples: list[Example] = [
         (torch.zeros(_ROWS, _NEW, config.hidden), (0, 1)),
         (torch.zeros(_ROWS, _NEW, dtype=torch.int64), (0, 1)),
@@ -34,11 +34,11 @@ def _export_llm(parts: ModelLoader, path: Path) -> None:
         (torch.zeros(_ROWS, dtype=torch.int64), (0,)),
         (torch.zeros(2 * config.layers, _ROWS, _PAST, config.kv_width), (1, 2)),
     ]
-    export_onnx(parts.torch_llm(), dict(zip(compiled.LLM_INPUTS, examples, strict=True)), compiled.LLM_OUTPUTS, path)
+    export_onnx(loader.torch_llm(), dict(zip(compiled.LLM_INPUTS, examples, strict=True)), compiled.LLM_OUTPUTS, path)
 
 
-def _export_estimator(parts: ModelLoader, path: Path) -> None:
-    config = parts.config.flow
+def _export_estimator(loader: ModelLoader, path: Path) -> None:
+    config = loader.config.flow
 
     def per_frame(width: int) -> Example:
         return torch.zeros(_ROWS, _NEW, width), (0, 1)
@@ -58,11 +58,11 @@ def _export_estimator(parts: ModelLoader, path: Path) -> None:
         for name in compiled.cache_names("past", layer):
             inputs[name] = torch.zeros(_ROWS, config.heads, _PAST, config.head_dim), (0, 2)
         outputs += compiled.cache_names("new", layer)
-    export_onnx(_ExplicitCache(parts.torch_estimator()), inputs, outputs, path)
+    export_onnx(_ExplicitCache(loader.torch_estimator()), inputs, outputs, path)
 
 
-def export_hift(parts: ModelLoader, path: Path) -> None:
-    config = parts.config.vocoder
+def export_hift(loader: ModelLoader, path: Path) -> None:
+    config = loader.config.vocoder
     examples: list[Example] = [
         (torch.zeros(_ROWS, config.mel_bins, _NEW + config.lookahead_frames * config.is_causal), (0, 2)),
         (torch.zeros(_ROWS, _NEW * config.frame_samples + config.fft_size), (0, 1)),
@@ -71,7 +71,7 @@ def export_hift(parts: ModelLoader, path: Path) -> None:
         (torch.zeros(_ROWS, tail_size(config)), (0,)),
     ]
     inputs = dict(zip(compiled.hift_inputs(config), examples, strict=False))
-    export_onnx(parts.torch_hift(), inputs, compiled.HIFT_OUTPUTS[: 1 + config.is_causal], path)
+    export_onnx(loader.torch_hift(), inputs, compiled.HIFT_OUTPUTS[: 1 + config.is_causal], path)
 
 
 def _mask() -> Example:

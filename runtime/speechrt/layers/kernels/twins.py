@@ -52,6 +52,11 @@ class Carry(NamedTuple):
     per_frame: int
 
 
+def as_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Casts x if it has another type. `Tensor.to` takes microseconds even when it does nothing, which a small LLM feels."""
+    return x if x.dtype is dtype else x.to(dtype)
+
+
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     if not torch.jit.is_tracing():  # type: ignore[attr-defined]
         return torch.nn.functional.rms_norm(x, x.shape[-1:], weight, eps)
@@ -61,7 +66,7 @@ def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
 
 def with_updates(x: Tensor, updates: Sequence[Update]) -> Tensor:
     for value, gate in updates:
-        x = x + value if gate is None else torch.addcmul(x, gate, value).to(x.dtype)
+        x = x + value if gate is None else as_dtype(torch.addcmul(x, gate, value), x.dtype)
     return x
 
 
@@ -79,14 +84,14 @@ def add_norm(
     if norm.shift is None:
         normed = rms_norm(total, norm.scale, norm.eps)
     else:
-        normed = layer_norm(total.float(), total.shape[1:], norm.scale, norm.shift, norm.eps)
-    return split_fp16(normed) if splits else normed.to(dtype), total if keeps_sum else None
+        normed = layer_norm(as_dtype(total, torch.float32), total.shape[1:], norm.scale, norm.shift, norm.eps)
+    return split_fp16(normed) if splits else as_dtype(normed, dtype), total if keeps_sum else None
 
 
 def swiglu(gate_and_up: Tensor, dtype: torch.dtype) -> Tensor:
     """Maps [rows, 2 * width] to [rows, width]."""
-    gate, up = gate_and_up.float().chunk(2, 1)
-    return (silu(gate) * up).to(dtype)
+    gate, up = as_dtype(gate_and_up, torch.float32).chunk(2, 1)
+    return as_dtype(silu(gate) * up, dtype)
 
 
 def conv_input(

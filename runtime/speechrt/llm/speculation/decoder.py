@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from speechrt.backends.cuda_graph import CudaGraphRunner, Outputs
+from speechrt.kv_cache.slot_graphs import SlotGraphs
 from speechrt.llm.graph_decoder import GraphDecoder
-from speechrt.llm.slotted_llm import SlotModelRunner
+from speechrt.llm.model_runner import SlotModelRunner
+from speechrt.llm.sequence import TokenSequence
 from speechrt.llm.speculation.policy import ProposalPolicy
 from speechrt.llm.speculation.round import SpeculativeModel
-from speechrt.llm.token_decoder import TokenSequence
 
 #: A draft gains nothing in larger batches, and each batch size takes a graph for every length and count of proposals.
 _MAX_BATCH = 32
@@ -26,12 +27,14 @@ class SpeculativeDecoder(GraphDecoder):
         self.max_batch = min(self.max_batch, _MAX_BATCH)
         self._network, self.policy = network, ProposalPolicy(network.draft.config.proposals)
         # In a round, the draft's attention runs in PyTorch, and reads all that it is given.
-        self._lengths = self._slots.length_buckets(has_free_length=False)
+        self._slot_graphs = SlotGraphs(backend.slots, graphs, has_free_length=False)
 
     def _burst(self, batch: Sequence[TokenSequence]) -> None:
-        count, started = self.policy.choose(size := self._bucket(len(batch))), time.perf_counter()
-        rows, length = self._place(batch, size, count + 1)
-        tokens, accepted = (result.tolist()[: len(rows)] for result in self._round(rows, size, length, count))
+        size = self.graphs.padded_size(len(batch))
+        count = self.policy.choose(size)
+        started = time.perf_counter()
+        rows, placed = self._place(batch, count + 1)
+        tokens, accepted = (result.tolist()[: len(rows)] for result in self._round(rows, size, placed.length, count))
         self.policy.note(size, count, time.perf_counter() - started, accepted)
         for row, own, stood in zip(rows, tokens, accepted, strict=True):
             self._take(row, own[: stood + 1])
@@ -47,5 +50,5 @@ class SpeculativeDecoder(GraphDecoder):
 
     def _round_step(self, length: int, noise: Tensor, *state: Tensor) -> Outputs:
         temperature, recent, counters, seen = state
-        cache = self._slots.storage[:, : len(recent), :, :length]
+        cache = self._slots.view(len(recent), length)
         return self._network.round(recent, seen, counters[:, 0], counters[:, 1], temperature, noise, cache)

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding, pad
 
-from speechrt.llm.distribution import BANNED, distribution, draw
-from speechrt.llm.slotted_llm import states_at
+from speechrt.llm.model_runner import states_at
+from speechrt.llm.sampler import BANNED, NOT_FINITE, RasSampler, distribution, draw
 from speechrt.llm.speculation.draft import Draft
-from speechrt.llm.token_decoder import NOT_FINITE, RasSampler
 
 
 class TappedNetwork(Protocol):

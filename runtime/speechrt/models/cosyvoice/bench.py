@@ -4,48 +4,53 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
 import torch
 from torch import nn
-from torch.utils.flop_counter import FlopCounterMode
 
 from speechrt.backends.cuda_graph import ROW_BUCKETS
-from speechrt.deployment import Deployment
+from speechrt.formats.model_folder import ModelFolder
 from speechrt.llm.model_runner import MAX_BATCH
+from speechrt.models.context import StageContext
 from speechrt.models.cosyvoice import networks
-from speechrt.models.cosyvoice.config import VocoderConfig
-from speechrt.models.cosyvoice.family import model_loader
+from speechrt.models.cosyvoice.config import Config, VocoderConfig
 from speechrt.models.cosyvoice.flow import stage as flow_stage
 from speechrt.models.cosyvoice.llm.qwen2 import Qwen2
+from speechrt.models.cosyvoice.loader import model_loader
 from speechrt.models.cosyvoice.precision import Network
-from speechrt.models.spec import StageWork
+from speechrt.models.cosyvoice.voice import VoicePrompt
+from speechrt.models.spec import BenchLoad, StageWork
+from speechrt.request import BENCH_TEXT, Request
 
 
-def work_of(
-    deployment: Deployment, seconds: float, prompt_seconds: float, segments: int, streams: int
-) -> list[StageWork]:
+def bench_work(context: StageContext, load: BenchLoad) -> list[StageWork]:
     """Of the LLM, the flow and the vocoder."""
-    parts = model_loader(deployment)
-    config, precision = parts.config, deployment.manifest.precision
+    loader = model_loader(context)
+    config, precision = loader.config, context.manifest.precision
     flow = config.flow
-    tokens, prompt = (round(length * config.tokens_per_second) for length in (seconds, prompt_seconds))
+    tokens, prompt = (round(length * config.tokens_per_second) for length in (load.seconds, load.prompt_seconds))
     frames = (prompt - flow.settled_tokens(prompt) + tokens) * flow.frames_per_token
     with torch.device("meta"):
         llm_weights, flow_weights = _weights(Qwen2(config.llm)), _weights(networks.estimator(flow))
 
     def float_type(network: Network) -> torch.dtype:
-        return torch.float16 if parts.precision.has_fp16(network) and deployment.manifest.gpu else torch.float32
+        return torch.float16 if loader.precision.has_fp16(network) and context.manifest.gpu else torch.float32
 
-    flow_type = torch.int8 if parts.precision.has_int8("estimator") else float_type("estimator")
-    llm_type = torch.bfloat16 if deployment.llm_engine else float_type("llm")
-    is_quantised = precision in ("int8", "fp8") if deployment.llm_engine else parts.precision.has_int8("llm")
+    flow_type = torch.int8 if loader.precision.has_int8("estimator") else float_type("estimator")
+    llm_type = torch.bfloat16 if context.llm_engine else float_type("llm")
+    is_quantised = precision in ("int8", "fp8") if context.llm_engine else loader.precision.has_int8("llm")
     llm_bytes = llm_weights * (1 if is_quantised else llm_type.itemsize)
-    llm_calls = segments * tokens / min(streams, ROW_BUCKETS[-1] if deployment.manifest.gpu else MAX_BATCH)
-    flow_calls = segments * flow.steps * math.ceil(frames / flow.block_frames) / min(streams, flow_stage.MAX_BATCH)
-    flow_rows = segments * frames * flow.steps * flow.guidance_rows
+    llm_calls = load.segments * tokens / min(load.streams, ROW_BUCKETS[-1] if context.manifest.gpu else MAX_BATCH)
+    flow_calls = (
+        load.segments * flow.steps * math.ceil(frames / flow.block_frames) / min(load.streams, flow_stage.MAX_BATCH)
+    )
+    flow_rows = load.segments * frames * flow.steps * flow.guidance_rows
     return [
-        StageWork(2 * llm_weights * segments * tokens, llm_bytes * llm_calls, llm_type),
+        StageWork(2 * llm_weights * load.segments * tokens, llm_bytes * llm_calls, llm_type),
         StageWork(2 * flow_weights * flow_rows, flow_weights * flow_type.itemsize * flow_calls, flow_type),
-        StageWork(segments * _vocoder_flops(config.vocoder, tokens * flow.frames_per_token), 0, float_type("vocoder")),
+        StageWork(
+            load.segments * _vocoder_flops(config.vocoder, tokens * flow.frames_per_token), 0, float_type("vocoder")
+        ),
     ]
 
 
@@ -54,9 +59,23 @@ def _weights(network: nn.Module) -> int:
 
 
 def _vocoder_flops(config: VocoderConfig, frames: int) -> int:
+    from torch.utils.flop_counter import FlopCounterMode
+
     with torch.device("meta"), FlopCounterMode(display=False) as counter:
         mel = torch.empty(1, config.mel_bins, frames + config.lookahead_frames * config.is_causal)
         source = torch.empty(1, frames * config.frame_samples + config.fft_size)
         state = (torch.tensor([frames]), torch.tensor([True]), None) if config.is_causal else ()
         networks.hift(config).to("meta")(mel, source, *state)
     return counter.get_total_flops()
+
+
+def bench_request(model: ModelFolder, seconds: float, prompt_seconds: float, seed: int) -> Request:
+    config, random = Config.from_dict(model.config), np.random.default_rng(0)
+    flow, count = config.flow, round(prompt_seconds * config.tokens_per_second)
+    voice = VoicePrompt(
+        random.integers(flow.vocab, size=count),
+        random.normal(-5, 1, (count * flow.frames_per_token, flow.mel_bins)).astype(np.float32),
+        random.normal(size=flow.speaker_dim).astype(np.float32),
+    ).as_conditioning(f"bench {count}")
+    tokens = round(seconds * config.tokens_per_second)
+    return Request(BENCH_TEXT, voice, seed=seed, normalize=False, stream=True, exact_tokens=tokens)

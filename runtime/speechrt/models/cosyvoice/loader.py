@@ -2,30 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from speechrt.backends.cuda_graph import CudaGraphRunner
 from speechrt.backends.runner import Runner
 from speechrt.formats.model_folder import ModelFolder
 from speechrt.kv_cache.slot_cache import SlotCache, SlotShape, cache_dtype
+from speechrt.layers.convolution import pack_convolutions
 from speechrt.layers.kernels.selection import TWINS, kernels_for
-from speechrt.layers.linear import Linear, LinearFactory, float_linear, fp16_linear, pack_convolutions
-from speechrt.layers.linear_int8 import int8_linear
+from speechrt.layers.linear import fp16_linear
+from speechrt.layers.linear_factory import linear_factory
 from speechrt.llm.graph_decoder import GraphDecoder
-from speechrt.llm.model_runner import MAX_BATCH, EagerModelRunner
-from speechrt.llm.slotted_llm import SlotModelRunner
+from speechrt.llm.model_runner import MAX_BATCH, EagerModelRunner, SlotModelRunner
+from speechrt.llm.sampler import RasSampler, Sampler
 from speechrt.llm.speculation.decoder import SpeculativeDecoder
 from speechrt.llm.speculation.draft import Draft, DraftConfig
 from speechrt.llm.speculation.round import SpeculativeModel
-from speechrt.llm.token_decoder import EagerDecoder, RasSampler, Sampler, TokenDecoder
+from speechrt.llm.token_decoder import EagerDecoder, TokenDecoder
 from speechrt.llm.trtllm_decoder import TrtLlmDecoder
+from speechrt.models.context import DEFAULT_OPTIONS, RunOptions, StageContext
 from speechrt.models.cosyvoice import networks
 from speechrt.models.cosyvoice.compiled import CompiledCentredHift, CompiledEstimator, CompiledHift, CompiledLlm
 from speechrt.models.cosyvoice.config import FLOW_FILE, LLM_FILE, MAX_LLM_TOKENS, VOCODER_FILE, Config
@@ -49,12 +49,6 @@ from speechrt.models.cosyvoice.vocoder.source import Excitation
 _DEFAULT_SLOTS = 4
 
 
-def _linear(precision: Precision, site: str, weight: Tensor, bias: Tensor | None) -> Linear:
-    if site in precision.int8_sites:
-        return int8_linear(site, weight, bias)
-    return (fp16_linear if site in precision.fp16_sites else float_linear)(weight, bias)
-
-
 class ModelLoader:
     """Nothing is read until it is asked for, so a Triton step loads its own network only."""
 
@@ -63,30 +57,24 @@ class ModelLoader:
         model: ModelFolder,
         device: torch.device,
         precision: Precision = FP32,
+        options: RunOptions = DEFAULT_OPTIONS,
+        *,
         runner: Callable[[str], Runner | None] = lambda network: None,
         llm_engine: Path | None = None,
-        eager: bool = False,
-        steps: int | None = None,
-        guidance: float | None = None,
-        sampling: Mapping[str, Any] | None = None,
-        draft: Path | None = None,
         kv_slots: int | None = None,
     ) -> None:
-        """`runner` gives the compiled form of "llm", "estimator" or "hift"; or None, to run it in PyTorch.
+        """`runner` gives the compiled form of "llm", "estimator" or "hift", or None to run that network in PyTorch.
 
-        `llm_engine` is a folder that `trtllm-build` wrote. With `eager`, every fast path gives way to its plain twin.
-        `steps`, `guidance` and the fields in `sampling` take the place of the checkpoint's. With the folder of a
-        `draft`, the LLM runs in PyTorch.
+        `llm_engine` is a folder that `trtllm-build` wrote.
         """
         self.model, self.device, self.precision, self.llm_engine = model, device, precision, llm_engine
-        config = Config.from_dict(model.config)
-        guidance = config.flow.guidance if guidance is None else guidance
-        config = replace(config, llm=replace(config.llm, sampling=replace(config.llm.sampling, **sampling or {})))
-        self.config = replace(config, flow=replace(config.flow, steps=steps or config.flow.steps, guidance=guidance))
-        self.kernels = TWINS if eager else kernels_for(device)
-        self.product: LinearFactory = partial(_linear, precision)
+        self.config = _with_options(Config.from_dict(model.config), options)
+        self.kernels = TWINS if options.eager else kernels_for(device)
+        self.make_linear = linear_factory(precision.fp16_sites, precision.int8_sites, make_fp16=fp16_linear)
         self.kv_slots = kv_slots or (_DEFAULT_SLOTS if device.type == "cuda" else None)
-        self._runner, self._eager, self._draft = runner, eager, draft
+        self._runner = runner
+        self._eager = options.eager
+        self._draft = options.draft
 
     def torch_llm(self) -> Qwen2:
         return self.model.network(lambda: Qwen2(self.config.llm), LLM_FILE, "decoder", self.device)
@@ -118,7 +106,7 @@ class ModelLoader:
 
     def fused_llm(self) -> FusedQwen2:
         plain = self.model.network(lambda: Qwen2(self.config.llm), LLM_FILE, "decoder", None)
-        return FusedQwen2(plain, self.config.llm, self.device, self.product, self.slot_shape().dtype, self.kernels)
+        return FusedQwen2(plain, self.config.llm, self.device, self.make_linear, self.slot_shape().dtype, self.kernels)
 
     def llm(self) -> EagerModelRunner | SlotModelRunner:
         config, runner = self.config.llm, self._runner("llm")
@@ -158,8 +146,8 @@ class ModelLoader:
         if self._eager:
             return plain
         if isinstance(plain, Dit) and self.kernels.is_fused:
-            return FusedDit(plain, self.precision, self.product, self.kernels)
-        return FusedEstimator(plain, self.precision, self.product, self.kernels)
+            return FusedDit(plain, self.precision, self.make_linear, self.kernels)
+        return FusedEstimator(plain, self.precision, self.make_linear, self.kernels)
 
     def flow_solver(self, cache_bytes: int) -> FlowSolver:
         config, estimator = self.config.flow, self.estimator()
@@ -184,3 +172,26 @@ class ModelLoader:
                 fuse_hift(hift, self.precision, self.kernels)
             pack_convolutions(hift)
         return (CausalVocoder if config.is_causal else OverlapVocoder)(excitation, hift, block_frames, not self._eager)
+
+
+def model_loader(context: StageContext, kv_slots: int | None = None) -> ModelLoader:
+    """Returns the loader of a built model, with the precision and the engines that its manifest records."""
+    precision = Precision(frozenset(context.manifest.fp16_sites), frozenset(context.manifest.int8_sites))
+    return ModelLoader(
+        context.model,
+        context.device,
+        precision,
+        context.options,
+        runner=context.runner,
+        llm_engine=context.llm_engine,
+        kv_slots=kv_slots,
+    )
+
+
+def _with_options(config: Config, options: RunOptions) -> Config:
+    overrides: dict[str, Any] = options.sampling
+    llm = replace(config.llm, sampling=replace(config.llm.sampling, **overrides))
+    guidance = config.flow.guidance if options.guidance is None else options.guidance
+    return replace(
+        config, llm=llm, flow=replace(config.flow, steps=options.steps or config.flow.steps, guidance=guidance)
+    )

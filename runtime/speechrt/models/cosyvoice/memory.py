@@ -7,36 +7,37 @@ import math
 import torch
 from torch import nn
 
-from speechrt.deployment import Deployment
 from speechrt.kv_cache.memory_plan import MemoryNeeds
 from speechrt.llm.model_runner import MAX_BATCH, MAX_BATCH_TOKENS
+from speechrt.models.context import StageContext
 from speechrt.models.cosyvoice import networks
 from speechrt.models.cosyvoice.config import MAX_SEGMENT_FRAMES, SPEAKER_ENCODER_FILE, SPEECH_TOKENIZER_FILE, Config
 from speechrt.models.cosyvoice.flow.cache import block_bytes
 from speechrt.models.cosyvoice.flow.solver import MAX_GATHERED_BLOCKS
 from speechrt.models.cosyvoice.llm.qwen2 import Qwen2
-from speechrt.models.cosyvoice.loader import ModelLoader
+from speechrt.models.cosyvoice.loader import model_loader
 
 #: The FP32 signals of a network's widest layer that are alive at once, in the graphs' pool and in an eager call.
 _LIVE_SIGNALS = 12
 
 
-def needs_of(deployment: Deployment, parts: ModelLoader) -> MemoryNeeds:
+def memory_needs(context: StageContext) -> MemoryNeeds:
     """Weights count as FP32, which is what they are while they load, and in any part that the audit promoted."""
-    config, slot = parts.config, parts.slot_shape().nbytes
+    loader = model_loader(context)
+    config, slot = loader.config, loader.slot_shape().nbytes
     with torch.device("meta"):
         modules: list[nn.Module] = [Qwen2(config.llm), networks.hift(config.vocoder)]
         modules += [networks.encoder(config.flow), networks.estimator(config.flow)]
     weights = 4 * sum(parameter.numel() for module in modules for parameter in module.parameters())
     # The voice encoders run on the GPU where ONNX Runtime can.
-    weights += sum(deployment.model.files.get(name, 0) for name in (SPEECH_TOKENIZER_FILE, SPEAKER_ENCODER_FILE))
+    weights += sum(context.model.files.get(name, 0) for name in (SPEECH_TOKENIZER_FILE, SPEAKER_ENCODER_FILE))
 
     workspace = 4 * _LIVE_SIGNALS * _signal_elements(config)
     # A compiled estimator takes a copy of every layer's history. Without its kernel, PyTorch copies one layer's.
-    copied_layers = 1 if deployment.manifest.backend == "torch" else config.flow.depth
-    layer_bytes = block_bytes(config.flow, parts.precision) // (config.flow.steps * config.flow.depth)
+    copied_layers = 1 if context.manifest.backend == "torch" else config.flow.depth
+    layer_bytes = block_bytes(config.flow, loader.precision) // (config.flow.steps * config.flow.depth)
     workspace += MAX_GATHERED_BLOCKS * copied_layers * layer_bytes
-    if deployment.draft or (deployment.llm_engine is None and deployment.manifest.backend != "onnx"):
+    if context.options.draft or (context.llm_engine is None and context.manifest.backend != "onnx"):
         return MemoryNeeds(weights, workspace, slot, has_flow_cache=True)
     return MemoryNeeds(weights, workspace + MAX_BATCH * slot, 0, has_flow_cache=True)
 

@@ -7,18 +7,16 @@ from collections import Counter
 import torch
 from torch import Tensor
 
-from speechrt.deployment import Deployment, family_module
 from speechrt.layers.linear import Linear
+from speechrt.models.context import StageContext
 from speechrt.models.latent import decoder_stage, generator_stage
 from speechrt.models.latent.model import DECODER, LatentModel
-from speechrt.models.spec import StageWork
+from speechrt.models.spec import BenchLoad, StageWork
 
 
-def work_of(
-    deployment: Deployment, seconds: float, prompt_seconds: float, segments: int, streams: int
-) -> list[StageWork]:
+def bench_work(model_class: type[LatentModel], context: StageContext, load: BenchLoad) -> list[StageWork]:
     """By network and type."""
-    manifest, meta = deployment.manifest, torch.device("meta")
+    manifest, meta = context.manifest, torch.device("meta")
     types = dict.fromkeys(manifest.fp16_sites if manifest.gpu else (), torch.float16)
     types |= dict.fromkeys(manifest.int8_sites, torch.int8) | dict.fromkeys(manifest.bf16_sites, torch.bfloat16)
     flops, read = Counter[tuple[str, torch.dtype]](), Counter[tuple[str, torch.dtype]]()
@@ -33,8 +31,7 @@ def work_of(
             read[self._key] += self._key[1].itemsize * self._weight.numel()
             return super().__call__(x)
 
-    kind: type[LatentModel] = family_module("speechrt", deployment.model.family, "stages").FAMILY.latent_model
-    latent_model = kind(deployment.model, meta, Counted, steps=deployment.steps)
+    latent_model = model_class(context.model, meta, context.options, make_linear=Counted)
     (layers, heads, size), idle = latent_model.step_shape.cache, latent_model.idle()
     assert idle.state is not None
     noise, cache = (
@@ -43,14 +40,14 @@ def work_of(
     )
     positions = torch.tensor([idle.lengths], device=meta)
     latent_model.network(DECODER)(
-        latent_model.step(idle.state[None], noise, positions, cache)[0][None], positions[:, 0], None
+        latent_model.decode(idle.state[None], noise, positions, cache)[0][None], positions[:, 0], None
     )
-    steps = segments * seconds * latent_model.step_shape.per_second
-    decoded = min(streams, decoder_stage.MAX_BATCH) * decoder_stage.MAX_STEPS
+    steps = load.segments * load.seconds * latent_model.step_shape.per_second
+    decoded = min(load.streams, decoder_stage.MAX_BATCH) * decoder_stage.MAX_STEPS
     return [
         StageWork(
             steps * own,
-            steps * read[key] / (decoded if key[0] == DECODER else min(streams, generator_stage.MAX_BATCH)),
+            steps * read[key] / (decoded if key[0] == DECODER else min(load.streams, generator_stage.MAX_BATCH)),
             key[1],
         )
         for key, own in flops.items()

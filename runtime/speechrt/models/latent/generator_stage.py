@@ -8,9 +8,10 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from speechrt.backends.cuda_graph import ROW_BUCKETS, Concatenated, CudaGraphRunner, Outputs, bucket, buckets_down_from
+from speechrt.backends.cuda_graph import Concatenated, CudaGraphRunner, Outputs
 from speechrt.kv_cache.memory_plan import MemoryPlan
 from speechrt.kv_cache.slot_cache import SlotCache
+from speechrt.kv_cache.slot_graphs import SlotGraphs
 from speechrt.llm.model_runner import MAX_BATCH_TOKENS
 from speechrt.models.latent.model import DECODER, LatentModel, SequenceState
 from speechrt.pipeline.batching import similar_lengths, together_or_alone
@@ -46,7 +47,6 @@ class GeneratorStage(Stage[_Request]):
     name = "generator"
 
     def __init__(self, latent_model: LatentModel, memory: MemoryPlan, uses_graphs: bool = False) -> None:
-        super().__init__(max(size for size in ROW_BUCKETS if size <= min(MAX_BATCH, memory.kv_slots or MAX_BATCH)))
         for name in set(latent_model.NETWORKS) - {DECODER}:
             latent_model.network(name)
         # A graph holds the address of the slots, so they must not grow.
@@ -55,7 +55,8 @@ class GeneratorStage(Stage[_Request]):
             CudaGraphRunner("generator", latent_model.device, uses_graphs and bool(memory.kv_slots)),
         )
         self._slots = SlotCache(shape := latent_model.slot_shape, latent_model.device, memory.kv_slots)
-        self._lengths = self._slots.length_buckets(latent_model.has_free_length)
+        self._slot_graphs = SlotGraphs(self._slots, self.graphs, latent_model.has_free_length)
+        super().__init__(min(MAX_BATCH, self._slot_graphs.max_batch))
         self._cache_seconds = memory.cache_bytes / shape.nbytes * shape.positions / _POSITIONS_PER_SECOND
         self._idle = latent_model.idle()
 
@@ -63,7 +64,7 @@ class GeneratorStage(Stage[_Request]):
         assert isinstance(message, Begin)
         # On the host, so that a seed gives the same noise on any device.
         state = _Request(message, torch.Generator().manual_seed(message.seed), SequenceState(message.voice))
-        return state, [replace(message, voice=Conditioning.of("", {}))]
+        return state, [replace(message, voice=Conditioning())]
 
     def accept(self, state: _Request, message: Message) -> None:
         if isinstance(message, Prefill):
@@ -89,15 +90,13 @@ class GeneratorStage(Stage[_Request]):
     @torch.inference_mode()
     def warm_up(self) -> None:
         """Captures every graph on made-up states, the largest first, so that the others fit into its memory."""
-        if not self.graphs.is_on:
-            return
         assert self._idle.state is not None
         generator, lengths = torch.Generator().manual_seed(0), [1] * len(self._idle.lengths)
-        for size in buckets_down_from(self.max_batch, ROW_BUCKETS):
+        for size in self.graphs.batch_sizes(self.max_batch):
             states = torch.randn(size, *self._idle.state.shape, generator=generator).to(self._latent_model.device)
             rows = [replace(self._idle, state=state, lengths=lengths) for state in states]
             noises = torch.randn(size, self._latent_model.step_shape.width, generator=generator)
-            for length in reversed(self._lengths):
+            for length in reversed(self._slot_graphs.lengths):
                 self._replay(rows, list(noises), size, length)
 
     def close(self) -> None:
@@ -118,7 +117,7 @@ class GeneratorStage(Stage[_Request]):
     def _read(self, requests: list[_Request]) -> list[None]:
         """On copies of the rows, so that a failure leaves them as they were."""
         rows = {own.id: replace(own.row, ids=own.segments[0].prompt_ids.tolist()) for own in requests}
-        self._latent_model.read([rows[name] for name in self._slots.place(list(rows), 0)], self._slots)
+        self._latent_model.prefill([rows[name] for name in self._slots.place(list(rows), 0)], self._slots)
         for request in requests:
             request.row = rows[request.id]
             self._slots.lengths[request.id] = request.row.lengths[0]
@@ -126,12 +125,7 @@ class GeneratorStage(Stage[_Request]):
 
     def _step(self, rows: list[tuple[_Request, Tensor]]) -> list[tuple[Tensor, bool]]:
         by_name = {request.id: (request.row, noise) for request, noise in rows}
-        names = self._slots.place(list(by_name), 0)
-        size = bucket(len(names), ROW_BUCKETS) if self.graphs.is_on else len(names)
-        self._slots.reserve(size, 0)
-        length = max(map(self._slots.length_in, range(size))) + 1
-        self._slots.reserve(size, length)
-        length = bucket(length, self._lengths) if self.graphs.is_on else length
+        names, size, length = self._slot_graphs.place(list(by_name), new_tokens=1)
         placed, noises = zip(*map(by_name.__getitem__, names), strict=True)
         latents, states, stops = self._replay(list(placed), list(noises), size, length)
         results = dict(zip(names, zip(latents.cpu(), stops.tolist(), strict=True), strict=False))
@@ -150,7 +144,7 @@ class GeneratorStage(Stage[_Request]):
         return self.graphs.run(self._on_cache, length, states, noise, torch.tensor([row.lengths for row in rows]))
 
     def _on_cache(self, length: int, state: Tensor, noise: Tensor, positions: Tensor) -> Outputs:
-        return self._latent_model.step(state, noise, positions, self._slots.storage[:, : len(state), :, :length])
+        return self._latent_model.decode(state, noise, positions, self._slots.view(len(state), length))
 
     def _advance(self, request: _Request, result: tuple[Tensor, bool] | Exception) -> Message:
         if isinstance(result, Exception):

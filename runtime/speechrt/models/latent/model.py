@@ -17,6 +17,7 @@ from speechrt.formats.model_folder import ModelFolder
 from speechrt.kv_cache.slot_cache import SlotCache, SlotShape
 from speechrt.layers.kernels.selection import TWINS, Kernels
 from speechrt.layers.linear import LinearFactory, float_linear
+from speechrt.models.context import DEFAULT_OPTIONS, RunOptions
 from speechrt.models.latent.stacks import CausalStack
 from speechrt.models.latent.weights import WEIGHTS_FILE, Weights
 from speechrt.request import Conditioning
@@ -77,15 +78,15 @@ class LatentModel(ABC):
         self,
         model: ModelFolder,
         device: torch.device,
-        make: LinearFactory = lambda site, weight, bias: float_linear(weight, bias),
+        options: RunOptions = DEFAULT_OPTIONS,
+        *,
+        make_linear: LinearFactory = lambda site, weight, bias: float_linear(weight, bias),
         runner: Callable[[str], Runner | None] = lambda network: None,
-        steps: int | None = None,
-        guidance: float | None = None,
         kernels: Kernels = TWINS,
         cache_dtype: torch.dtype = torch.float32,
     ) -> None:
-        self.model, self.device, self.steps, self.guidance = model, device, steps, guidance
-        self._make, self._runner, self._kernels, self.cache_dtype = make, runner, kernels, cache_dtype
+        self.model, self.device, self.options, self.cache_dtype = model, device, options, cache_dtype
+        self._make_linear, self._runner, self._kernels = make_linear, runner, kernels
         #: As they serve. A build puts its observers here.
         self.loaded: dict[str, Network] = {}
 
@@ -95,7 +96,9 @@ class LatentModel(ABC):
 
     @cached_property
     def weights(self) -> Weights:
-        return Weights(self.model.tensors(WEIGHTS_FILE, ""), self.device, self._make, self._kernels, self.cache_dtype)
+        return Weights(
+            self.model.tensors(WEIGHTS_FILE, ""), self.device, self._make_linear, self._kernels, self.cache_dtype
+        )
 
     @property
     def slot_shape(self) -> SlotShape:
@@ -115,11 +118,11 @@ class LatentModel(ABC):
         """All diffusion steps around one call of the head."""
 
     @abstractmethod
-    def read(self, rows: Sequence[SequenceState], slots: SlotCache) -> None:
+    def prefill(self, rows: Sequence[SequenceState], slots: SlotCache) -> None:
         """Reads each row's ids, and sets its state and lengths. The rows lie in the first slots."""
 
     @abstractmethod
-    def step(self, state: Tensor, noise: Tensor, positions: Tensor, cache: Tensor) -> Outputs:
+    def decode(self, state: Tensor, noise: Tensor, positions: Tensor, cache: Tensor) -> Outputs:
         """Latents [B, width], the next state, and who would stop [B]. A CUDA graph can replay it."""
 
     @abstractmethod

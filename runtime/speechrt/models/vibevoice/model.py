@@ -47,14 +47,14 @@ class VibeVoiceModel(LatentModel):
         return (Head if name == HEAD else AcousticDecoder)(own, config)
 
     def solver(self, head: Network) -> Network:
-        guidance = GUIDANCE if self.guidance is None else self.guidance
-        return Solver(head, self.weights / "loop", self.config, self.steps or STEPS, guidance)
+        guidance = GUIDANCE if self.options.guidance is None else self.options.guidance
+        return Solver(head, self.weights / "loop", self.config, self.options.steps or STEPS, guidance)
 
     def idle(self) -> SequenceState:
         state = torch.zeros(2, self.config.speech.hidden, device=self.device)
-        return SequenceState(Conditioning.of("", {}), state=state, lengths=[0, 0])
+        return SequenceState(Conditioning(), state=state, lengths=[0, 0])
 
-    def read(self, rows: Sequence[SequenceState], slots: SlotCache) -> None:
+    def prefill(self, rows: Sequence[SequenceState], slots: SlotCache) -> None:
         for slot, row in enumerate(rows):
             if row.state is None:
                 self._start(row, slot, slots)
@@ -68,7 +68,7 @@ class VibeVoiceModel(LatentModel):
             row.state, row.text_length = torch.stack([state, row.state[1]]), row.text_length + count
             row.lengths = [row.lengths[0] + count, row.lengths[1]]
 
-    def step(self, state: Tensor, noise: Tensor, positions: Tensor, cache: Tensor) -> Outputs:
+    def decode(self, state: Tensor, noise: Tensor, positions: Tensor, cache: Tensor) -> Outputs:
         glue, (norm, kinds) = self._glue, self._vectors
         latents = self.network(HEAD)(noise, state.flatten(0, 1))
         heard = glue["connect.1"](rms_norm(glue["connect.0"](latents), norm, 1e-6)) + kinds[0]

@@ -53,7 +53,7 @@ class _ClipEncoder(CachingEncoder):
         patches = {
             name: self._network(torch.from_numpy(clip).to(self._latent_model.device)) for name, clip in clips.items()
         }
-        return Conditioning.of(key, {name: own.cpu().numpy() for name, own in patches.items()})
+        return Conditioning(key, {name: own.cpu().numpy() for name, own in patches.items()})
 
 
 class _VoxCpmFormatter(PromptFormatter):

@@ -45,16 +45,16 @@ class VoxCpmModel(LatentModel):
         return (Head if name == HEAD else VaeDecoder if name == DECODER else PatchEncoder)(own, config)
 
     def solver(self, head: Network) -> Network:
-        if self.steps == 1:
+        if self.options.steps == 1:
             raise InputError("VoxCPM2 skips its first step; use 2 or more")
-        guidance = self.config.guidance if self.guidance is None else self.guidance
-        return Solver(head, self.weights / "loop", self.config, self.steps or STEPS, guidance)
+        guidance = self.config.guidance if self.options.guidance is None else self.options.guidance
+        return Solver(head, self.weights / "loop", self.config, self.options.steps or STEPS, guidance)
 
     def idle(self) -> SequenceState:
         state = torch.zeros(2 * self.config.base.hidden + self.step_shape.width, device=self.device)
-        return SequenceState(Conditioning.of("", {}), state=state, lengths=[0])
+        return SequenceState(Conditioning(), state=state, lengths=[0])
 
-    def read(self, rows: Sequence[SequenceState], slots: SlotCache) -> None:
+    def prefill(self, rows: Sequence[SequenceState], slots: SlotCache) -> None:
         laid_out = list(map(self._lay_out, rows))
         tokens, patches = (padded(own) for own in zip(*laid_out, strict=True))
         is_audio, counts = (tokens < 0).to(self.device), [len(own) for own, _ in laid_out]
@@ -70,7 +70,7 @@ class VoxCpmModel(LatentModel):
         for row, state, (own, own_patches) in zip(rows, states, laid_out, strict=True):
             row.state, row.lengths, row.primers = state, [len(own)], own_patches[own == ids.PROMPT][-_PRIMERS:]
 
-    def step(self, state: Tensor, noise: Tensor, positions: Tensor, cache: Tensor) -> Outputs:
+    def decode(self, state: Tensor, noise: Tensor, positions: Tensor, cache: Tensor) -> Outputs:
         config, glue = self.config, self._glue
         base, residual, previous = state.split([config.base.hidden, config.base.hidden, self.step_shape.width], 1)
         # The makers draw it channel by channel.

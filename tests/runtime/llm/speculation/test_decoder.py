@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from speechrt import Speech
+from speechrt.models.context import RunOptions
 from speechrt.models.cosyvoice.frontend.stage import CosyVoiceFrontend
 from speechrt.models.cosyvoice.llm.stage import LlmStage
 from speechrt.models.cosyvoice.loader import ModelLoader
@@ -19,12 +20,12 @@ TEXTS = ["Your order number is four two seven one.", "Hello.", "Please hold, we 
 
 @pytest.fixture(scope="module")
 def mini():
-    return converted("mini", False, None)
+    return converted("mini")
 
 
 @pytest.fixture(scope="module")
 def prompts(mini):
-    frontend = CosyVoiceFrontend(mini, ModelLoader(mini, CPU).config)
+    frontend = CosyVoiceFrontend(mini)
 
     def prompts(name, text, live=False, **options):
         how = {"live": True, "granularity": "token"} if live else {}
@@ -34,9 +35,14 @@ def prompts(mini):
     return prompts
 
 
-def stage_of(mini, count=None, device=CPU, **options):
-    parts = ModelLoader(mini, device, draft=converted_draft("mini", mini), **options)
-    stage = LlmStage(parts.decoder(), parts.config)
+def stage_of(mini, count=None, device=CPU, sampling=None, kv_slots=None):
+    loader = ModelLoader(
+        mini,
+        device,
+        options=RunOptions(draft=converted_draft("mini", mini), sampling=sampling or {}),
+        kv_slots=kv_slots,
+    )
+    stage = LlmStage(loader.decoder(), loader.config)
     if count is not None:
         stage._decoder.policy.choose = lambda rows: count
     return stage
@@ -45,7 +51,7 @@ def stage_of(mini, count=None, device=CPU, **options):
 @pytest.fixture(scope="module")
 def greedy(mini, prompts):
     requests = [prompts(str(n), text, live=n == 3, temperature=0) for n, text in enumerate([*TEXTS, TEXTS[2]])]
-    plain = ModelLoader(mini, CPU, eager=True)
+    plain = ModelLoader(mini, CPU, options=RunOptions(eager=True))
     return requests, drive(LlmStage(plain.decoder(), plain.config), [m for own in requests for m in own])
 
 
@@ -84,5 +90,7 @@ def test_a_seeded_draft_on_cosyvoice2_is_dropped_and_loses_nothing():
         load(SEEDED_V2, backend="torch", steps=1, draft="random:dspark") as drafted,
     ):
         request = Request("Hi.", stream=True, temperature=0, trace=True, exact_tokens=60)
-        first, second = (Speech.join(engine._submit(request)).speech_tokens.tolist() for engine in (plain, drafted))
-        assert first == second and drafted._gauges()["llm"]["plain_rounds"] > 0
+        first, second = (
+            Speech.join(engine._core.submit(request)).speech_tokens.tolist() for engine in (plain, drafted)
+        )
+        assert first == second and drafted._core.gauges()["llm"]["plain_rounds"] > 0

@@ -5,10 +5,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from speechrt.llm.distribution import distribution, draw
-from speechrt.llm.sampler import RasConfig
+from speechrt.llm.sampler import RasConfig, RasSampler, distribution, draw
 from speechrt.llm.speculation import round as rounds
-from speechrt.llm.token_decoder import RasSampler
 from tests.support import assert_close
 
 VOCAB, STOP, DRAWS, LENGTH = 6, 5, 40_000, 3

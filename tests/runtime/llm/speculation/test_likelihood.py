@@ -5,8 +5,9 @@ from random import Random
 import pytest
 import torch
 
-from speechrt.llm.distribution import distribution
-from speechrt.llm.token_decoder import TokenSequence
+from speechrt.llm.sampler import distribution
+from speechrt.llm.sequence import TokenSequence
+from speechrt.models.context import RunOptions
 from speechrt.models.cosyvoice.frontend.prompt import PromptBuilder
 from speechrt.models.cosyvoice.loader import ModelLoader
 from speechrt.text.tokenizer import TOKENIZER_FILE, TextTokenizer
@@ -32,10 +33,10 @@ def decoded(decoder, rows, sampler):
 
 def deviation(temperature):
     """The tokens' surprise less the entropy of their steps, in standard deviations. An impossible token is infinite."""
-    mini, random, terms = converted("mini", False, None), Random(0), []
-    parts = ModelLoader(mini, CPU, draft=converted_draft("mini", mini))
+    mini, random, terms = converted("mini"), Random(0), []
+    loader = ModelLoader(mini, CPU, options=RunOptions(draft=converted_draft("mini", mini)))
     prompts = PromptBuilder(TextTokenizer(mini.path / TOKENIZER_FILE), None, None, [])
-    drafted = parts.decoder()
+    drafted = loader.decoder()
     drafted.policy.choose, sampler = lambda rows: random.choice((1, 2, 4, 7)), drafted._sampler
 
     def follow(batch, generated, logits):
@@ -47,11 +48,11 @@ def deviation(temperature):
         terms.append(torch.stack([-p.gather(1, tokens[:, None])[:, 0].log() - entropy, variance]))
         return tokens
 
-    plain = ModelLoader(mini, CPU, eager=True).decoder(follow)
+    plain = ModelLoader(mini, CPU, options=RunOptions(eager=True)).decoder(follow)
     for _ in range(100):
         rows = []
         for name in "abcdefgh":
-            ids = prompts.build(written(sentence(random, random.randint(4, 10), 0.5))).prefill_ids(parts.config.llm)
+            ids = prompts.build(written(sentence(random, random.randint(4, 10), 0.5))).prefill_ids(loader.config.llm)
             generator = torch.Generator().manual_seed(random.getrandbits(32))
             rows.append(TokenSequence(name, ids, 0, 200, temperature, generator))
         spoken = decoded(drafted, rows, sampler)

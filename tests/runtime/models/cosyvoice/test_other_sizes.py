@@ -8,9 +8,9 @@ noise was replaced by `noise`, repeated, and `wave` is from the first 10 frames 
 import pytest
 from safetensors.torch import load_file
 
-from speechrt.models.cosyvoice.family import model_loader
 from speechrt.models.cosyvoice.frontend.prompt import Prompt
-from speechrt_app.loading import deploy
+from speechrt.models.cosyvoice.loader import model_loader
+from speechrt_app.loading import LoadOptions, deploy
 from tests.helpers.reference_flow import reference_voice
 from tests.support import ROOT, assert_close, flow_stage, mel_of, run_flow
 
@@ -19,7 +19,7 @@ RECORDED = load_file(ROOT / "tests/data/other_sizes.safetensors")
 
 @pytest.fixture(scope="module", params=["torch", "onnx"])
 def odd(request, odd_model):
-    return model_loader(deploy(odd_model.path, request.param, "fp32", False, None, None))
+    return model_loader(deploy(LoadOptions(odd_model.path, backend=request.param, precision="fp32")))
 
 
 def test_llm(odd):

@@ -63,6 +63,4 @@ def test_vibevoice(preset, name, text, options):
 
 def test_with_no_preset_the_unguided_row_has_read_the_makers_blank():
     with torch.inference_mode():
-        assert_close(
-            VibeVoiceModel(converted(VIBE, False, None), CPU)._no_voice["state"], EXPECTED["vibevoice.blank"], 1e-5
-        )
+        assert_close(VibeVoiceModel(converted(VIBE), CPU)._no_voice["state"], EXPECTED["vibevoice.blank"], 1e-5)

@@ -4,17 +4,19 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from speechrt import InputError, Speech, Voice
-from speechrt.deployment import family_module
 from speechrt.kv_cache.memory_plan import MemoryPlan
 from speechrt.layers.kernels.selection import kernels_for
+from speechrt.models.context import RunOptions
 from speechrt.models.latent.decoder_stage import DecoderStage
 from speechrt.models.latent.generator_stage import GeneratorStage
 from speechrt.models.latent.model import DECODER, HEAD
+from speechrt.models.spec import model_family
 from speechrt.pipeline.messages import AppendText, Audio, Cancel, Credit, Done, EndText, Failed, Latents, Prefill, Start
 from speechrt.request import Request
 from speechrt_app import load
 from speechrt_app.loading import converted
 from tests.helpers.audio import tone
+from tests.helpers.latent_families import LATENT_CODE
 from tests.helpers.makers import LONG_TEXT, clip
 from tests.support import CPU, CUDA, LATENT, VIBE, VOX, assert_close, drive
 
@@ -24,10 +26,10 @@ each_family = pytest.mark.parametrize("name", LATENT)
 
 class Stages:
     def __init__(self, name, device=CPU, slots=None):
-        model = converted(name, False, None)
-        family = family_module("speechrt", model.family, "stages").FAMILY
+        model = converted(name)
+        family = model_family(model.family)
         self.latent_model, self.frontend = (
-            family.latent_model(model, device, steps=3, kernels=kernels_for(device)),
+            LATENT_CODE[model.family].model_class(model, device, RunOptions(steps=3), kernels=kernels_for(device)),
             family.frontend(model),
         )
         self.generator = GeneratorStage(self.latent_model, MemoryPlan(0, slots), uses_graphs=True)
@@ -115,7 +117,7 @@ def test_a_failed_batch_fails_only_the_request_at_fault(name, monkeypatch):
     expected, head, read = (
         stages.say("solo", exact_tokens=8),
         stages.latent_model.network(HEAD),
-        stages.latent_model.read,
+        stages.latent_model.prefill,
     )
 
     def fails_without_noise(noise, *rest):
@@ -127,7 +129,7 @@ def test_a_failed_batch_fails_only_the_request_at_fault(name, monkeypatch):
         read(rows, slots)
         assert len(rows) == 1
 
-    stages.latent_model.loaded[HEAD], stages.latent_model.read = fails_without_noise, fails_once_it_has_written
+    stages.latent_model.loaded[HEAD], stages.latent_model.prefill = fails_without_noise, fails_once_it_has_written
     asked = [
         m
         for key, heat in (("oom", 0), ("good", 1), ("nan", 10))

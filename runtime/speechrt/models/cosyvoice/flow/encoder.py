@@ -13,7 +13,7 @@ from torch.nn.functional import leaky_relu, linear, normalize, pad
 from speechrt.backends.devices import upload
 from speechrt.models.cosyvoice.config import FlowConfig
 from speechrt.models.cosyvoice.flow.cache import BlockTable
-from speechrt.request import Conditioning
+from speechrt.models.cosyvoice.voice import VoicePrompt
 
 _BEHIND_TOKENS = 2
 
@@ -24,7 +24,7 @@ class TokenSpan(NamedTuple):
     tokens: list[int]
     start: int
     stop: int
-    voice: Conditioning
+    voice: VoicePrompt
     #: Only a stream has one.
     table: BlockTable | None
 

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from speechrt.layers.convolution import FrameConvolution, pack_convolutions
 from speechrt.layers.kernels.selection import Kernels
 from speechrt.layers.kernels.twins import Activation, Norm
-from speechrt.layers.linear import FrameConvolution, Linear, LinearFactory, SplitFp16Linear, pack_convolutions
+from speechrt.layers.linear import Linear, LinearFactory, SplitFp16Linear
 from speechrt.layers.residual import ResidualStream
 from speechrt.models.cosyvoice.config import FlowConfig
 from speechrt.models.cosyvoice.flow.dit import Dit

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from speechrt.kv_cache.block_pool import NULL_BLOCK
-from speechrt.layers.attention import attend, attend_with_fp16_scores
+from speechrt.layers.attention import attend
 from speechrt.layers.kernels.twins import Carry
 from speechrt.models.cosyvoice.flow.cache import FlowCache
 from speechrt.models.cosyvoice.flow.estimator import Rotary
@@ -80,9 +80,6 @@ class PagedAttention:
         all_keys, all_values = (tensor[:, :, : self.past_frames + keys.shape[2]] for tensor in joined)
         all_keys[:, :, self.past_frames :] = keys
         all_values[:, :, self.past_frames :] = values
-        precision = self._cache.precision
-        if precision.is_fp16("scores", layer):
-            return attend_with_fp16_scores(queries, all_keys, all_values, mask, precision.dtype("softmax", layer))
         return attend(queries, all_keys, all_values, mask, kv_heads=keys.shape[1])
 
     def rotate_and_attend(self, layer: int, qk: Tensor, values: Tensor, rotary: Rotary | None, mask: Tensor) -> Tensor:

@@ -85,8 +85,6 @@ class KernelAttention(PagedAttention):
 def fastest_flow_attention(
     config: FlowConfig, precision: Precision, device: torch.device, kernels: Kernels
 ) -> type[PagedAttention]:
-    if any(precision.is_fp16("scores", layer) for layer in range(config.depth)):
-        return PagedAttention
     if kernels.is_fused and passes("flow's attention", partial(check_kernel, config, precision, device)):
         return KernelAttention
     return SpanwiseAttention if device.type == "cpu" else PagedAttention

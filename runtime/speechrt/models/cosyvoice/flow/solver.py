@@ -146,15 +146,14 @@ class FlowSolver:
         most_blocks = self._span_blocks[-1] if count == 1 else BATCHED_BLOCKS
         if self.is_graphed and blocks <= most_blocks and width <= self._widths[-1]:
             run, writes = self.graphs.run, True
-            count, width = bucket(count, ROW_BUCKETS), bucket(width, self._widths)
+            spans = self.graphs.pad(spans, Span(BlockTable(), self._no_context[:1], chunked=True, keep=False))
+            fresh = self.graphs.pad(fresh, [])
+            width = bucket(width, self._widths)
             blocks = bucket(blocks, self._span_blocks)
             frames = blocks * size
         else:
             run, writes = self.graphs.run_eagerly, any(fresh)
             self.eager_solves += 1
-        padding = count - len(spans)
-        spans = [*spans, *[Span(BlockTable(), self._no_context[:1], chunked=True, keep=False)] * padding]
-        fresh = fresh + [[]] * padding
         counts = [
             (len(s.table.blocks) * size, len(s.context), size if s.chunked else len(s.context), len(new) * size)
             for s, new in zip(spans, fresh, strict=True)

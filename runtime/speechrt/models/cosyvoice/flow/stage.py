@@ -14,6 +14,7 @@ from speechrt.models.cosyvoice.flow.admission import BlockClaim, CacheAdmission
 from speechrt.models.cosyvoice.flow.cache import BlockTable
 from speechrt.models.cosyvoice.flow.encoder import FlowEncoder, TokenSpan
 from speechrt.models.cosyvoice.flow.solver import BATCHED_BLOCKS, FlowSolver, Span
+from speechrt.models.cosyvoice.voice import VoicePrompt
 from speechrt.pipeline.batching import similar_lengths, together_or_alone
 from speechrt.pipeline.messages import Begin, Mel, Message, Tokens
 from speechrt.pipeline.scheduler import BatchPolicy
@@ -43,6 +44,7 @@ class _Segment:
 @dataclass
 class _Request:
     begin: Begin
+    prompt: VoicePrompt
     segments: deque[_Segment] = field(default_factory=deque)
 
 
@@ -59,7 +61,7 @@ class _Job:
     @property
     def piece(self) -> TokenSpan:
         begin, tokens = self.request.begin, self.request.segments[0].tokens
-        return TokenSpan(tokens, self.start, self.stop, begin.voice, self.table if begin.stream else None)
+        return TokenSpan(tokens, self.start, self.stop, self.request.prompt, self.table if begin.stream else None)
 
 
 class FlowStage(Stage[_Request]):
@@ -78,12 +80,12 @@ class FlowStage(Stage[_Request]):
 
     def open(self, message: Message) -> tuple[_Request, list[Message]]:
         assert isinstance(message, Begin)
-        return _Request(message), [replace(message, voice=Conditioning.of("", {}))]
+        return _Request(message, VoicePrompt.of(message.voice)), [replace(message, voice=Conditioning())]
 
     def accept(self, state: _Request, message: Message) -> None:
         if isinstance(message, Tokens):
             if not state.segments or state.segments[-1].ended:
-                prompt = state.begin.voice.tokens.tolist()
+                prompt = state.prompt.tokens.tolist()
                 state.segments.append(_Segment(prompt, len(prompt), len(prompt), BlockClaim(state.begin.voice.key)))
                 if len(state.segments) == 1:
                     self._claim_cache(state)
@@ -147,7 +149,7 @@ class FlowStage(Stage[_Request]):
             return known
         # One block of new audio at a time: chunks do not depend on timing, and streams take turns.
         stop = (segment.solved // size + 1) * size
-        is_first = segment.solved == len(request.begin.voice.tokens)
+        is_first = segment.solved == len(request.prompt.tokens)
         is_too_short = (stop - segment.solved) * self._config.frames_per_token < _MIN_FIRST_FRAMES
         if is_first and is_too_short and self._solver.is_graphed:
             stop += size  # the chunk would wait for that block anyway, and a graph solves two almost as fast as one
@@ -163,7 +165,7 @@ class FlowStage(Stage[_Request]):
             if voice.key in prompts_in_batch:
                 return None
             claim.table = self._cache.find_prompt(voice.key)
-            if claim.table is None and (prompt_stop := self._config.settled_tokens(len(voice.tokens))):
+            if claim.table is None and (prompt_stop := self._config.settled_tokens(len(request.prompt.tokens))):
                 stop, is_prompt = prompt_stop, True
         claim.table = claim.table or BlockTable()
         # The cached blocks end before the solved tokens if the pool has been full.
@@ -212,7 +214,7 @@ class FlowStage(Stage[_Request]):
 
     def _record(self, job: _Job, mel: Tensor) -> list[Message]:
         segment, begin, ratio = job.request.segments[0], job.request.begin, self._config.frames_per_token
-        prompt_frames = max(0, min(job.stop, len(begin.voice.tokens)) - job.start) * ratio
+        prompt_frames = max(0, min(job.stop, len(job.request.prompt.tokens)) - job.start) * ratio
         self._frames["solved_prompt_frames"] += prompt_frames
         self._frames["solved_generated_frames"] += len(mel) - prompt_frames
         if not mel.isfinite().all():
@@ -230,7 +232,7 @@ class FlowStage(Stage[_Request]):
             return []
         segment = request.segments[0]
         is_last = segment.ended and segment.solved == len(segment.tokens)
-        is_first = segment.sent == len(request.begin.voice.tokens)
+        is_first = segment.sent == len(request.prompt.tokens)
         frames = sum(map(len, segment.unsent))
         if not is_last and frames < (_MIN_FIRST_FRAMES if is_first else 1):
             return []

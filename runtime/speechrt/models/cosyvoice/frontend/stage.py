@@ -10,6 +10,7 @@ from speechrt.models.cosyvoice.config import SPEECH_TOKENIZER_FILE, Config
 from speechrt.models.cosyvoice.frontend.formatter import CosyVoiceFormatter
 from speechrt.models.cosyvoice.frontend.prompt import PromptBuilder
 from speechrt.models.cosyvoice.frontend.voice_encoder import VoiceEncoder
+from speechrt.models.cosyvoice.voice import VoicePrompt
 from speechrt.pipeline.capabilities import Capabilities, Mode
 from speechrt.pipeline.frontend_stage import FrontendStage
 from speechrt.request import Conditioning, Request
@@ -33,17 +34,20 @@ def encoder_name(model: ModelFolder) -> str:
 
 
 class CosyVoiceFrontend(FrontendStage):
-    def __init__(self, model: ModelFolder, config: Config) -> None:
+    def __init__(self, model: ModelFolder) -> None:
+        config = Config.from_dict(model.config)
         self._config, self._voice_encoder, flow = config, VoiceEncoder(model.path, config), config.flow
         mel, speaker = np.zeros((0, flow.mel_bins), np.float32), np.zeros(flow.speaker_dim, np.float32)
-        self.no_voice = Conditioning("no voice", np.zeros(0, np.int64), mel, speaker)
+        self.no_voice = VoicePrompt(np.zeros(0, np.int64), mel, speaker).as_conditioning("no voice")
         super().__init__(model, CAPABILITIES, self._voice_encoder, encoder_name(model), config.tokens_per_second)
 
     def formatter(self, request: Request, mode: str, voice: Conditioning, transcript: str | None) -> CosyVoiceFormatter:
         if voice is self.no_voice:
             self.warn_unprompted(request, "give a reference clip")
         style = request.markup, self._config.llm.has_system_prompt
-        prompts = PromptBuilder(self._tokenizer, transcript, request.instruct, voice.tokens.tolist(), *style)
+        prompts = PromptBuilder(
+            self._tokenizer, transcript, request.instruct, VoicePrompt.of(voice).tokens.tolist(), *style
+        )
         return CosyVoiceFormatter(prompts, self._config, request.exact_tokens)
 
     def tokens_of(self, samples: NDArray[np.float32], rate: int) -> NDArray[np.int64]:

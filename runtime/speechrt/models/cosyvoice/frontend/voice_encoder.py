@@ -14,6 +14,7 @@ from speechrt.audio.features import ENCODER_RATE, kaldi_fbank, log_mel, whisper_
 from speechrt.audio.resample import resample
 from speechrt.errors import ModelError
 from speechrt.models.cosyvoice.config import SPEAKER_ENCODER_FILE, SPEECH_TOKENIZER_FILE, Config
+from speechrt.models.cosyvoice.voice import VoicePrompt
 from speechrt.request import Conditioning, Voice
 from speechrt.voices.cache import CACHE_BYTES, CachingEncoder
 
@@ -48,7 +49,9 @@ class VoiceEncoder(CachingEncoder):
             raise ModelError("the speech tokenizer or speaker encoder is not this checkpoint's; restore the originals")
         mel = log_mel(resample(samples, voice.sample_rate, config.sample_rate), config.sample_rate, config.mel)
         count = min(len(mel) // config.flow.frames_per_token, len(tokens))
-        return Conditioning(key, tokens[:count], mel[: count * config.flow.frames_per_token].numpy().copy(), speaker)
+        return VoicePrompt(
+            tokens[:count], mel[: count * config.flow.frames_per_token].numpy().copy(), speaker
+        ).as_conditioning(key)
 
     @cached_property
     def _tokenizer(self) -> Any:

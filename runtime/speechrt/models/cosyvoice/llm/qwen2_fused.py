@@ -9,7 +9,7 @@ from speechrt.layers.kernels.selection import TWINS, Kernels
 from speechrt.layers.kernels.twins import rms_norm
 from speechrt.layers.linear import Linear, LinearFactory
 from speechrt.layers.transformer import LayerWeights, Transformer
-from speechrt.llm.slotted_llm import states_at
+from speechrt.llm.model_runner import states_at
 from speechrt.models.cosyvoice.config import LlmConfig
 from speechrt.models.cosyvoice.llm.qwen2 import Qwen2
 from speechrt.models.cosyvoice.precision import linear_site

@@ -8,9 +8,12 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import torch
 
+from speechrt.llm.sampler import NOT_FINITE
+from speechrt.llm.sequence import TokenSequence
 from speechrt.llm.speculation.decoder import SpeculativeDecoder
-from speechrt.llm.token_decoder import NOT_FINITE, TokenDecoder, TokenSequence
+from speechrt.llm.token_decoder import TokenDecoder
 from speechrt.models.cosyvoice.config import Config
+from speechrt.models.cosyvoice.voice import VoicePrompt
 from speechrt.pipeline.batching import together_or_alone
 from speechrt.pipeline.messages import Begin, Credit, Message, Prefill, Tokens
 from speechrt.pipeline.scheduler import LEAD_SECONDS
@@ -177,7 +180,7 @@ class LlmStage(Stage[_Request]):
                 return [self._send(request, ends_segment=True, truncated=True)]
             self._pause(request)
         # Tokens go out only when they let the flow solve another block.
-        known = len(request.begin.voice.tokens) + progress.passed
+        known = len(VoicePrompt.of(request.begin.voice).tokens) + progress.passed
         settles_block = self._flow.settled_tokens(known) > self._flow.settled_tokens(known - 1)
         return [self._send(request)] if request.begin.stream and progress.unsent and settles_block else []
 

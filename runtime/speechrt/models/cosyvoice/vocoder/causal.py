@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from speechrt.backends.cuda_graph import ROW_BUCKETS, Concatenated, CudaGraphRunner, Outputs, bucket
+from speechrt.backends.cuda_graph import Concatenated, CudaGraphRunner, Outputs, bucket
 from speechrt.layers.conv_state import ConvState
 from speechrt.models.cosyvoice.config import VocoderConfig
 from speechrt.models.cosyvoice.vocoder.hift import HiftNetwork, tail_size
@@ -99,14 +99,14 @@ class CausalVocoder:
         return [self._take(state, end) for state, end in zip(states, ends, strict=True)]
 
     def _decode(self, states: list[VocoderState], counts: list[int], ends: list[bool]) -> None:
-        run, longest, padding = self.graphs.run_eagerly, max(counts), 0
+        rows = list(zip(states, counts, ends, strict=True))
+        run, longest = self.graphs.run_eagerly, max(counts)
         if self.graphs.is_on and longest <= self.graph_frames[-1]:
             run, longest = self.graphs.run, bucket(longest, self.graph_frames)
-            padding = bucket(len(states), ROW_BUCKETS) - len(states)
-        rows = states + [self.new_state()] * padding
-        mel = torch.stack([pad(row.mel.T, (0, longest + self._lookahead - len(row.mel))) for row in rows])
-        extents = torch.tensor([counts + [1] * padding, [row.decoded_frames for row in rows], ends + [False] * padding])
-        carried = map(Concatenated, zip(*(row.carried for row in rows), strict=True))
+            rows = self.graphs.pad(rows, (self.new_state(), 1, False))
+        mel = torch.stack([pad(state.mel.T, (0, longest + self._lookahead - len(state.mel))) for state, _, _ in rows])
+        extents = torch.tensor([(count, state.decoded_frames, end) for state, count, end in rows]).T.contiguous()
+        carried = map(Concatenated, zip(*(state.carried for state, _, _ in rows), strict=True))
         samples, *next_carried = run(self._step, mel, extents, *carried)
         next_carried = [tensor.clone() for tensor in next_carried]
         samples = samples.cpu()

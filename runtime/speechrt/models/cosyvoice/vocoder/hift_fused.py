@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from speechrt.layers.conv_state import ConvState
+from speechrt.layers.convolution import FrameConvolution
 from speechrt.layers.kernels.selection import Kernels
 from speechrt.layers.kernels.twins import Activation
-from speechrt.layers.linear import FrameConvolution
 from speechrt.models.cosyvoice.flow.estimator import in_weight_dtype
 from speechrt.models.cosyvoice.precision import Precision
 

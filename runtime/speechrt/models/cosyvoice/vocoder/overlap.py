@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from speechrt.backends.cuda_graph import ROW_BUCKETS, CudaGraphRunner, bucket
+from speechrt.backends.cuda_graph import Concatenated, CudaGraphRunner
 from speechrt.backends.devices import upload
 from speechrt.layers.conv_state import CentredPadding
 from speechrt.models.cosyvoice.vocoder.causal import MAX_DECODE_FRAMES
@@ -65,8 +65,7 @@ class OverlapVocoder:
         frames, size, margin = mel.shape[2], self.config.frame_samples, self.config.fft_size // 2
         source = pad(source, (margin, margin), mode="reflect")
         if frames in self.graph_frames and self.graphs.is_on:
-            spare = bucket(len(mel), ROW_BUCKETS) - len(mel)
-            padded = pad(mel, (0, 0, 0, 0, 0, spare)), pad(source, (0, 0, 0, spare))
+            padded = (Concatenated(self.graphs.pad(signal.split(1), signal[:1])) for signal in (mel, source))
             return self.graphs.run(self.hift, *padded)[0][: len(mel)].clone()
         reach = reach_frames(self.config) if frames > MAX_DECODE_FRAMES else 0
         pieces, step = [], MAX_DECODE_FRAMES - 2 * reach

@@ -2,58 +2,46 @@
 
 from __future__ import annotations
 
-from collections import deque
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from speechrt.audio.loudness import Leveler
 from speechrt.backends.cuda_graph import ROW_BUCKETS, buckets_down_from
 from speechrt.models.cosyvoice.config import MAX_SEGMENT_FRAMES
 from speechrt.models.cosyvoice.vocoder.causal import Vocoder
 from speechrt.models.cosyvoice.vocoder.speed import MelStretcher, stretch_whole
+from speechrt.pipeline.audio_stage import AudioRequest, AudioStage
 from speechrt.pipeline.batching import similar_lengths, together_or_alone
-from speechrt.pipeline.messages import Audio, Begin, Mel, Message, Opened
-from speechrt.pipeline.stage import Stage, non_finite
-from speechrt.speech import Speech
+from speechrt.pipeline.messages import Audio, Begin, Mel, Message
+from speechrt.pipeline.stage import non_finite
 
 MAX_BATCH = 16
 
 
 @dataclass
-class _Request:
-    begin: Begin
-    vocoder: Any
+class _Carried:
+    vocoder_state: Any
     stretcher: MelStretcher
-    leveler: Leveler
-    waiting: deque[Mel] = field(default_factory=deque)
 
 
-class VocoderStage(Stage[_Request]):
+_Request = AudioRequest[Mel, _Carried]
+
+
+class VocoderStage(AudioStage[Mel, _Carried]):
     name = "vocoder"
-    drains_before_failing = True
+    piece_type = Mel
 
     def __init__(self, vocoder: Vocoder, sample_rate: int) -> None:
-        super().__init__(MAX_BATCH)
+        super().__init__(MAX_BATCH, sample_rate)
         self._vocoder = vocoder
-        self._sample_rate = sample_rate
 
-    def open(self, message: Message) -> tuple[_Request, list[Message]]:
-        assert isinstance(message, Begin)
-        state = _Request(message, self._vocoder.new_state(), MelStretcher(message.speed), Leveler(self._sample_rate))
-        return state, [Opened(message.request_id)]
-
-    def accept(self, state: _Request, message: Message) -> None:
-        if isinstance(message, Mel):
-            state.waiting.append(message)
+    def start_segment(self, begin: Begin) -> _Carried:
+        return _Carried(self._vocoder.new_state(), MelStretcher(begin.speed))
 
     def can_run(self, state: _Request) -> bool:
         return bool(state.waiting)
-
-    def is_drained(self, state: _Request) -> bool:
-        return not state.waiting
 
     def warm_up(self) -> None:
         """Decodes made-up mel at the level of speech, in every shape that has a graph, the largest first."""
@@ -77,10 +65,10 @@ class VocoderStage(Stage[_Request]):
     def _feed(self, rows: list[tuple[_Request, Tensor, bool]]) -> list[Tensor]:
         """On copies of the states, so that a failure leaves them as they were."""
         requests, mels, ends = zip(*rows, strict=True)
-        states = [replace(request.vocoder) for request in requests]
+        states = [replace(request.carried.vocoder_state) for request in requests]
         waves = self._vocoder.feed(states, mels, ends)
         for request, state in zip(requests, states, strict=True):
-            request.vocoder = state
+            request.carried.vocoder_state = state
         self.count_batch(len(rows))
         return waves
 
@@ -89,15 +77,12 @@ class VocoderStage(Stage[_Request]):
             return self.failure(piece.request_id, wave)
         if not wave.isfinite().all():
             return non_finite(piece.request_id, "the vocoder's audio")
-        tokens, mel = (piece.tokens, piece.mel.T.copy()) if request.begin.trace else (None, None)
-        samples = request.leveler.apply(wave.numpy().copy())
-        if piece.ends_segment:
-            request.vocoder, request.stretcher = self._vocoder.new_state(), MelStretcher(request.begin.speed)
-            request.leveler.end_segment()
-        speech = Speech(samples, self._sample_rate, tokens, mel, piece.truncated)
+        speech = self.leveled_speech(request, piece, wave.numpy().copy())
+        if request.begin.trace:
+            speech = replace(speech, speech_tokens=piece.tokens, mel=piece.mel.T.copy())
         return Audio(piece.request_id, speech, len(piece.tokens))
 
 
 def _at_speed(request: _Request, piece: Mel) -> Tensor:
     mel, begin = torch.from_numpy(piece.mel), request.begin
-    return request.stretcher.feed(mel, piece.ends_segment) if begin.stream else stretch_whole(mel, begin.speed)
+    return request.carried.stretcher.feed(mel, piece.ends_segment) if begin.stream else stretch_whole(mel, begin.speed)

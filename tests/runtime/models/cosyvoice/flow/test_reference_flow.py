@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from speechrt.models.cosyvoice.family import model_loader
 from speechrt.models.cosyvoice.flow.solver import fixed_noise, time_steps
-from speechrt.models.cosyvoice.loader import ModelLoader
+from speechrt.models.cosyvoice.loader import ModelLoader, model_loader
 from speechrt.pipeline.messages import Begin, Tokens
 from tests.helpers.reference_flow import call_estimator, reference_voice
 from tests.support import CPU, assert_close, drive, flow_stage, mel_of, run_flow

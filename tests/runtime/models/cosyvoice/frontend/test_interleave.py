@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from speechrt import Voice
+from speechrt.models.context import RunOptions
 from speechrt.models.cosyvoice.frontend.interleave import Interleaver
 from speechrt.models.cosyvoice.frontend.prompt import Prompt
 from speechrt.models.cosyvoice.frontend.stage import CosyVoiceFrontend
@@ -29,23 +30,23 @@ def interleaver(config, transcript, speech):
 @pytest.mark.parametrize("eager", [False, True])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"{len(case['speech'])} {len(case['text'])}")
 def test_it_gives_upstreams_tokens_and_reads_each_id_once(seeded_model, case, eager):
-    parts = ModelLoader(seeded_model, CPU, eager=eager)
+    loader = ModelLoader(seeded_model, CPU, options=RunOptions(eager=eager))
     stage, turns = (
-        LlmStage(parts.decoder(), parts.config),
-        interleaver(parts.config.llm, case["transcript"], case["speech"]),
+        LlmStage(loader.decoder(), loader.config),
+        interleaver(loader.config.llm, case["transcript"], case["speech"]),
     )
     backend, read = stage._decoder._backend, []
     extend = backend.extend
     backend.extend = lambda ids: read.extend(ids["a"]) or extend(ids)
-    out = drive(stage, [Begin("a", made_up_voice(parts.config.flow, 0), True, temperature=0)])
+    out = drive(stage, [Begin("a", made_up_voice(loader.config.flow, 0), True, temperature=0)])
     for token in case["text"]:
         out += drive(stage, [Prefill("a", np.array(ids), count, count, True) for ids, count in turns.add([token])])
     out += drive(stage, [Prefill("a", np.array(turns.last_ids()), 20, 20), Done("a")])
     assert tokens_of(out) == case["tokens"] and len(read) == case["positions"]
 
 
-def test_a_short_text_keeps_all_of_the_voices_speech(parts):
-    config = parts.config.llm
+def test_a_short_text_keeps_all_of_the_voices_speech(loader):
+    config = loader.config.llm
     turns = interleaver(config, [5] * 6, range(100, 140))
     assert turns.add([6]) == []
     text = [config.speech_vocab + token for token in (5, 5, 5, 5, 5, 5, 6)]
@@ -53,8 +54,8 @@ def test_a_short_text_keeps_all_of_the_voices_speech(parts):
 
 
 @pytest.mark.parametrize("speech", [0, 29])
-def test_without_speech_enough_for_the_transcript_only_the_new_text_is_read(parts, speech):
-    config = parts.config.llm
+def test_without_speech_enough_for_the_transcript_only_the_new_text_is_read(loader, speech):
+    config = loader.config.llm
     turns = interleaver(config, [5] * 10 if speech else [], range(speech))
     assert turns.add([6] * 4) == []
     ((ids, count),) = turns.add([6])
@@ -75,8 +76,8 @@ def test_without_speech_enough_for_the_transcript_only_the_new_text_is_read(part
         (["🎉 ", "..."], []),
     ],
 )
-def test_words_are_normalised_as_they_come_and_segments_end_with_sentences(seeded_model, parts, pieces, spoken):
-    stage, shift = CosyVoiceFrontend(seeded_model, parts.config), parts.config.llm.speech_vocab
+def test_words_are_normalised_as_they_come_and_segments_end_with_sentences(seeded_model, loader, pieces, spoken):
+    stage, shift = CosyVoiceFrontend(seeded_model), loader.config.llm.speech_vocab
     start = Start("a", Request("", Voice(tone(200, 1), 24_000), live=True, granularity="token"))
     segments, ids = [], []
     for message in drive(stage, [start, *(AppendText("a", piece) for piece in pieces), EndText("a")]):

@@ -45,9 +45,9 @@ def test_voice_conditioning(reference_model, config, clip, vectors):
     untrimmed = encoder.speech_tokens(vectors["frontend.audio_16k"][0])
     assert untrimmed.tolist() == vectors["frontend.speech_tokens_untrimmed"][0].tolist()
     voice = encoder.encode(clip)
-    assert voice.tokens.tolist() == vectors["prompt.tokens"][0].tolist()
-    assert_close(voice.mel, vectors["prompt.mel"][0], 2e-3)
-    assert_close(voice.speaker, vectors["prompt.speaker"][0], 1e-3)
+    assert voice.tensors["tokens"].tolist() == vectors["prompt.tokens"][0].tolist()
+    assert_close(voice.tensors["mel"], vectors["prompt.mel"][0], 2e-3)
+    assert_close(voice.tensors["speaker"], vectors["prompt.speaker"][0], 1e-3)
 
 
 def test_tokenizer(reference_model, text_cases, config):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from speechrt import Speech, Voice
-from speechrt.models.cosyvoice.bench_request import bench_request
+from speechrt.models.cosyvoice.bench import bench_request
 from speechrt.models.cosyvoice.frontend.stage import CosyVoiceFrontend
 from speechrt.models.cosyvoice.frontend.voice_encoder import VoiceEncoder
 from speechrt.pipeline.messages import AppendText, Done, EndText, Prefill, Start
@@ -15,8 +15,8 @@ MARKER = "<|endofprompt|>"
 
 
 @pytest.fixture
-def stage(seeded_model, parts):
-    return CosyVoiceFrontend(seeded_model, parts.config)
+def stage(seeded_model, loader):
+    return CosyVoiceFrontend(seeded_model)
 
 
 def clip(seed, transcript=None):
@@ -31,17 +31,17 @@ def texts(stage, out):
 
 
 @pytest.mark.parametrize(("markup", "markers"), [(False, 1), (True, 2)])
-def test_control_tokens_are_plain_text_unless_markup_is_on(stage, parts, markup, markers):
+def test_control_tokens_are_plain_text_unless_markup_is_on(stage, loader, markup, markers):
     request = Request(f"a{MARKER}b", clip(0, f"c{MARKER}d"), markup=markup, normalize=False)
     _, segment, _ = drive(stage, [Start("a", request)])
-    llm = parts.config.llm
+    llm = loader.config.llm
     assert (segment.prompt_ids == llm.speech_vocab + llm.end_of_prompt_id).sum() == markers
 
 
-def test_an_instruction_replaces_a_saved_transcript(stage, parts):
+def test_an_instruction_replaces_a_saved_transcript(stage, loader):
     out = drive(stage, [Start("a", Request("Hello.", "low", instruct="Whisper."))])
     assert texts(stage, out) == [f"You are a helpful assistant. Whisper.{MARKER}Hello."]
-    assert out[1].prompt_ids[-1] == parts.config.llm.task_id
+    assert out[1].prompt_ids[-1] == loader.config.llm.task_id
 
 
 def test_a_named_voice_and_the_same_clip_build_one_prompt(stage, seeded_model):
@@ -79,10 +79,10 @@ def test_markdown_is_not_read_unless_normalising_is_off(stage):
 
 @pytest.mark.parametrize("instruct", [None, "Whisper."])
 @pytest.mark.parametrize("transcript", [None, "A low hum."])
-def test_a_saved_voice_and_the_same_clip_build_one_prompt(store, seeded_model, parts, transcript, instruct):
+def test_a_saved_voice_and_the_same_clip_build_one_prompt(store, seeded_model, loader, transcript, instruct):
     path = seeded_model.path / "voices/low.wav"
     store.add(VoiceRecord("mine", transcript), path.read_bytes())
-    stage = CosyVoiceFrontend(seeded_model, parts.config)
+    stage = CosyVoiceFrontend(seeded_model)
     saved, inline = (
         drive(stage, [Start(name, Request("Hello.", voice, instruct))])
         for name, voice in (("a", "mine"), ("b", Voice.from_file(path, transcript)))
@@ -125,9 +125,9 @@ def test_refusals(stage, request_, message):
     assert failed.kind == "input" and message in failed.reason
 
 
-def test_voices_are_cached_by_their_sound_within_a_budget(seeded_model, parts):
-    size = VoiceEncoder(seeded_model.path, parts.config).encode(clip(0)).nbytes
-    encoder = VoiceEncoder(seeded_model.path, parts.config, budget_bytes=2 * size)
+def test_voices_are_cached_by_their_sound_within_a_budget(seeded_model, loader):
+    size = VoiceEncoder(seeded_model.path, loader.config).encode(clip(0)).nbytes
+    encoder = VoiceEncoder(seeded_model.path, loader.config, budget_bytes=2 * size)
     first, second = encoder.encode(clip(0, "same")), encoder.encode(clip(1, "same"))
     assert first.key != second.key
     assert encoder.encode(clip(0, "same")) is first

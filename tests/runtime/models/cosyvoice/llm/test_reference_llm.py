@@ -6,10 +6,9 @@ import pytest
 import torch
 
 from speechrt.llm.sampler import sample
-from speechrt.models.cosyvoice.family import model_loader
 from speechrt.models.cosyvoice.frontend.prompt import PromptBuilder
 from speechrt.models.cosyvoice.llm.stage import SilenceFilter
-from speechrt.models.cosyvoice.loader import ModelLoader
+from speechrt.models.cosyvoice.loader import ModelLoader, model_loader
 from speechrt.text.tokenizer import TOKENIZER_FILE, TextTokenizer
 from tests.support import CPU, MODES, assert_close, only, recorded_prompt
 
@@ -23,20 +22,20 @@ def test_plain_and_upstream_syntax_build_the_recorded_prompt(reference_model, ve
         None if mode == "cross_lingual" else TRANSCRIPT,
         "请用四川话表达。" if mode == "instruct" else None,
     )
-    parts = ModelLoader(reference_model, CPU)
-    builder = partial(PromptBuilder, tokenizer, has_system_prompt=parts.config.llm.has_system_prompt)
+    loader = ModelLoader(reference_model, CPU)
+    builder = partial(PromptBuilder, tokenizer, has_system_prompt=loader.config.llm.has_system_prompt)
     plain = builder(transcript, instruct, tokens).build(text_cases["inputs"]["zero_shot"]["text"])
     written = text_cases["inputs"][mode]
     marked = builder(written.get("prompt_text"), None, tokens, markup=True).build(written["text"])
     assert plain == marked == recorded_prompt(vectors, mode)
-    embeds = parts.embeddings()(torch.tensor(plain.prefill_ids(parts.config.llm)))
+    embeds = loader.embeddings()(torch.tensor(plain.prefill_ids(loader.config.llm)))
     assert_close(embeds, vectors[f"llm.{mode}.prefix_embeds"][0], 1e-6)
 
 
 def test_log_probabilities_of_all_modes_in_one_batch(reference_deployment, vectors):
-    parts = model_loader(reference_deployment)
-    backend, steps = parts.llm(), vectors["llm.logp_steps"].tolist()
-    new_ids = {mode: recorded_prompt(vectors, mode).prefill_ids(parts.config.llm) for mode in MODES}
+    loader = model_loader(reference_deployment)
+    backend, steps = loader.llm(), vectors["llm.logp_steps"].tolist()
+    new_ids = {mode: recorded_prompt(vectors, mode).prefill_ids(loader.config.llm) for mode in MODES}
     for step in range(40):
         for mode, logp in zip(MODES, backend.extend(new_ids).log_softmax(-1).cpu(), strict=True):
             if step in steps:
@@ -48,8 +47,8 @@ def test_log_probabilities_of_all_modes_in_one_batch(reference_deployment, vecto
 @pytest.mark.parametrize("mode", MODES)
 def test_sampling_gives_upstreams_tokens_from_upstreams_random_numbers(reference_deployment, vectors, mode):
     """torch.multinomial is an exponential race too. Upstream draws for the nucleus, then only if it must."""
-    parts, prompt = model_loader(reference_deployment), recorded_prompt(vectors, mode)
-    config, backend, generator = parts.config.llm, parts.llm(), torch.Generator().manual_seed(0)
+    loader, prompt = model_loader(reference_deployment), recorded_prompt(vectors, mode)
+    config, backend, generator = loader.config.llm, loader.llm(), torch.Generator().manual_seed(0)
     ras, tokens = config.sampling, []
     while True:
         logits = backend.extend({"a": tokens[-1:] or prompt.prefill_ids(config)}).cpu().clone()

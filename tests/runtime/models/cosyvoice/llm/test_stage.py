@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from speechrt.llm.model_runner import Capabilities
-from speechrt.llm.token_decoder import EagerDecoder, RasSampler
+from speechrt.llm.sampler import RasSampler
+from speechrt.llm.token_decoder import EagerDecoder
 from speechrt.models.cosyvoice.llm.stage import LlmStage
 from speechrt.pipeline.messages import Begin, Cancel, Credit, Done, Failed, Prefill, Tokens
 from tests.support import CPU, CUDA, assert_close, drive, made_up_voice, tokens_of
@@ -14,7 +14,6 @@ STOP = 6562
 class ScriptedLlm:
     """Strongly prefers `script(step)`, and token 100 + step after it."""
 
-    capabilities = Capabilities(stepwise=True, truncates=False)
     device = CPU
 
     def __init__(self, formatter):
@@ -32,8 +31,8 @@ class ScriptedLlm:
         self.steps.pop(name, None)
 
 
-def request(parts, name="a", least=0, most=100, prompt=78, ids=(6561, 7000, 6563), **options):
-    begin = Begin(name, made_up_voice(parts.config.flow, prompt), **{"stream": True, "temperature": 0, **options})
+def request(loader, name="a", least=0, most=100, prompt=78, ids=(6561, 7000, 6563), **options):
+    begin = Begin(name, made_up_voice(loader.config.flow, prompt), **{"stream": True, "temperature": 0, **options})
     return [begin, Prefill(name, np.array(ids), least, most), Done(name)]
 
 
@@ -42,93 +41,93 @@ def stage_on(backend, config):
 
 
 @pytest.mark.parametrize("stop", [6561, 6562, 6563, 6564, 6760])
-def test_every_stop_id_is_masked_until_the_minimum_and_never_reaches_the_flow(parts, stop):
-    out = drive(stage_on(ScriptedLlm(lambda step: stop), parts.config), request(parts, least=4))
+def test_every_stop_id_is_masked_until_the_minimum_and_never_reaches_the_flow(loader, stop):
+    out = drive(stage_on(ScriptedLlm(lambda step: stop), loader.config), request(loader, least=4))
     assert tokens_of(out) == [100, 101, 102, 103]
     assert not out[-2].truncated
 
 
-def test_the_next_segment_is_decoded_without_waiting_for_the_last_ones_audio(parts):
-    begin, segment, done = request(parts, most=12)
-    out = drive(stage_on(ScriptedLlm(lambda step: 7), parts.config), [begin, segment, segment, done])
+def test_the_next_segment_is_decoded_without_waiting_for_the_last_ones_audio(loader):
+    begin, segment, done = request(loader, most=12)
+    out = drive(stage_on(ScriptedLlm(lambda step: 7), loader.config), [begin, segment, segment, done])
     assert [m.ends_segment for m in out if isinstance(m, Tokens)] == [True, True]
 
 
-def test_reaching_the_cap_is_reported(parts):
-    out = drive(stage_on(ScriptedLlm(lambda step: 7), parts.config), request(parts, most=12))
+def test_reaching_the_cap_is_reported(loader):
+    out = drive(stage_on(ScriptedLlm(lambda step: 7), loader.config), request(loader, most=12))
     assert (tokens_of(out), out[-2].truncated) == ([7] * 12, True)
 
 
-def test_ras_breaks_a_loop_that_argmax_stays_in(parts):
-    out = drive(stage_on(ScriptedLlm(lambda step: 7), parts.config), request(parts, most=12, temperature=1.0))
+def test_ras_breaks_a_loop_that_argmax_stays_in(loader):
+    out = drive(stage_on(ScriptedLlm(lambda step: 7), loader.config), request(loader, most=12, temperature=1.0))
     assert tokens_of(out) == [7, *range(101, 111), 7]
 
 
-def test_tokens_leave_when_they_complete_a_block_with_its_look_ahead(parts):
-    out = drive(stage_on(ScriptedLlm(lambda step: 7), parts.config), request(parts, most=60, prompt=76))
+def test_tokens_leave_when_they_complete_a_block_with_its_look_ahead(loader):
+    out = drive(stage_on(ScriptedLlm(lambda step: 7), loader.config), request(loader, most=60, prompt=76))
     assert [len(m.tokens) for m in out if isinstance(m, Tokens)] == [2, 25, 25, 8]
 
 
-def test_long_silence_is_kept_from_the_flow(parts):
+def test_long_silence_is_kept_from_the_flow(loader):
     formatter = [7, *[1, 2] * 4, 8, 28, STOP]
-    out = drive(stage_on(ScriptedLlm(formatter.__getitem__), parts.config), request(parts))
+    out = drive(stage_on(ScriptedLlm(formatter.__getitem__), loader.config), request(loader))
     assert tokens_of(out) == [7, 1, 2, 1, 2, 1, 8, 28]
 
 
-def test_it_waits_for_playback_credit(parts):
-    stage = stage_on(ScriptedLlm(lambda step: 7), parts.config)
-    assert len(tokens_of(drive(stage, request(parts, most=900)))) == 750
+def test_it_waits_for_playback_credit(loader):
+    stage = stage_on(ScriptedLlm(lambda step: 7), loader.config)
+    assert len(tokens_of(drive(stage, request(loader, most=900)))) == 750
     assert len(tokens_of(drive(stage, [Credit("a", 50)]))) == 50
     assert isinstance(drive(stage, [Credit("a", 800)])[-1], Done)
 
 
-def test_tokens_say_how_many_more_their_segment_can_have(parts):
-    out = drive(stage_on(ScriptedLlm(lambda step: 7), parts.config), request(parts, most=60, prompt=76))
+def test_tokens_say_how_many_more_their_segment_can_have(loader):
+    out = drive(stage_on(ScriptedLlm(lambda step: 7), loader.config), request(loader, most=60, prompt=76))
     assert [m.most_left for m in out if isinstance(m, Tokens)] == [58, 33, 8, 0]
 
 
-def test_on_a_gpu_a_segment_starts_only_when_the_listener_has_under_ten_seconds(parts, pretend_gpu):
+def test_on_a_gpu_a_segment_starts_only_when_the_listener_has_under_ten_seconds(loader, pretend_gpu):
     backend = ScriptedLlm(lambda step: 7)
     backend.device, backend.extend = CUDA, lambda ids, extend=backend.extend: extend(ids).to(CUDA)
-    stage, (begin, segment, done) = stage_on(backend, parts.config), request(parts, most=130)
+    stage, (begin, segment, done) = stage_on(backend, loader.config), request(loader, most=130)
     assert len(tokens_of(drive(stage, [begin, segment, segment, segment, done]))) == 260
     assert tokens_of(drive(stage, [Credit("a", 10)])) == []
     assert len(tokens_of(drive(stage, [Credit("a", 11)]))) == 130
 
 
-def test_tokens_depend_on_the_seed_and_not_on_the_batch(parts):
+def test_tokens_depend_on_the_seed_and_not_on_the_batch(loader):
     def messages(seed):
-        return request(parts, f"r{seed}", 30, 30, ids=range(10, 20 + seed % 2 * 5), seed=seed, temperature=1.0)
+        return request(loader, f"r{seed}", 30, 30, ids=range(10, 20 + seed % 2 * 5), seed=seed, temperature=1.0)
 
-    stage = stage_on(parts.llm(), parts.config)
+    stage = stage_on(loader.llm(), loader.config)
     together = drive(stage, [message for seed in range(4) for message in messages(seed)])
-    alone = [tokens_of(drive(stage_on(parts.llm(), parts.config), messages(seed)), f"r{seed}") for seed in range(4)]
+    alone = [tokens_of(drive(stage_on(loader.llm(), loader.config), messages(seed)), f"r{seed}") for seed in range(4)]
     assert [tokens_of(together, f"r{seed}") for seed in range(4)] == alone
     assert alone[0] != alone[2]
     assert stage.stats.largest_batch == 4
 
 
-def test_cancel_frees_the_sequence(parts):
-    backend = parts.llm()
-    stage = stage_on(backend, parts.config)
-    stage.receive(request(parts, least=50))
+def test_cancel_frees_the_sequence(loader):
+    backend = loader.llm()
+    stage = stage_on(backend, loader.config)
+    stage.receive(request(loader, least=50))
     stage.step()
     assert list(backend.slots.lengths) == ["a"]
     stage.receive([Cancel("a")])
     assert not backend.slots.lengths and not backend.slots.storage.numel()
 
 
-def test_non_finite_logits_fail_the_request(parts):
+def test_non_finite_logits_fail_the_request(loader):
     backend = ScriptedLlm(lambda step: 7)
     backend.extend = lambda new_ids: torch.full((1, 6761), torch.nan)
-    last = drive(stage_on(backend, parts.config), request(parts, temperature=1.0))[-1]
+    last = drive(stage_on(backend, loader.config), request(loader, temperature=1.0))[-1]
     assert isinstance(last, Failed) and "NaN" in last.reason
 
 
-def test_the_backend_extends_idles_and_truncates(parts):
-    backend, ids = parts.llm(), list(range(200, 230))
+def test_the_backend_extends_idles_and_truncates(loader):
+    backend, ids = loader.llm(), list(range(200, 230))
     backend.extend({"a": ids[:10], "b": ids[:4]})
     backend.extend({"a": [5, 6, 7]})
     backend.truncate("a", 10)
     logits = backend.extend({"b": ids[4:], "a": ids[10:]})
-    assert_close(logits, parts.llm().extend({"whole": ids}).expand(2, -1), 1e-4)
+    assert_close(logits, loader.llm().extend({"whole": ids}).expand(2, -1), 1e-4)

@@ -15,8 +15,8 @@ def mel(frames, seed):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_any_chunking_in_a_ragged_batch_equals_the_whole(parts, seed):
-    vocoder, choose = parts.vocoder(), random.Random(seed)
+def test_any_chunking_in_a_ragged_batch_equals_the_whole(loader, seed):
+    vocoder, choose = loader.vocoder(), random.Random(seed)
     mels = [mel(frames, seed) for frames in (1, 4, 9, 37, 61)]
     states, fed, pieces = [vocoder.new_state() for _ in mels], [0] * len(mels), [[] for _ in mels]
     running = list(range(len(mels)))
@@ -37,8 +37,8 @@ def test_any_chunking_in_a_ragged_batch_equals_the_whole(parts, seed):
 
 
 @pytest.mark.parametrize("frames", [20, 21, 23, 47])
-def test_a_long_piece_is_decoded_in_bounded_calls_with_the_same_result(parts, monkeypatch, frames):
-    whole, counts = parts.vocoder(), []
+def test_a_long_piece_is_decoded_in_bounded_calls_with_the_same_result(loader, monkeypatch, frames):
+    whole, counts = loader.vocoder(), []
     (expected,) = whole.feed([whole.new_state()], [mel(frames, 0)], [True])
     monkeypatch.setattr("speechrt.models.cosyvoice.vocoder.causal.MAX_DECODE_FRAMES", 20)
     bounded = CausalVocoder(
@@ -49,8 +49,8 @@ def test_a_long_piece_is_decoded_in_bounded_calls_with_the_same_result(parts, mo
     assert_close(actual, expected, 2e-5)
 
 
-def test_a_late_chunk_is_the_same_work_as_an_early_one(parts):
-    vocoder, sizes = parts.vocoder(), []
+def test_a_late_chunk_is_the_same_work_as_an_early_one(loader):
+    vocoder, sizes = loader.vocoder(), []
 
     def spy(*inputs):
         sizes.append([tensor.shape for tensor in inputs])
@@ -63,8 +63,8 @@ def test_a_late_chunk_is_the_same_work_as_an_early_one(parts):
     assert sizes[1:] == [sizes[1]] * 5
 
 
-def test_mel_that_came_before_a_failure_is_still_heard(parts):
+def test_mel_that_came_before_a_failure_is_still_heard(loader):
     pieces = [Mel("a", mel(20, seed).numpy(), np.zeros(10, np.int64), False) for seed in range(2)]
     messages = [Begin("a", None, stream=True), *pieces, Failed("a", "internal", "the flow failed")]
-    out = drive(VocoderStage(parts.vocoder(), 24_000), messages)
+    out = drive(VocoderStage(loader.vocoder(), 24_000), messages)
     assert [type(message) for message in out] == [Opened, Audio, Audio, Failed]

@@ -8,7 +8,7 @@ import torch
 from torch.nn.functional import pad
 
 from speechrt.layers.conv_state import CentredPadding, ConvState
-from speechrt.models.cosyvoice.family import model_loader
+from speechrt.models.cosyvoice.loader import model_loader
 from speechrt.models.cosyvoice.vocoder import overlap
 from speechrt.models.cosyvoice.vocoder.stage import VocoderStage
 from speechrt.pipeline.messages import Audio

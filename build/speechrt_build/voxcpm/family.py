@@ -1,0 +1,11 @@
+"""How VoxCPM2's engines are built."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from speechrt.models.voxcpm.model import VoxCpmModel
+from speechrt_build.latent.engine_build import LatentBuild
+from speechrt_build.spec import FamilyBuilder
+
+FAMILY = FamilyBuilder(partial(LatentBuild, VoxCpmModel))

@@ -1,0 +1,57 @@
+"""The interface that a model family gives the converter. docs/adding-a-family.md shows how to write one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from speechrt.errors import ModelError
+from speechrt.formats.model_folder import ModelFolder
+from speechrt.models.registry import find_family
+from speechrt.voices.store import EncodedVoice
+
+
+@dataclass(frozen=True)
+class DraftConverter:
+    """Converts a family's draft models, for speculative decoding."""
+
+    #: A draft's folder has all of these files.
+    files: Sequence[str]
+    #: This takes the draft's folder, the model, and the folder to write.
+    convert: Callable[[Path, ModelFolder, Path], None]
+    write_seeded: Callable[[Path, ModelFolder], None]
+
+
+@dataclass(frozen=True)
+class FamilyConverter:
+    """Everything that shared code needs to convert a family's checkpoints.
+
+    One folder may serve several versions of a model, so the first four functions take the family's name first.
+    """
+
+    #: This names the small file that is downloaded first, and that `is_family` recognises a checkpoint by.
+    marker_file: Callable[[str], str]
+    is_family: Callable[[str, Path], bool]
+    #: This gives the patterns of all files that `convert` reads, with or without `--rl`.
+    wanted_files: Callable[[str, bool], list[str]]
+    #: This takes the checkpoint, the folder to write and `--rl`. It returns the config, which has a `sample_rate`.
+    convert: Callable[[str, Path, Path, bool], dict[str, Any]]
+    #: This writes the checkpoint of `random:NAME` or `random:NAME-tiny`, in the published layout.
+    write_seeded: Callable[[str, Path], None]
+    #: Raise this when the seeded checkpoints change, so that converted copies are made again.
+    seeded_revision: int
+    #: This reads a file of the makers' voices, for `speechrt voices import`.
+    read_speakers: Callable[[Path, ModelFolder], dict[str, EncodedVoice]] | None = None
+    #: Each of these writes a converted model into a new folder, in another server's format.
+    exports: Mapping[str, Callable[[ModelFolder, Path], None]] = field(default_factory=dict)
+    drafts: DraftConverter | None = None
+
+
+def family_converter(name: str) -> FamilyConverter:
+    return find_family("speechrt_convert", name, FamilyConverter)
+
+
+def not_offered(model: ModelFolder, what: str) -> ModelError:
+    return ModelError(f"a {model.family} model has no {what}; leave them out")

@@ -1,0 +1,17 @@
+"""VibeVoice-Realtime as the converter sees it."""
+
+from __future__ import annotations
+
+from speechrt_convert.latent import files
+from speechrt_convert.spec import FamilyConverter
+from speechrt_convert.vibevoice import converter, seeded, speakers
+
+FAMILY = FamilyConverter(
+    marker_file=lambda family: files.CONFIG,
+    is_family=converter.is_family,
+    wanted_files=converter.wanted_files,
+    convert=converter.convert,
+    write_seeded=seeded.write_named,
+    seeded_revision=1,
+    read_speakers=speakers.read_speakers,
+)

@@ -1,0 +1,47 @@
+"""Convolutions in the form that suits the device: channels-last on a GPU, and packed for oneDNN on a CPU."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import conv2d
+
+from speechrt.layers.linear import is_worth_packing
+
+
+class FrameConvolution:
+    """A convolution of [B, T, channels] in the type of its weights, without padding, and without its bias.
+
+    As an image of one row the signal stays channels-last, which is the layout of cuDNN's tensor-core kernels. cuDNN
+    would add the bias in a second pass, so the kernel that reads the result adds it.
+    """
+
+    def __init__(self, layer: nn.Conv1d) -> None:
+        assert layer.bias is not None
+        self.dtype, self.bias = layer.weight.dtype, layer.bias.detach().float()
+        #: How many earlier steps an output reads.
+        self.reach = (layer.kernel_size[0] - 1) * layer.dilation[0]
+        self._dilation, self._groups = (1, layer.dilation[0]), layer.groups
+        # Most CPUs have no FP16 units. FP32 operands that hold FP16 values round as a GPU's do.
+        weight = layer.weight.detach().float() if layer.weight.is_cpu else layer.weight.detach()
+        self._weight = weight[:, :, None].contiguous(memory_format=torch.channels_last)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        image = x.to(self._weight.dtype)[:, None].permute(0, 3, 1, 2)
+        return conv2d(image, self._weight, None, 1, 0, self._dilation, self._groups)[:, :, 0].mT.to(self.dtype)
+
+
+def pack_convolutions(network: nn.Module) -> None:
+    """In place, where it is faster. Their results then lie frame by frame in memory, and inputs are best so too."""
+    for layer in network.modules():
+        if isinstance(layer, nn.Conv1d) and layer.weight.dtype == torch.float32 and is_worth_packing(layer.weight):
+            geometry = [0, *map(int, layer.padding)], [1, *layer.stride], [1, *layer.dilation], layer.groups
+            weight = torch.ops.mkldnn._reorder_convolution_weight(layer.weight[:, :, None].contiguous(), *geometry)
+            layer.forward = partial(_convolve, weight, layer.bias, geometry)  # type: ignore[method-assign]
+
+
+def _convolve(weight: Tensor, bias: Tensor | None, geometry: tuple[object, ...], x: Tensor) -> Tensor:
+    x = x.mT.contiguous()[:, None].permute(0, 3, 1, 2)
+    return torch.ops.mkldnn._convolution_pointwise(x, weight, bias, *geometry, "none", [], "")[:, :, 0]

@@ -1,0 +1,31 @@
+"""Gives each linear layer the implementation for the precision that a build chose for it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+
+import torch
+from torch import Tensor
+
+from speechrt.layers.linear import HalfLinear, Linear, LinearFactory, float_linear, has_bf16_kernels
+from speechrt.layers.linear_int8 import int8_linear
+
+
+def linear_factory(
+    fp16: Collection[str] = (),
+    int8: Collection[str] = (),
+    bf16: Collection[str] = (),
+    make_fp16: Callable[[Tensor, Tensor | None], Linear] = lambda weight, bias: HalfLinear(torch.float16, weight, bias),
+) -> LinearFactory:
+    """Returns a factory for these sites of each type. Any other site is FP32."""
+
+    def make_linear(site: str, weight: Tensor, bias: Tensor | None) -> Linear:
+        if site in int8:
+            return int8_linear(site, weight, bias)
+        if site in fp16:
+            return make_fp16(weight, bias)
+        if site in bf16 and has_bf16_kernels():
+            return HalfLinear(torch.bfloat16, weight, bias)
+        return float_linear(weight, bias)
+
+    return make_linear

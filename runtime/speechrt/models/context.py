@@ -1,0 +1,76 @@
+"""What a family is given to load its stages: the converted model, its engines and the user's options."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from speechrt.formats.manifest import Manifest
+from speechrt.formats.model_folder import ModelFolder
+
+if TYPE_CHECKING:
+    import torch
+
+    from speechrt.backends.runner import Runner
+
+LLM_FOLDER = "llm"
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """The choices that change how a built model runs, and that need no new build."""
+
+    #: This is the flow cache's budget. None sizes it by the device's memory.
+    cache_bytes: int | None = None
+    #: These are the diffusion's Euler steps and guidance. None takes the checkpoint's.
+    steps: int | None = None
+    guidance: float | None = None
+    #: With this, every fast path gives way to its plain twin.
+    eager: bool = False
+    #: These fields of `RasConfig` replace the checkpoint's.
+    sampling: dict[str, float] = field(default_factory=dict)
+    #: This is the folder of a converted draft model. The LLM then runs on PyTorch.
+    draft: Path | None = None
+
+
+DEFAULT_OPTIONS = RunOptions()
+
+
+@dataclass(frozen=True)
+class StageContext:
+    """A converted model with one folder of engines, and the options to run them with."""
+
+    model: ModelFolder
+    engines: Path
+    manifest: Manifest
+    options: RunOptions = DEFAULT_OPTIONS
+
+    @property
+    def llm_engine(self) -> Path | None:
+        """TensorRT-LLM's engine, where the LLM has one. It takes no draft."""
+        is_used = f"{LLM_FOLDER}/config.json" in self.manifest.files and self.options.draft is None
+        return self.engines / LLM_FOLDER if is_used else None
+
+    @property
+    def device(self) -> torch.device:
+        from speechrt.backends.devices import device_for
+
+        return device_for(self.manifest.backend, self.manifest.precision)
+
+    @property
+    def sample_rate(self) -> int:
+        return int(self.model.config["sample_rate"])
+
+    def runner(self, network: str, is_graphed: bool = False) -> Runner | None:
+        """Loads the compiled network of this name. None means that this backend leaves it to PyTorch."""
+        if f"{network}.onnx" in self.manifest.files:
+            from speechrt.backends.onnx_runner import OnnxRunner
+
+            return OnnxRunner(self.engines / f"{network}.onnx", self.device)
+        if f"{network}.plan" in self.manifest.files:
+            from speechrt.backends.tensorrt_runner import LIBRARIES, TensorRTRunner
+
+            library = next(name for name in LIBRARIES if name in self.manifest.libraries)
+            return TensorRTRunner(self.engines / f"{network}.plan", library, self.device, is_graphed)
+        return None

@@ -1,0 +1,69 @@
+"""What the last stage of every family does around its network: it queues pieces, levels loudness and sends audio."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from speechrt.audio.loudness import Leveler
+from speechrt.pipeline.messages import Begin, Latents, Mel, Message, Opened
+from speechrt.pipeline.stage import Stage
+from speechrt.speech import Speech
+
+Piece = TypeVar("Piece", Mel, Latents)
+Carried = TypeVar("Carried")
+
+
+@dataclass
+class AudioRequest(Generic[Piece, Carried]):
+    """One request in an audio stage."""
+
+    begin: Begin
+    #: This is what the stage carries from one piece of a segment to the next.
+    carried: Carried
+    leveler: Leveler
+    waiting: deque[Piece] = field(default_factory=deque)
+
+
+class AudioStage(Stage[AudioRequest[Piece, Carried]]):
+    """Turns pieces of mel or latents into audio. It tells the front that the request is open in every stage."""
+
+    drains_before_failing = True
+    piece_type: type[Piece]
+
+    def __init__(self, max_batch: int, sample_rate: int) -> None:
+        super().__init__(max_batch)
+        self.sample_rate = sample_rate
+
+    @abstractmethod
+    def start_segment(self, begin: Begin) -> Carried:
+        """Returns the state with which a segment starts."""
+
+    def open(self, message: Message) -> tuple[AudioRequest[Piece, Carried], list[Message]]:
+        assert isinstance(message, Begin)
+        request: AudioRequest[Piece, Carried] = AudioRequest(
+            message, self.start_segment(message), Leveler(self.sample_rate)
+        )
+        return request, [Opened(message.request_id)]
+
+    def accept(self, state: AudioRequest[Piece, Carried], message: Message) -> None:
+        if isinstance(message, self.piece_type):
+            state.waiting.append(message)
+
+    def is_drained(self, state: AudioRequest[Piece, Carried]) -> bool:
+        return not state.waiting
+
+    def leveled_speech(
+        self, request: AudioRequest[Piece, Carried], last: Piece, samples: NDArray[np.float32]
+    ) -> Speech:
+        """Levels the samples that end with the piece `last`. If that ends a segment, the next one starts afresh."""
+        samples = request.leveler.apply(samples)
+        if last.ends_segment:
+            request.carried = self.start_segment(request.begin)
+            request.leveler.end_segment()
+        return Speech(samples, self.sample_rate, truncated=last.truncated)
