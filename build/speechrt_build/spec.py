@@ -41,7 +41,7 @@ class EngineBuild(Protocol):
 class FamilyBuilder:
     """Everything that shared code needs to build a family's engines."""
 
-    #: This takes the model, the recipe, and a scratch folder for intermediate files.
+    #: A build starts from the model, the recipe, and a scratch folder for intermediate files.
     start_build: Callable[[ModelFolder, Recipe, Path], EngineBuild]
 
 

@@ -19,7 +19,7 @@ class DraftConverter:
 
     #: A draft's folder has all of these files.
     files: Sequence[str]
-    #: This takes the draft's folder, the model, and the folder to write.
+    #: The conversion takes the draft's folder, the model, and the folder to write.
     convert: Callable[[Path, ModelFolder, Path], None]
     write_seeded: Callable[[Path, ModelFolder], None]
 
@@ -31,20 +31,20 @@ class FamilyConverter:
     One folder may serve several versions of a model, so the first four functions take the family's name first.
     """
 
-    #: This names the small file that is downloaded first, and that `is_family` recognises a checkpoint by.
+    #: The marker is a small file that is downloaded first, and by which `is_family` recognises a checkpoint.
     marker_file: Callable[[str], str]
     is_family: Callable[[str, Path], bool]
-    #: This gives the patterns of all files that `convert` reads, with or without `--rl`.
+    #: The wanted files are glob patterns for all that `convert` reads, with or without `--rl`.
     wanted_files: Callable[[str, bool], list[str]]
-    #: This takes the checkpoint, the folder to write and `--rl`. It returns the config, which has a `sample_rate`.
+    #: The conversion takes the checkpoint, the folder to write and `--rl`, and returns a config with `sample_rate`.
     convert: Callable[[str, Path, Path, bool], dict[str, Any]]
-    #: This writes the checkpoint of `random:NAME` or `random:NAME-tiny`, in the published layout.
+    #: A seeded checkpoint is named `random:NAME` or `random:NAME-tiny`, and has the published layout.
     write_seeded: Callable[[str, Path], None]
-    #: Raise this when the seeded checkpoints change, so that converted copies are made again.
+    #: Raise the revision when the seeded checkpoints change, so that converted copies are made again.
     seeded_revision: int
-    #: This reads a file of the makers' voices, for `speechrt voices import`.
+    #: `speechrt voices import` reads a file of the makers' voices with this function.
     read_speakers: Callable[[Path, ModelFolder], dict[str, EncodedVoice]] | None = None
-    #: Each of these writes a converted model into a new folder, in another server's format.
+    #: Each export writes a converted model into a new folder, in another server's format.
     exports: Mapping[str, Callable[[ModelFolder, Path], None]] = field(default_factory=dict)
     drafts: DraftConverter | None = None
 

@@ -21,16 +21,16 @@ LLM_FOLDER = "llm"
 class RunOptions:
     """The choices that change how a built model runs, and that need no new build."""
 
-    #: This is the flow cache's budget. None sizes it by the device's memory.
+    #: Without a budget, the flow cache is sized by the device's memory.
     cache_bytes: int | None = None
-    #: These are the diffusion's Euler steps and guidance. None takes the checkpoint's.
+    #: The diffusion's Euler steps and guidance default to the checkpoint's.
     steps: int | None = None
     guidance: float | None = None
-    #: With this, every fast path gives way to its plain twin.
+    #: In eager mode, every fast path gives way to its plain twin.
     eager: bool = False
     #: These fields of `RasConfig` replace the checkpoint's.
     sampling: dict[str, float] = field(default_factory=dict)
-    #: This is the folder of a converted draft model. The LLM then runs on PyTorch.
+    #: Given the folder of a converted draft model, the LLM runs on PyTorch and speculates.
     draft: Path | None = None
 
 
@@ -48,7 +48,7 @@ class StageContext:
 
     @property
     def llm_engine(self) -> Path | None:
-        """TensorRT-LLM's engine, where the LLM has one. It takes no draft."""
+        """The folder of the LLM's TensorRT-LLM engine, if it has one. That engine cannot be used with a draft."""
         is_used = f"{LLM_FOLDER}/config.json" in self.manifest.files and self.options.draft is None
         return self.engines / LLM_FOLDER if is_used else None
 

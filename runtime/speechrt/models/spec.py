@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     import torch
 
 StageLoader = Callable[[StageContext, MemoryPlan], Stage[Any]]
-#: This maps a clip's samples and their rate to its speaker embedding.
+#: A speaker embedder maps a clip's samples and their rate to one vector.
 SpeakerEmbedder = Callable[[NDArray[np.float32], int], NDArray[np.float32]]
 
 
@@ -30,10 +30,10 @@ SpeakerEmbedder = Callable[[NDArray[np.float32], int], NDArray[np.float32]]
 class BenchLoad:
     """The size of a benchmark run."""
 
-    #: This is the length of each segment's speech.
+    #: Each segment has this much speech.
     seconds: float
     prompt_seconds: float
-    #: This counts the segments of all requests.
+    #: The segments are counted over all requests.
     segments: int
     streams: int
 
@@ -53,17 +53,17 @@ class ModelFamily:
 
     capabilities: Capabilities
     frontend: Callable[[ModelFolder], FrontendStage]
-    #: These follow the front end, in order. Their names are metric labels and parts of Triton's model names.
+    #: The stages follow the front end, in order. Their names are metric labels and parts of Triton's model names.
     stages: Mapping[str, StageLoader]
     #: A family without speech tokens gives its steps per second.
     tokens_per_second: Callable[[ModelFolder], float]
     memory_needs: Callable[[StageContext], MemoryNeeds]
     #: Raise a backend's revision when its compiled networks change, so that older engines are built again.
     network_revisions: Mapping[str, int]
-    #: This takes the seconds of speech, those of a made-up voice, and a seed.
+    #: The benchmark's request is made from the seconds of speech, those of a made-up voice, and a seed.
     bench_request: Callable[[ModelFolder, float, float, int], Request]
     bench_work: Callable[[StageContext, BenchLoad], list[StageWork]]
-    #: `speechrt eval` measures speaker similarity with this, if the family has one.
+    #: `speechrt eval` measures speaker similarity with this encoder, if the family has one.
     speaker_encoder: Callable[[ModelFolder], SpeakerEmbedder] | None = None
 
     @property
