@@ -41,7 +41,7 @@ def group_of(path):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The longest go first."""
+    """Orders the longest groups first, so that the workers finish together."""
     longest = ("trials", "test_gpu_commands", "test_mini", "onnx", "gpu", "model_repo", "gateway", "build", "app")
     items.sort(
         key=lambda item: [*(name in (group_of(item.path), item.path.parent.name) for name in longest), True].index(True)
@@ -145,7 +145,7 @@ def quick_model(tmp_path_factory):
 
 @pytest.fixture
 def few_steps(monkeypatch):
-    """For the checkpoints that a test converts itself."""
+    """Gives few Euler steps to the checkpoints that a test converts itself."""
     monkeypatch.setattr(read_config, "_EULER_STEPS", FEW_STEPS)
 
 

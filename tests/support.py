@@ -73,7 +73,7 @@ def slow_without_gpu(*values):
 
 
 def only(family):
-    """For a test on the reference."""
+    """Limits a test on the reference data to one family."""
     return pytest.mark.parametrize("reference", [family], indirect=True)
 
 

@@ -17,7 +17,7 @@ def decoded(content, name, rate=24_000):
     raw = (FORMATS[name].container, {"sample_rate": str(rate)}) if name in ("pcm", "mulaw", "alaw") else ()
     with av.open(io.BytesIO(content), "r", *raw) as container:
         to_float = av.AudioResampler("flt")
-        frames = [frame for own in container.decode(audio=0) for frame in to_float.resample(own)]
+        frames = [frame for decoded in container.decode(audio=0) for frame in to_float.resample(decoded)]
     return np.concatenate([frame.to_ndarray()[0] for frame in frames]), frames[0].sample_rate
 
 

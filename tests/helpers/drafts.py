@@ -26,10 +26,12 @@ def write_draft(folder, variant="published"):
     shapes = {"embed_tokens": (VOCAB, 64), "fc": (64, 128), "hidden_norm": (64,), "norm": (64,), "lm_head": (OWN, 64)}
     shapes |= {"markov_head.markov_w1": (VOCAB, 8), "markov_head.markov_w2": (OWN, 8), "confidence_head.proj": (1, 72)}
     attention = {"q_proj": (96, 64), "k_proj": (32, 64), "v_proj": (32, 64), "o_proj": (64, 96)}
-    own = {f"self_attn.{name}": shape for name, shape in (attention | {"q_norm": (16,), "k_norm": (16,)}).items()}
-    own |= {"mlp.gate_proj": (48, 64), "mlp.up_proj": (48, 64), "mlp.down_proj": (64, 48)}
-    own |= {"input_layernorm": (64,), "post_attention_layernorm": (64,)}
-    shapes |= {f"layers.{layer}.{name}": shape for layer in range(2) for name, shape in own.items()}
+    layer_shapes = {
+        f"self_attn.{name}": shape for name, shape in (attention | {"q_norm": (16,), "k_norm": (16,)}).items()
+    }
+    layer_shapes |= {"mlp.gate_proj": (48, 64), "mlp.up_proj": (48, 64), "mlp.down_proj": (64, 48)}
+    layer_shapes |= {"input_layernorm": (64,), "post_attention_layernorm": (64,)}
+    shapes |= {f"layers.{layer}.{name}": shape for layer in range(2) for name, shape in layer_shapes.items()}
     random = torch.Generator().manual_seed(0)
     tensors = {
         f"{n}.weight": torch.randn(s, generator=random) / s[-1] ** 0.5 + (len(s) == 1) for n, s in shapes.items()

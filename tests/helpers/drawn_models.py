@@ -96,8 +96,8 @@ def _cosyvoice_sites(config, promoted_blocks):
     promoted = range(min(promoted_blocks, config.flow.depth))
     flow = Precision.mixed(config.flow.depth).promoted(site("qk", layer) for layer in promoted)
     flow = flow.lowered(site("split", layer) for layer in promoted)
-    products = ("qkv", "out", "up", "down")
-    llm = [linear_site("llm", layer, product) for layer in range(config.llm.layers) for product in products]
+    linears = ("qkv", "out", "up", "down")
+    llm = [linear_site("llm", layer, name) for layer in range(config.llm.layers) for name in linears]
     with torch.device("meta"):
         vocoder = [part for part, _, _ in rounded_parts(networks.hift(config.vocoder))]
     return [*flow.fp16_sites, *llm, *vocoder]

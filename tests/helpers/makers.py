@@ -14,13 +14,13 @@ LONG_TEXT = "Good morning to you, and to all."
 
 
 def clip():
-    """Not a whole number of patches, so that it matters which end is filled."""
+    """The clip is not a whole number of patches long, so that it matters which end is filled."""
     time = np.arange(16_800) / 24_000
     return (0.3 * np.sin(900 * time + 3 * np.sin(40 * time)) * np.cos(5 * time)).astype(np.float32)
 
 
 def preset_tensors(hidden=48, layers=(2, 3), head_dim=12):
-    """By part: its last hidden states, and each layer's keys and values."""
+    """Returns, for each part of a preset, its last hidden states, and each layer's keys and values."""
     random, lengths = torch.Generator().manual_seed(0), {"lm": 4, "tts_lm": 9, "neg_lm": 1, "neg_tts_lm": 1}
 
     def draw(*shape):
@@ -33,7 +33,7 @@ def preset_tensors(hidden=48, layers=(2, 3), head_dim=12):
 
 
 def write_preset(path, tensors=None):
-    """Pickled as transformers 4.51 does it, which is how the published ones are."""
+    """Pickles a preset as transformers 4.51 does, which is how the published ones are stored."""
 
     class BaseModelOutputWithPast(OrderedDict):
         def __reduce__(self):

@@ -1,4 +1,4 @@
-"""Seeded and quick, or at full size under `make trials`."""
+"""Settings and strategies for property tests, which are seeded and quick, or at full size under `make trials`."""
 
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st

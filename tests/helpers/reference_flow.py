@@ -31,12 +31,12 @@ def call_estimator(loader, vectors, chunked):
     frames = torch.arange(x.shape[1])
     tails = torch.zeros(2, loader.config.flow.position_kernel - 1, loader.config.flow.signal_width)
     table = block_table([[]], 1 + -(-len(frames) // loader.config.flow.block_frames))
-    history = PagedAttention(
+    attention = PagedAttention(
         solver.cache, table, torch.tensor([[0, len(frames), 1, 0]]), len(frames), tails, writes=False
     )
     visible = frames // 50 <= frames[:, None] // 50 if chunked else torch.ones(len(frames), len(frames), dtype=bool)
-    mask = torch.nn.functional.pad(visible & vectors["estimator.mask"].bool(), (history.past_frames, 0))
+    mask = torch.nn.functional.pad(visible & vectors["estimator.mask"].bool(), (attention.past_frames, 0))
     angles = (frames[:, None] * time_embedding.frequencies).expand(2, -1, -1)
     context = torch.cat([cond, mu, vectors["estimator.spks"][:, None].expand_as(mu)], 2)
     inputs = x, context, time_embedding(vectors["estimator.t"][:1])[0], angles.cos(), angles.sin(), mask, tails
-    return solver.estimator(EstimatorInputs(*(t.to(loader.device) for t in inputs)), history)[0].mT.cpu()
+    return solver.estimator(EstimatorInputs(*(t.to(loader.device) for t in inputs)), attention)[0].mT.cpu()

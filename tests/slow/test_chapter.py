@@ -41,7 +41,7 @@ def test_a_chapter_of_5000_characters_keeps_its_words_voice_and_loudness():
     similarity_model = SpeakerSimilarity(converted("mini"), None)
     least_like = min(similarity_model.of(segment, Item("", "", "linda")) for segment in segments)
     powers = [frame_powers(segment.samples, segment.sample_rate) for segment in segments]
-    spread = np.ptp([10 * np.log10(own[own > 1e-4].mean()) for own in powers])
+    spread = np.ptp([10 * np.log10(power[power > 1e-4].mean()) for power in powers])
     print(f"{len(text)} characters, {Speech.join(segments).seconds:.0f} s in {len(segments)} segments")
     print(f"{deleted:.1%} of words lost, similarity at least {least_like:.2f}, loudness within {spread:.1f} dB")
     assert len(text) > 5000 and deleted < 0.03 and least_like > 0.9 and spread < 1
