@@ -11,13 +11,13 @@ from datetime import datetime, timezone
 
 from speechrt.errors import BusyError, DeadlineError, InputError, SynthesisError, UnavailableError
 
-log = logging.getLogger(__name__)
-
 LOG_TEXT = "SPEECHRT_LOG_TEXT"
 REQUEST_EVENT = "request"
 
 
 class Cancelled(SynthesisError):
+    """The caller stopped the request, or went away."""
+
     def __init__(self) -> None:
         super().__init__("the request was cancelled before its end")
 
@@ -33,10 +33,15 @@ OUTCOMES = ("done", "failed", *FAILURE_OUTCOMES.values())
 
 
 class JsonFormatter(logging.Formatter):
-    """A record's extras may be `fields`, `request_id`, and `without_text` in place of a message that has some."""
+    """Formats a record as one line of JSON.
+
+    A record's extras may be `fields`, `request_id` and `without_text`. The last replaces a message that quotes a user's
+    text, unless text is logged.
+    """
 
     def format(self, record: logging.LogRecord) -> str:
-        message, has_text = record.getMessage(), _logs_text()
+        message = record.getMessage()
+        has_text = logs_text()
         line = {
             "time": datetime.fromtimestamp(record.created, timezone.utc).isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
@@ -45,19 +50,19 @@ class JsonFormatter(logging.Formatter):
         if request_id := getattr(record, "request_id", None):
             line["request_id"] = request_id.partition("/")[0][:128]
         if record.exc_info and (error := record.exc_info[1]):
-            # An exception's own message may quote anything.
+            # An exception's message may quote a user's text.
             last = traceback.format_exception_only(error) if has_text else [type(error).__name__]
             line["traceback"] = "".join(traceback.format_tb(error.__traceback__) + last)
         return json.dumps(line | getattr(record, "fields", {}))
 
 
 def log_to_launcher() -> None:
-    """In one of Triton's Python processes, whose output the launcher reads."""
+    """Sends the log of one of Triton's Python processes to its stderr, which the launcher reads."""
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(JsonFormatter())
     logging.basicConfig(handlers=[handler], force=True)
-    log.setLevel(logging.INFO)
+    logging.getLogger("speechrt_triton").setLevel(logging.INFO)
 
 
-def _logs_text() -> bool:
+def logs_text() -> bool:
     return bool(os.environ.get(LOG_TEXT))
