@@ -1,4 +1,9 @@
-"""The speechrt library. The names below are its public API; submodules are internal."""
+"""The speechrt library, which synthesises speech in this process.
+
+`speechrt_app.load` returns an `Engine`. It turns a text and a `Voice` into `Speech`, either whole or as a `Stream` of
+chunks. Every error that it raises on purpose is a `SpeechError`. The names in `__all__` are the public API, and the
+submodules are internal.
+"""
 
 from speechrt.engine import Engine
 from speechrt.errors import (

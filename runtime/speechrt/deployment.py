@@ -26,13 +26,14 @@ from speechrt.pipeline.worker import Pipeline, Sink
 class Deployment(StageContext):
     """A built model that can check its engines, plan its memory and start its stages."""
 
-    #: Stages that load in several processes have to be given one plan. `pipeline` makes it if there is none.
+    #: Stages that load in several processes must share one plan. If there is none, `pipeline` makes it.
     memory: MemoryPlan | None = None
 
     @classmethod
     def open(cls, engines: Path, options: RunOptions = DEFAULT_OPTIONS) -> Deployment:
-        """From a folder of engines, which lies inside its model's folder. They must have been verified for here."""
-        model, manifest = ModelFolder.open(engines.parent), Manifest.find(engines)
+        """Opens a folder of engines inside a model's folder. They must be current, and verified on this device."""
+        model = ModelFolder.open(engines.parent)
+        manifest = Manifest.find(engines)
         command = ["speechrt", "build", "--model", str(engines.parent)]
         if manifest is None:
             raise ModelError(f"{engines} holds no engines; run `{shlex.join(command)}`")
@@ -43,7 +44,7 @@ class Deployment(StageContext):
         return deployment
 
     def outdated(self) -> str | None:
-        """Why these engines would have to be compiled again, on any GPU."""
+        """Returns why the engines must be built again, whatever the device, or None if they are current."""
         manifest = self.manifest
         if manifest.weights_hash != self.model.weights_hash:
             return "holds no engines for these weights"
@@ -55,7 +56,7 @@ class Deployment(StageContext):
         return difference and f"was built with {difference}"
 
     def unverified(self) -> str | None:
-        """Why the checks on record say nothing of this machine."""
+        """Returns why the recorded checks do not apply to this machine, or None if they do."""
         from speechrt.backends.devices import gpu_name
 
         if not self.manifest.verified:
@@ -69,7 +70,7 @@ class Deployment(StageContext):
         return model_family(self.model.family)
 
     def memory_plan(self, processes: int = 0) -> MemoryPlan:
-        """Plans by what is free now, unless there is a plan. `processes` counts those that will load the stages."""
+        """Returns the given plan, or makes one from the free memory for the `processes` that will load stages."""
         import torch
 
         if self.memory is not None:
@@ -94,7 +95,10 @@ class Deployment(StageContext):
         return self.family.stages[name](self, self.memory_plan())
 
     def pipeline(self, names: Sequence[str], sink: Sink, warm: Sequence[str]) -> Pipeline:
-        """Loads these consecutive stages, warms up some of them, and starts their threads."""
+        """Loads these consecutive stages, warms up those in `warm`, and starts their threads.
+
+        On a GPU each stage gets a thread. On a CPU, neighbours share one unless they ask for a dedicated thread.
+        """
         import torch
 
         from speechrt.backends.devices import dedicated_stream
@@ -108,20 +112,22 @@ class Deployment(StageContext):
                 if name in warm:
                     stages[-1].warm_up()
             on_failure.pop_all()
-        torch.cuda.empty_cache()  # what loading and warm-up used on streams that will not serve
+        # Loading and warm-up cached memory on CUDA streams that will not serve.
+        torch.cuda.empty_cache()
         groups: list[list[Stage[Any]]] = []
         for stage in stages:
-            if (
-                not groups
-                or self.device.type == "cuda"
-                or stage.has_dedicated_thread
-                or groups[-1][-1].has_dedicated_thread
-            ):
+            runs_alone = self.device.type == "cuda" or stage.has_dedicated_thread
+            if runs_alone or not groups or groups[-1][-1].has_dedicated_thread:
                 groups.append([])
             groups[-1].append(stage)
-        context, share_cores = partial(dedicated_stream, self.device), self.device.type == "cpu"
-        return Pipeline(groups, sink, context, share_cores, after_close=torch.cuda.empty_cache)
+        context = partial(dedicated_stream, self.device)
+        return Pipeline(
+            groups, sink, context, share_cores=self.device.type == "cpu", after_close=torch.cuda.empty_cache
+        )
 
     def _whole_pipeline(self, warm: bool) -> Callable[[Sink], Pipeline]:
-        """The warm-up leaves out the front end, whose text and audio libraries the benchmark does without."""
+        """Returns a function that starts every stage.
+
+        The warm-up leaves out the front end, because the benchmark runs without its text and audio libraries.
+        """
         return partial(self.pipeline, self.family.stage_names, warm=list(self.family.stages) if warm else [])

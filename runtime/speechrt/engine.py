@@ -1,4 +1,4 @@
-"""The in-process way to synthesise. It runs the same stage objects as the Triton ensemble."""
+"""The engine that synthesises in this process. It runs the same stage objects as the Triton ensemble."""
 
 from __future__ import annotations
 
@@ -21,7 +21,16 @@ if TYPE_CHECKING:
 
 
 class Engine:
-    """Get one from `speechrt_app.load`. It is thread-safe, and batches whatever requests overlap."""
+    """A loaded model that synthesises speech in this process.
+
+    Get one from `speechrt_app.load`; the constructor is internal. An engine is thread-safe, and batches requests that
+    overlap. Call `close`, or use it in a `with` block, to free its threads and memory.
+
+    Attributes:
+        sample_rate: The rate of the speech that it returns, in Hz.
+        backend: What runs the networks: "torch", "onnx" or "tensorrt".
+        precision: The precision that the networks were built for, such as "fp32".
+    """
 
     def __init__(self, start: Callable[[Sink], Pipeline], sample_rate: int, backend: str, precision: str) -> None:
         self.sample_rate = sample_rate
@@ -30,24 +39,55 @@ class Engine:
         self._core = EngineCore(start)
 
     def synthesize(self, text: str, **options: Unpack[Options]) -> Speech:
-        """Block until the whole utterance is ready. The flow uses full attention."""
+        """Speaks `text`, and blocks until all of the speech is ready.
+
+        A long text is split into segments, which are joined in the result. The model may attend to a whole segment at
+        once, so the samples can differ from those of `stream`.
+
+        Options:
+            voice: A `Voice` to clone, or the name of a preset or a saved voice. The default is the model's first
+                preset, if it has any.
+            instruct: An instruction on how to speak, if the model takes one.
+            mode: One of the model family's modes. By default it follows from the voice and the instruction.
+            seed: An integer from 0 to 2**63 - 1 that repeats a result on the same device. The default is random.
+            speed: A factor from 0.25 to 4, which keeps the pitch. The default is 1.
+            temperature: How random the speech is, from 0 to 10. The default is 1.
+            language: The language in which numbers are read, such as "de". By default it is detected.
+            normalize: If False, the model gets the text as it is, in one segment.
+            trace: If True, the result also has `speech_tokens` and `mel`.
+
+        Raises:
+            InputError: The text, the voice or an option cannot be used with this model.
+            SynthesisError: The request failed while it ran, or the engine is closed.
+        """
         return self._core.synthesize(Request(text, **options))
 
     def stream(
         self, text: str = "", *, live: bool = False, granularity: Granularity = "sentence", **options: Unpack[Options]
     ) -> Stream:
-        """Start a stream, to read with `for` or `async for`.
+        """Starts to speak `text`, and at once returns a `Stream` of its chunks.
 
-        With `live`, more text may be appended to it, and is spoken by the sentence, the clause or the token.
+        With `live`, more text may follow through `Stream.append`, until `Stream.end`. `granularity` then says how much
+        of it is spoken at a time: a "sentence", a "clause", or, if the model can, a "token".
+
+        The other options and the errors are those of `synthesize`. An error that only the model can find, such as an
+        unknown voice, is raised when the stream is read.
         """
         return self._core.submit(Request(text, stream=True, live=live, granularity=granularity, **options))
 
     def convert(self, source: Speech, **options: Unpack[Options]) -> Speech:
-        """The same words and timing in another voice."""
+        """Returns the words and timing of `source` in another voice, and blocks until they are ready.
+
+        Read the source with `Speech.from_file`. The options and errors are those of `synthesize`, except that there is
+        no `instruct`. A model that cannot convert voices raises `InputError`.
+        """
         return self._core.synthesize(Request("", source=source, **options))
 
     def close(self) -> None:
-        """Stop the stages. Streams that have not ended raise `SynthesisError`."""
+        """Stops the stages and frees their memory. Closing twice is harmless.
+
+        Streams that have not ended, and any later request, raise `SynthesisError`.
+        """
         self._core.close()
 
     def __enter__(self) -> Engine:
@@ -80,7 +120,7 @@ class EngineCore:
         return {stage.name: stage.gauges() for stage in self._pipeline.stages}
 
     def _send(self, message: Message) -> None:
-        """A stream holds this bound method, which keeps the pipeline alive for as long as the stream is."""
+        """Submits a message. A stream holds this bound method, so the pipeline lives as long as the stream does."""
         self._pipeline.submit(message)
 
 
@@ -103,8 +143,8 @@ class _Router:
     def deliver(self, messages: list[Message]) -> None:
         for message in messages:
             with self._lock:
-                take = self._mailboxes.pop if isinstance(message, Done | Failed) else self._mailboxes.get
-                mailbox = take(message.request_id, None)
+                lookup = self._mailboxes.pop if isinstance(message, Done | Failed) else self._mailboxes.get
+                mailbox = lookup(message.request_id, None)
             if isinstance(message, Failed):
                 # Stages before the one that failed are still working.
                 self.pipeline.submit(Cancel(message.request_id))

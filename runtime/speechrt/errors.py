@@ -1,4 +1,4 @@
-"""Errors that are meant for users: each message is one line with the cause and the remedy."""
+"""The errors that reach users. Each message is one line with the cause and the remedy."""
 
 import re
 
@@ -6,11 +6,11 @@ _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|Failed to allo
 
 
 class SpeechError(Exception):
-    """Base of every error that speechrt raises on purpose."""
+    """The base of every error that speechrt raises on purpose. Its message gives the cause and the remedy."""
 
 
 class InputError(SpeechError):
-    """Text, audio or an option cannot be used."""
+    """A text, a clip or an option cannot be used. The request will fail again until it is corrected."""
 
 
 class ModelError(SpeechError):
@@ -18,27 +18,27 @@ class ModelError(SpeechError):
 
 
 class SynthesisError(SpeechError):
-    """A valid request failed while it ran."""
+    """A valid request failed while it ran, for example because memory ran out or the engine was closed."""
 
 
 class BusyError(SynthesisError):
-    """A server has no room for the request now. Nothing was done, so it can be sent again."""
+    """A server has no room for the request. It did no work, so the request can be sent again later."""
 
 
 class UnavailableError(SynthesisError):
-    """A server is starting, stopping or gone."""
+    """A server is starting, is stopping or cannot be reached."""
 
 
 class DeadlineError(SynthesisError):
-    """A request took longer than its server allows."""
+    """A request took longer than its server allows, or was idle for too long."""
 
 
 def first_line(error: BaseException) -> str:
-    """A library's exception, short enough to quote inside one of our messages."""
+    """Returns the start of a library's error, short enough to quote in a message."""
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """PyTorch, CUDA, cuBLAS and ONNX Runtime each report it in other words."""
+    """Returns whether memory ran out, which PyTorch, CUDA, cuBLAS and ONNX Runtime each word differently."""
     return isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)) is not None

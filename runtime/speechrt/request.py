@@ -1,4 +1,4 @@
-"""What a caller asks for, validated once for every entry point."""
+"""A synthesis request and its voice, which are validated here for every entry point."""
 
 from __future__ import annotations
 
@@ -29,7 +29,17 @@ NOTHING_TO_SAY = "the text has nothing to say; it needs at least one letter or d
 
 @dataclass(frozen=True, eq=False)
 class Voice:
-    """A mono reference clip in [-1, 1]. With its transcript it is cloned zero-shot, without it cross-lingually."""
+    """A reference clip whose speaker is to be cloned.
+
+    The clip must last 0.25 to 30 s. Use 3 to 10 s of one speaker, ending in a pause. A clip that cannot be used raises
+    `InputError`.
+
+    Attributes:
+        samples: The mono audio, as one row of floats in [-1, 1].
+        sample_rate: Its rate, from 8,000 to 384,000 Hz.
+        transcript: The clip's exact words, or None. With them, the model continues from the clip, which gives the
+            closest match. Without them it uses the sound alone, which also works across languages.
+    """
 
     samples: NDArray[np.float32]
     sample_rate: int
@@ -47,16 +57,20 @@ class Voice:
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], transcript: str | None = None) -> Voice:
-        """Read WAV, FLAC, MP3, M4A, Ogg or WebM. Channels are averaged, and silence is refused."""
+        """Reads a clip from a WAV, FLAC, MP3, M4A, Ogg or WebM file, and averages its channels.
+
+        Raises `InputError` if the file cannot be read, or if the clip is silent, too short or too long.
+        """
         return _audible(cls(*decode_audio(path, MAX_CLIP_SECONDS), transcript), str(path))
 
     @property
     def digest(self) -> str:
-        """Identifies the sound. The transcript is no part of what is cached under it."""
+        """A hash of the samples and their rate. It leaves out the transcript, which no cached encoding depends on."""
         return hashlib.sha256(f"{self.sample_rate}:".encode() + self.samples.tobytes()).hexdigest()
 
 
 def voice_from_bytes(content: bytes, label: str, transcript: str | None) -> Voice:
+    """Does what `Voice.from_file` does, for a file's content. Errors call the clip `label`."""
     return _audible(Voice(*decode_file(io.BytesIO(content), label, MAX_CLIP_SECONDS), transcript), label)
 
 
@@ -92,7 +106,7 @@ class Conditioning:
 
 
 class Options(TypedDict, total=False):
-    """The keyword arguments of every public synthesis call."""
+    """The keyword arguments of every public synthesis call. `Engine.synthesize` describes them."""
 
     voice: Voice | str | None
     instruct: str | None
@@ -107,6 +121,8 @@ class Options(TypedDict, total=False):
 
 @dataclass(frozen=True, eq=False)
 class Request:
+    """Everything that one synthesis asks for. Invalid values raise `InputError` when it is created."""
+
     text: str
     voice: Voice | Conditioning | str | None = None
     instruct: str | None = None
@@ -116,18 +132,18 @@ class Request:
     normalize: bool = True
     trace: bool = False
     stream: bool = False
-    # More text follows on the control channel.
+    # More text will follow on the control channel.
     live: bool = False
-    # Read `<|...|>` in the text and transcript as control tokens, as upstream's clients expect.
+    # With this, `<|...|>` in the text and the transcript is a control token, as clients of upstream's servers expect.
     markup: bool = False
-    # For benchmarks: generate exactly this many speech tokens per segment.
+    # Benchmarks set this, so that each segment has exactly this many tokens.
     exact_tokens: int | None = field(default=None, repr=False)
     language: str | None = None
-    # How much live text is spoken at a time.
+    # The granularity says how much live text is spoken at a time.
     granularity: Granularity = "sentence"
-    # Speech to say again in the voice, in place of a text.
+    # A voice conversion has the speech to convert in place of a text.
     source: Speech | None = None
-    # One of the family's; by default the first that fits what is given.
+    # The mode is one of the family's. None picks the first that fits the request.
     mode: str | None = None
 
     def __post_init__(self) -> None:
@@ -159,7 +175,7 @@ class Request:
 
 
 def clean_text(what: str, text: str | None) -> str | None:
-    """Stripped text, or None if there is none. Raises if no tokenizer could take it."""
+    """Returns the stripped text, or None if it is empty. Invalid Unicode, which no tokenizer takes, is an error."""
     try:
         (text or "").encode()
     except UnicodeEncodeError as error:

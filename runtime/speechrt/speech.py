@@ -18,28 +18,45 @@ from speechrt.formats.files import replacing
 
 @dataclass(frozen=True, eq=False)
 class Speech:
+    """Mono audio: a whole utterance, one chunk of a stream, or a recording to convert.
+
+    Attributes:
+        samples: The audio, as one row of float32 with full scale at 1.
+        sample_rate: Its rate in Hz.
+        speech_tokens: With `trace=True`, the tokens from which the audio was made, and otherwise None. The array is
+            empty for a model that has no speech tokens.
+        mel: With `trace=True`, the mel spectrogram as [bins, frames], and otherwise None. A model that makes latents
+            gives those instead, as [width, steps].
+        truncated: True if the model reached its token limit before it ended a segment, so words may be missing.
+    """
+
     samples: NDArray[np.float32]
     sample_rate: int
-    #: With `trace=True`: the speech tokens as the flow got them, and the mel as [bins, frames].
     speech_tokens: NDArray[np.int64] | None = None
     mel: NDArray[np.float32] | None = None
-    #: The model reached its token limit before it ended a segment, so words may be missing.
     truncated: bool = False
 
     @property
     def seconds(self) -> float:
+        """The length of the audio in seconds."""
         return len(self.samples) / self.sample_rate
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Speech:
-        """A recording whose voice is to be converted, in any format that a `Voice` may have."""
+        """Reads a recording for `Engine.convert`, in any format that `Voice.from_file` reads.
+
+        Raises `InputError` if the file cannot be read, or lasts over 300 s. Above 48 kHz the limit is shorter.
+        """
         speech = cls(*decode_audio(path, MAX_SOURCE_SECONDS))
         check_source_length(speech, str(path))
         return speech
 
     @classmethod
     def join(cls, chunks: Iterable[Speech]) -> Speech:
-        """One or more chunks as a single piece."""
+        """Concatenates chunks and their traces. Given a `Stream`, it reads the stream to its end.
+
+        The result is `truncated` if any chunk is. Raises `InputError` if there are no chunks.
+        """
         parts = list(chunks)
         if not parts:
             raise InputError("there are no chunks to join; the stream was empty, cancelled or already read")
@@ -54,7 +71,10 @@ class Speech:
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write 16-bit WAV. The file appears whole or not at all."""
+        """Writes a 16-bit WAV file, which appears whole or not at all and replaces any earlier one.
+
+        Samples beyond full scale are clipped. Raises `InputError` if `path` is not a file in a writable folder.
+        """
         with replacing(path) as scratch, wave.open(str(scratch), "wb") as file:
             file.setnchannels(1)
             file.setsampwidth(2)

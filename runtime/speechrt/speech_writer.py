@@ -12,18 +12,24 @@ from speechrt.speech import Speech
 
 
 def encode_whole(speech: Speech, name: str, rate: int | None) -> bytes:
+    """Returns the speech as one file in the format `name`, with its length in the header."""
     file = io.BytesIO()
     AudioEncoder(name, speech.sample_rate, rate, file).encode(speech.samples, last=True)
     return file.getvalue()
 
 
 class Written(NamedTuple):
+    """The length of the speech that was written, and whether any chunk of it was truncated."""
+
     seconds: float
     truncated: bool
 
 
-class _Target(io.FileIO):
-    """Keeps a failure for later. PyAV prints a traceback for each one after the first, and FFmpeg goes on writing."""
+class _DeferredErrorFile(io.FileIO):
+    """A file that stores its first write error instead of raising it.
+
+    FFmpeg goes on writing after an error, and PyAV would print a traceback for each further one.
+    """
 
     error: OSError | None = None
 
@@ -38,9 +44,10 @@ class _Target(io.FileIO):
 
 
 def write_chunks(chunks: Iterable[Speech], path: Path, name: str = "wav", rate: int | None = None) -> Written:
-    """Holds one chunk at a time."""
-    encoder, written = None, Written(0.0, False)
-    with _Target(path, "w") as file:
+    """Writes the chunks to `path` in the format `name`. Only one chunk is in memory at a time."""
+    encoder = None
+    written = Written(seconds=0.0, truncated=False)
+    with _DeferredErrorFile(path, "w") as file:
         try:
             for chunk in chunks:
                 encoder = encoder or AudioEncoder(name, chunk.sample_rate, rate, file)

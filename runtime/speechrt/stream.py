@@ -29,7 +29,7 @@ class Mailbox:
             self._changed.notify()
             wake, self._wake_reader = self._wake_reader, None
         if wake is not None:
-            with contextlib.suppress(RuntimeError):  # the reader's event loop has closed
+            with contextlib.suppress(RuntimeError):  # The reader's event loop may have closed.
                 wake()
 
     def get(self) -> Message:
@@ -48,7 +48,13 @@ class Mailbox:
 
 
 class Stream:
-    """Chunks of `Speech`, by `for` or `async for`. Leaving its `with` block, or dropping it, cancels it."""
+    """An iterator over the chunks of one request, each of them a `Speech`.
+
+    Get one from `Engine.stream`; the constructor is internal. Read it with `for` or `async for`, from one reader at a
+    time. Generation stays at most 30 s ahead of the reader. If the request fails, iteration raises a `SpeechError`.
+
+    Leaving the stream's `with` or `async with` block cancels the request, and so does dropping the stream.
+    """
 
     def __init__(self, request_id: str, mailbox: Mailbox, send: Callable[[Control], None], live: bool) -> None:
         self._id = request_id
@@ -59,19 +65,22 @@ class Stream:
         self._cancel = weakref.finalize(self, send, Cancel(request_id))
 
     def append(self, text: str) -> None:
-        """Add text to a live stream, cut anywhere."""
+        """Adds text to a live stream. The text may be cut anywhere, even inside a word.
+
+        Raises `InputError` if the stream is not live, if `end` has been called, or if the text is not valid Unicode.
+        """
         if not self._takes_text:
             raise InputError("this stream takes no more text; open it with live=True, and append before end()")
         clean_text("the text", text)
         self._send(AppendText(self._id, text))
 
     def end(self) -> None:
-        """Tell a live stream that no more text follows."""
+        """Tells a live stream that no more text follows. Iteration ends once the remaining text has been spoken."""
         self._takes_text = False
         self._send(EndText(self._id))
 
     def cancel(self) -> None:
-        """Stop the work, from any thread. Iteration ends at once, without an error."""
+        """Stops the request, from any thread. Iteration ends at once, without an error."""
         self._cancel()
         self._mailbox.put(Done(self._id))
 
@@ -106,6 +115,7 @@ class Stream:
         self.cancel()
 
     def _unwrap(self, message: Message) -> Speech | None:
+        """Returns the message's chunk and credits the pipeline for it, or returns None at the end of the stream."""
         if not self._cancel.alive:
             return None
         if isinstance(message, Audio):

@@ -79,7 +79,7 @@ def test_live_text_at_token_level_sounds_in_mid_sentence_whatever_its_pieces(eng
 
 @pytest.mark.parametrize("speed", [0.25, 1.3, 4])
 def test_speed_while_streaming(engine, speed):
-    plain, changed = (Speech.join(engine.stream("Short.", seed=1, speed=own)) for own in (1, speed))
+    plain, changed = (Speech.join(engine.stream("Short.", seed=1, speed=factor)) for factor in (1, speed))
     assert changed.seconds == pytest.approx(plain.seconds / speed, abs=0.02)
 
 
@@ -94,12 +94,12 @@ def test_speech_longer_than_the_llms_lead_completes(engine):
     assert engine.synthesize(LONG[:450], seed=0, speed=4).seconds * 4 > 35
 
 
-@pytest.mark.parametrize("how", ["cancel", "drop"])
-def test_an_abandoned_stream_frees_every_stage(engine, how):
+@pytest.mark.parametrize("ending", ["cancel", "drop"])
+def test_an_abandoned_stream_frees_every_stage(engine, ending):
     stream = engine.stream(LONG, seed=0)
     next(stream)
     assert not is_idle(engine)
-    if how == "cancel":
+    if ending == "cancel":
         stream.cancel()
         assert list(stream) == []
     del stream
@@ -112,9 +112,9 @@ def test_sixteen_streams_behind_a_slow_vocoder_are_whole_and_ordered_while_other
     monkeypatch.setattr(vocoder, "max_batch", 3)
     monkeypatch.setattr(vocoder, "run", lambda batch, run=vocoder.run: time.sleep(0.02) or run(batch))
     streams = [engine.stream("Hi there.", **options) for _ in range(19)]
-    for heard in (0, 1, len(expected) - 1):
+    for chunks_read in (0, 1, len(expected) - 1):
         with streams.pop() as stream:
-            assert len(list(islice(stream, heard))) == heard
+            assert len(list(islice(stream, chunks_read))) == chunks_read
     for stream in streams:
         for chunk, alone in zip(stream, expected, strict=True):
             assert chunk.seconds == alone.seconds

@@ -1,4 +1,4 @@
-"""Any text, and any way of cutting text, tokens and mel into chunks."""
+"""Properties that hold for any text, and for any way of cutting text, tokens and mel into chunks."""
 
 import uuid
 
@@ -37,8 +37,8 @@ def test_any_text_is_spoken_or_refused_and_adds_no_control_token(
 ):
     name = uuid.uuid4().hex
     try:
-        how = {"live": True, "granularity": live} if live else {}
-        request = Request("" if live else text, "low", instruct, normalize=normalize, **how)
+        live_options = {"live": True, "granularity": live} if live else {}
+        request = Request("" if live else text, "low", instruct, normalize=normalize, **live_options)
     except InputError:
         return
     more = [*(AppendText(name, piece) for piece in cut(text, data)), EndText(name)] if live else []
