@@ -1,1 +1,1 @@
-"""Reading, resampling and analysing audio."""
+"""Reading, writing, resampling and analysing audio."""

@@ -1,4 +1,4 @@
-"""Audio files to mono samples."""
+"""Decodes audio files to mono samples."""
 
 from __future__ import annotations
 
@@ -12,16 +12,16 @@ from numpy.typing import NDArray
 from speechrt.errors import InputError
 
 MAX_SOURCE_SECONDS = 300
-#: Of any recording that is read, whatever its rate.
+#: No recording may have more samples than this, whatever its rate.
 MAX_SAMPLES = MAX_SOURCE_SECONDS * 48_000
 
-# Containers that hold their own audio. A playlist would make FFmpeg open other files.
+# Only containers that hold the audio itself are allowed. A playlist would make FFmpeg open other files.
 _CONTAINERS = "wav,w64,flac,mp3,aac,ogg,aiff,caf,au,amr,asf,mov,matroska"
 
 
 def decode_audio(path: str | os.PathLike[str], stop_after_seconds: float) -> tuple[NDArray[np.float32], int]:
     try:
-        # Opened here, because FFmpeg would read a name with a colon as a URL.
+        # Python opens the file, because FFmpeg would read a name with a colon as a URL.
         with Path(path).open("rb") as file:
             return decode_file(file, str(path), stop_after_seconds)
     except (OSError, ValueError) as error:
@@ -30,7 +30,7 @@ def decode_audio(path: str | os.PathLike[str], stop_after_seconds: float) -> tup
 
 
 def decode_file(file: BinaryIO, label: str, stop_after_seconds: float) -> tuple[NDArray[np.float32], int]:
-    """The mean of the channels, and the rate. Decoding stops once the result is longer than the limit."""
+    """Returns the mean of the channels, and the rate. Decoding stops once the result is longer than the limit."""
     import av
 
     pieces: list[NDArray[np.float32]] = []

@@ -1,4 +1,4 @@
-"""Chunks of speech to one stream of bytes in an audio format, with one header."""
+"""Encodes chunks of speech as one stream of bytes in an audio format, with one header."""
 
 from __future__ import annotations
 
@@ -14,12 +14,14 @@ _G711_FRAME_BYTES = 160  # 20 ms
 
 
 class Format(NamedTuple):
+    """An output format: FFmpeg's names for its container and codec, its media type, and the rates that it allows."""
+
     container: str
     codec: str
     media_type: str
     rates: tuple[int, ...] = RATES
     bit_rate: int = 0
-    #: The byte for silence, in a format that is sent in whole frames.
+    #: A format that is sent in whole frames pads the last one with this byte, which means silence.
     filler: bytes = b""
 
 
@@ -38,6 +40,7 @@ _MUXER_OPTIONS = {"flush_packets": "1", "fflags": "+bitexact", "page_duration": 
 
 
 def output_rate(name: str, asked: int | None, native: int) -> int:
+    """Returns the sample rate to encode at: the one asked for, or else the format's default for this model."""
     rates = FORMATS[name].rates
     if asked is not None and asked not in rates:
         raise InputError(f"{name} cannot have a sample rate of {asked}; use {', '.join(map(str, rates))}")
@@ -57,16 +60,22 @@ class _Outbox:
 
 
 class AudioEncoder:
-    """Returns the bytes as they are made; or writes them to `file`, whose header then gets the length."""
+    """Resamples and encodes one stream of audio, chunk by chunk.
+
+    `encode` returns the bytes as they are made. Given a `file`, it writes them there instead, and the header gets the
+    final length.
+    """
 
     def __init__(self, name: str, source_rate: int, rate: int | None = None, file: BinaryIO | None = None) -> None:
         import av
         import soxr
 
         self._new_frame = av.AudioFrame.from_ndarray
-        self.format, self.rate = FORMATS[name], output_rate(name, rate, source_rate)
+        self.format = FORMATS[name]
+        self.rate = output_rate(name, rate, source_rate)
         self._resampler = None if self.rate == source_rate else soxr.ResampleStream(source_rate, self.rate, 1)
-        self._outbox, self._samples = _Outbox(), 0
+        self._outbox = _Outbox()
+        self._samples = 0
         sink: Any = file or self._outbox
         self._container = av.open(sink, "w", self.format.container, container_options=_MUXER_OPTIONS)
         self._stream: Any = self._container.add_stream(
@@ -81,7 +90,8 @@ class AudioEncoder:
             frame.sample_rate, frame.pts = self.rate, self._samples
             self._samples += len(samples)
             self._container.mux(self._stream.encode(frame))
-        pending, step = self._outbox.pending, _G711_FRAME_BYTES if self.format.filler else 1
+        pending = self._outbox.pending
+        step = _G711_FRAME_BYTES if self.format.filler else 1
         if last:
             self._container.start_encoding()
             self._container.mux(self._stream.encode(None))

@@ -1,4 +1,4 @@
-"""The three spectrograms that describe a prompt. Each takes [samples] and gives [frames, bins]."""
+"""The spectrograms that describe a reference clip. Each maps [samples] to [frames, bins]."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ ENCODER_RATE = 16_000
 
 @dataclass(frozen=True)
 class MelConfig:
+    """The parameters of a mel spectrogram. The FFT size, the window and the hop are in samples."""
+
     bins: int
     fft_size: int
     window: int
@@ -22,7 +24,7 @@ class MelConfig:
 
 
 def log_mel(samples: Tensor, rate: int, config: MelConfig) -> Tensor:
-    """The mel that the flow generates and the vocoder reads."""
+    """Returns the log-mel spectrogram that an acoustic model generates and a vocoder reads."""
     margin = (config.fft_size - config.hop) // 2
     padded = torch.nn.functional.pad(samples[None], (margin, margin), mode="reflect")[0]
     window = torch.hann_window(config.window)
@@ -33,14 +35,14 @@ def log_mel(samples: Tensor, rate: int, config: MelConfig) -> Tensor:
 
 
 def whisper_log_mel(samples: Tensor) -> Tensor:
-    """The speech tokenizer's input, from 16 kHz audio."""
+    """Returns Whisper's features of 16 kHz audio, which a speech tokenizer takes."""
     power = torch.stft(samples, 400, 160, window=torch.hann_window(400), return_complex=True)[:, :-1].abs() ** 2
     level = (_slaney_filters(ENCODER_RATE, 400, 128, 0, ENCODER_RATE / 2) @ power).clamp(min=1e-10).log10()
     return ((level.clamp(min=level.max() - 8) + 4) / 4).T
 
 
 def kaldi_fbank(samples: Tensor) -> Tensor:
-    """The speaker encoder's input before mean removal, from 16 kHz audio."""
+    """Returns Kaldi's filter bank features of 16 kHz audio, which a speaker encoder takes after mean removal."""
     import kaldi_native_fbank as kaldi
 
     options = kaldi.FbankOptions()
@@ -53,7 +55,7 @@ def kaldi_fbank(samples: Tensor) -> Tensor:
 
 
 def _slaney_filters(rate: int, fft_size: int, bins: int, low_hz: float, high_hz: float) -> Tensor:
-    """Triangles of equal area, on a scale that is linear up to 1 kHz (15 mel) and logarithmic above."""
+    """Returns triangles of equal area, on a scale that is linear up to 1 kHz (15 mel) and logarithmic above."""
     per_mel = math.log(6.4) / 27
 
     def to_mel(hz: float) -> float:

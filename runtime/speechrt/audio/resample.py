@@ -1,4 +1,4 @@
-"""The resampler for prompts. Speech tokens change with the filter, so this is the one used in training."""
+"""The resampler for reference clips. Speech tokens change with the filter, so it is the one used in training."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _PIECE_SAMPLES = 16_384
 
 
 def resample(samples: Tensor, rate: int, new_rate: int) -> Tensor:
-    """Hann-windowed sinc interpolation of [samples]. Memory does not depend on the rates' common divisor."""
+    """Resamples [samples] with a Hann-windowed sinc. Its memory does not depend on the rates' common divisor."""
     if rate == new_rate:
         return samples
     cutoff = _ROLL_OFF * min(rate, new_rate) / rate

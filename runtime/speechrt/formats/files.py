@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all, and users' text files."""
+"""Helpers to write files atomically, to name them safely, and to read users' text files."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from speechrt.errors import InputError
 
 
 def check_writable(path: str | os.PathLike[str]) -> Path:
-    """Lets a command refuse a bad output path before it does the work."""
+    """Raises `InputError` unless `path` can be written, so a command can refuse it before doing the work."""
     target = Path(path)
     if target.exists() and not target.is_file():
         raise InputError(f"cannot write {target}: it is not a regular file; name a file")
@@ -24,13 +24,16 @@ def check_writable(path: str | os.PathLike[str]) -> Path:
 
 
 @contextmanager
-def replacing(path: str | os.PathLike[str], owner: str = "") -> Iterator[Path]:
-    """Yields a scratch path that takes the place of `path` if the block succeeds. Its name ends in `owner`.part."""
+def replacing(path: str | os.PathLike[str], writer_id: str = "") -> Iterator[Path]:
+    """Yields a scratch path that takes the place of `path` if the block succeeds.
+
+    The scratch name ends in `writer_id` and ".part", so a writer can find the files that it left behind.
+    """
     target = check_writable(path).resolve()
-    scratch = target.with_name(f".{uuid.uuid4().hex}{owner}.part")
+    scratch = target.with_name(f".{uuid.uuid4().hex}{writer_id}.part")
     try:
         yield scratch
-        with scratch.open("rb") as written:  # or a power cut could leave the new name on no data
+        with scratch.open("rb") as written:  # Without the sync, a power cut could leave the new name empty.
             os.fsync(written.fileno())
         scratch.replace(target)
     finally:
@@ -38,7 +41,10 @@ def replacing(path: str | os.PathLike[str], owner: str = "") -> Iterator[Path]:
 
 
 def remove_abandoned(folder: Path) -> None:
-    """What `replacing` had begun when it was killed. Where others write too, only its age tells."""
+    """Deletes the scratch files of `replacing` calls that were killed.
+
+    Other processes may be writing to the folder, so only files that are over an hour old count as abandoned.
+    """
     for scratch in folder.glob(f".{'[0-9a-f]' * 32}.part"):
         with suppress(OSError):
             if scratch.stat().st_mtime < time.time() - 3600:
@@ -46,17 +52,17 @@ def remove_abandoned(folder: Path) -> None:
 
 
 def file_stem(name: str) -> str:
-    """With whatever a file name cannot hold written as in a URL. Give it a suffix."""
+    """Percent-encodes the characters that a file name cannot hold. The caller must add a suffix, as ".." stays."""
     return re.sub(r"[%/\x00-\x1f]", lambda match: f"%{ord(match[0]):02X}", name)
 
 
 def named(folder: Path, name: str) -> Path:
-    """The name is UTF-8 on disk. Triton's embedded Python would take it for ASCII, whatever the locale."""
+    """Returns the path of `name`, in UTF-8. Triton's embedded Python would assume ASCII, whatever the locale."""
     return folder / os.fsdecode(name.encode(errors="surrogateescape"))
 
 
 def stem_of(path: Path) -> str:
-    """The inverse of `named`, without the suffix."""
+    """Returns the name that was given to `named`, without its suffix."""
     return os.fsencode(path.stem).decode(errors="surrogateescape")
 
 

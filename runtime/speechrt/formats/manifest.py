@@ -17,29 +17,31 @@ MANIFEST_FILE = "manifest.json"
 
 @dataclass(frozen=True)
 class Manifest:
+    """The content of manifest.json. Fields that later versions added have defaults, so older files still open."""
+
     backend: str
     precision: str
     weights_hash: str
-    #: Changes whenever the networks' inputs, outputs or arithmetic do, which outdates older engines.
+    #: The revision changes with the networks' inputs, outputs or arithmetic, which outdates older engines.
     network_revision: int
     libraries: dict[str, str]
-    #: The GPU's name; None for a build without one.
+    #: The GPU's name is None for a build without one.
     gpu: str | None
-    #: The compute capability that a TensorRT plan is for, such as "sm89".
+    #: A TensorRT plan is for this compute capability, such as "sm89".
     target: str | None
     shape_limits: dict[str, Any]
     files: dict[str, int]
     verified: bool
     verification: str
-    #: Per check: the measured error and its limit.
+    #: Each check has its measured error and its limit.
     checks: dict[str, dict[str, float]] = field(default_factory=dict)
-    #: The parts of the networks that the audit left in FP16. Version 1 had no such field, and no audit.
+    #: The audit left these sites of the networks in FP16. Version 1 had neither this field nor an audit.
     fp16_sites: list[str] = field(default_factory=list)
-    #: The products that PyTorch runs in INT8 on a CPU. From version 3 on.
+    #: PyTorch runs these linear layers in INT8 on a CPU. Version 3 added the field.
     int8_sites: list[str] = field(default_factory=list)
-    #: Those that it runs in BF16 there instead, if the processor has it.
+    #: PyTorch runs these linear layers in BF16 instead, if the CPU supports it.
     bf16_sites: list[str] = field(default_factory=list)
-    #: Engines from an earlier audit still run, and a build replaces them. From version 4 on.
+    #: Engines from an earlier audit still run, but a build replaces them. Version 4 added the field.
     audit_revision: int = 1
 
     def __post_init__(self) -> None:
@@ -50,7 +52,7 @@ class Manifest:
         return read_record(folder / MANIFEST_FILE, FORMAT, FORMAT_VERSION, cls)
 
     def other_library(self) -> str | None:
-        """How the installed libraries differ from those that built the engines, if they do."""
+        """Describes the first library whose installed version is not the build's, or returns None."""
         for name, built in self.libraries.items():
             # A plan does not depend on the torch that built it, which is a CPU build when it is for another machine.
             if (name != "torch" or self.backend != "tensorrt") and (installed := library_version(name)) != built:

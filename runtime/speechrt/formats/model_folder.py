@@ -20,7 +20,7 @@ FORMAT = "speechrt-model"
 FORMAT_VERSION = 1
 CONFIG_FILE = "config.json"
 VOICES_FOLDER = "voices"
-#: Inside a model's folder: a whole new model, which takes the old one's place before either is read.
+#: This subfolder holds a whole new model, which replaces the old one before either is read.
 INCOMING_FOLDER = ".speechrt.incoming"
 
 Network = TypeVar("Network", bound="nn.Module")
@@ -28,13 +28,15 @@ Network = TypeVar("Network", bound="nn.Module")
 
 @dataclass(frozen=True)
 class ModelFolder:
+    """A converted model on disk. Every field but `path` is stored in its config.json."""
+
     path: Path
     family: str
     config: dict[str, Any]
     weights_hash: str
-    #: Sizes of the converted files, by name.
+    #: Each converted file's name maps to its size in bytes.
     files: dict[str, int]
-    #: Identifies what was converted, so that an unchanged source is skipped.
+    #: The source identifies what was converted, so that an unchanged checkpoint is not converted again.
     source: str
     #: The weights are random, and the output is not speech.
     seeded: bool
@@ -44,11 +46,13 @@ class ModelFolder:
 
     @classmethod
     def find(cls, path: Path) -> ModelFolder | None:
+        """Returns the model at `path` without checking its files, or None if there is none."""
         _move_in(path)
         return read_record(path / CONFIG_FILE, FORMAT, FORMAT_VERSION, partial(cls, path))
 
     @classmethod
     def open(cls, path: Path) -> ModelFolder:
+        """Returns the model at `path`, or raises `ModelError` if it is missing or incomplete."""
         folder = cls.find(path)
         if folder is None:
             raise ModelError(f"{path} is not a converted model; run `speechrt convert` first")
@@ -64,7 +68,7 @@ class ModelFolder:
         return damaged_files(self.path, self.files)
 
     def tensors(self, file: str, prefix: str) -> dict[str, Tensor]:
-        """The tensors under `prefix`, named without it."""
+        """Returns the file's tensors whose names start with `prefix`, with the prefix removed."""
         from safetensors import SafetensorError, safe_open
 
         try:
@@ -74,15 +78,15 @@ class ModelFolder:
         except (OSError, SafetensorError) as error:
             raise ModelError(f"cannot read {self.path / file} ({first_line(error)}); convert the model again") from None
 
-    def network(self, make: Callable[[], Network], file: str, prefix: str, on: device | None) -> Network:
-        """A network with exactly the tensors under `prefix`. With no device they stay mapped from the file."""
+    def network(self, constructor: Callable[[], Network], file: str, prefix: str, on: device | None) -> Network:
+        """Builds a network from exactly the tensors under `prefix`. With no device, they stay mapped from the file."""
         import torch
 
         with torch.device("meta"):
-            network = make()
+            network = constructor()
         tensors = self.tensors(file, prefix + ".")
         if on is not None:
-            # A copy on the CPU too: the file's tensors are not aligned, which slows matrix products.
+            # They are copied even on a CPU, since the file's tensors are not aligned, which slows matrix products.
             tensors = {name: tensor.to(on, copy=True) for name, tensor in tensors.items()}
         try:
             network.load_state_dict(tensors, assign=True)
@@ -96,7 +100,10 @@ class ModelFolder:
 
 
 def _move_in(path: Path) -> None:
-    """Any reader finishes what a killed writer began, and several may do so at once. Added voices stay."""
+    """Moves an incoming model into place, and keeps the voices that a user has added.
+
+    Any reader finishes the move that a killed writer began, and several readers may do so at once.
+    """
     incoming = path / INCOMING_FOLDER
     if not incoming.is_dir():
         return
@@ -113,14 +120,21 @@ def _move_in(path: Path) -> None:
 
 
 def check_inside(names: Iterable[str]) -> None:
-    """A record's files are read and copied by name. `read_record` reports the error."""
+    """Refuses names that lead out of the folder, since a record's files are read and copied by name.
+
+    It raises `TypeError`, which `read_record` reports as a wrong field.
+    """
     for name in map(Path, names):
         if name.is_absolute() or ".." in name.parts:
             raise TypeError(f"{str(name)!r} is outside the folder")
 
 
 def transcript_of(clip: Path) -> Path | None:
-    """A link may lead where the clip's own does, as in a hub's cache, but not to any file of whoever serves it."""
+    """Returns the path of a preset clip's transcript, or None if it has none.
+
+    The transcript may be a link into the folder that the clip resolves to, as in a hub's cache. Other links are
+    refused, since they could expose any file on the serving machine.
+    """
     transcript = clip.with_suffix(".txt")
     if not transcript.exists():
         return None
@@ -134,4 +148,5 @@ def file_sizes(folder: Path) -> dict[str, int]:
 
 
 def damaged_files(folder: Path, sizes: dict[str, int]) -> list[str]:
+    """Returns the names of the files that are missing, or whose size is not the recorded one."""
     return [n for n, size in sizes.items() if not (folder / n).is_file() or (folder / n).stat().st_size != size]

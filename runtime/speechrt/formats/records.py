@@ -1,4 +1,4 @@
-"""Versioned JSON files."""
+"""Reading and writing JSON files that name their format and its version."""
 
 from __future__ import annotations
 
@@ -16,30 +16,33 @@ Record = TypeVar("Record")
 
 def read_record(
     path: Path | zipfile.Path,
-    kind: str,
+    format_name: str,
     newest: int,
-    make: Callable[..., Record],
+    constructor: Callable[..., Record],
     remedy: str = "delete the file, and build the model again",
 ) -> Record | None:
-    """None if the file is missing, or is not of this kind."""
+    """Returns `constructor(**fields)`, or None if the file is unreadable or has another format.
+
+    A version above `newest`, or a wrong field, raises `ModelError`.
+    """
     try:
         fields = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError):
         return None
-    if not isinstance(fields, dict) or fields.pop("format", None) != kind:
+    if not isinstance(fields, dict) or fields.pop("format", None) != format_name:
         return None
     try:
         if (version := fields.pop("version")) > newest:
             raise ModelError(f"{path} has format version {version}, but {newest} is the newest known; upgrade speechrt")
-        return make(**fields)
+        return constructor(**fields)
     except (KeyError, TypeError) as error:
         raise ModelError(f"{path} has a wrong field ({error}); {remedy}") from None
 
 
-def record_text(kind: str, version: int, fields: Mapping[str, Any]) -> str:
-    return json.dumps({"format": kind, "version": version, **fields}, indent=2) + "\n"
+def record_text(format_name: str, version: int, fields: Mapping[str, Any]) -> str:
+    return json.dumps({"format": format_name, "version": version, **fields}, indent=2) + "\n"
 
 
-def write_record(path: Path, kind: str, version: int, fields: Mapping[str, Any], owner: str = "") -> None:
-    with replacing(path, owner) as scratch:
-        scratch.write_text(record_text(kind, version, fields))
+def write_record(path: Path, format_name: str, version: int, fields: Mapping[str, Any], writer_id: str = "") -> None:
+    with replacing(path, writer_id) as scratch:
+        scratch.write_text(record_text(format_name, version, fields))

@@ -21,17 +21,20 @@ Carried = TypeVar("Carried")
 
 @dataclass
 class AudioRequest(Generic[Piece, Carried]):
-    """One request in an audio stage."""
+    """The state of one request in an audio stage."""
 
     begin: Begin
-    #: This is what the stage carries from one piece of a segment to the next.
+    #: The stage carries this state from one piece of a segment to the next.
     carried: Carried
     leveler: Leveler
     waiting: deque[Piece] = field(default_factory=deque)
 
 
 class AudioStage(Stage[AudioRequest[Piece, Carried]]):
-    """Turns pieces of mel or latents into audio. It tells the front that the request is open in every stage."""
+    """Turns pieces of mel or latents into audio.
+
+    As the last stage, it sends `Opened` to say that every stage knows the request.
+    """
 
     drains_before_failing = True
     piece_type: type[Piece]
@@ -46,10 +49,8 @@ class AudioStage(Stage[AudioRequest[Piece, Carried]]):
 
     def open(self, message: Message) -> tuple[AudioRequest[Piece, Carried], list[Message]]:
         assert isinstance(message, Begin)
-        request: AudioRequest[Piece, Carried] = AudioRequest(
-            message, self.start_segment(message), Leveler(self.sample_rate)
-        )
-        return request, [Opened(message.request_id)]
+        carried = self.start_segment(message)
+        return AudioRequest(message, carried, Leveler(self.sample_rate)), [Opened(message.request_id)]
 
     def accept(self, state: AudioRequest[Piece, Carried], message: Message) -> None:
         if isinstance(message, self.piece_type):

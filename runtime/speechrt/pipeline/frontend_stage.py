@@ -1,4 +1,4 @@
-"""A request's text and voice to the LLM's segments; or, to convert a voice, its speech to tokens."""
+"""The first stage, which turns a request's text and voice into prompts, or a recording to convert into tokens."""
 
 from __future__ import annotations
 
@@ -38,21 +38,24 @@ class _Request:
     id: str
     request: Request
     segmenter: Segmenter
-    #: None once no more text can come.
+    #: The live text is None once no more of it can come.
     live: LiveText | None = None
-    #: Text, or the speech to convert.
+    #: These pieces of text, or of the speech to convert, have yet to be read.
     pieces: deque[str | NDArray[np.float32]] = field(default_factory=deque)
     has_spoken: bool = False
 
 
 class FrontendStage(Stage[_Request]):
-    """Each step takes one paragraph of one request, so a long document starts at once and holds up nobody."""
+    """The base of every family's front end. A subclass supplies the `formatter` of its prompts.
+
+    Each step reads one paragraph of one request, so a long document starts at once and delays no other request.
+    """
 
     name = "frontend"
-    has_dedicated_thread = True  # a new voice must not stall streams that are playing
+    has_dedicated_thread = True  # Encoding a new voice must not stall streams that are playing.
     reads_text = True
 
-    #: What the networks get in place of a voice.
+    #: The networks get this conditioning when a request has no voice.
     no_voice = Conditioning("no voice")
 
     def __init__(
@@ -64,20 +67,24 @@ class FrontendStage(Stage[_Request]):
         tokens_per_second: float,
     ) -> None:
         super().__init__(max_batch=1)
-        self._capabilities, self._encoder, self._token_seconds = capabilities, encoder, 1 / tokens_per_second
-        self._tokenizer, self._has_warned = TextTokenizer(model.path / TOKENIZER_FILE), False
+        self._capabilities = capabilities
+        self._encoder = encoder
+        self._token_seconds = 1 / tokens_per_second
+        self._has_warned = False
+        self._tokenizer = TextTokenizer(model.path / TOKENIZER_FILE)
         self._voices = VoiceLookup(model, self._encode, encoder_name)
         self._vocabulary = Vocabulary(model.path / VOCABULARY_FILE) if VOCABULARY_FILE in model.files else None
 
     @abstractmethod
     def formatter(self, request: Request, mode: str, voice: Conditioning, transcript: str | None) -> PromptFormatter:
-        """There is a transcript only if the mode needs one."""
+        """Returns the formatter of one request's prompts. `transcript` is None unless the mode needs one."""
 
     def tokens_of(self, samples: NDArray[np.float32], rate: int) -> NDArray[np.int64]:
-        """For a family that converts voices."""
+        """Returns the speech tokens of a recording. Only a family that converts voices implements it."""
         raise NotImplementedError
 
     def warn_unprompted(self, request: Request, remedy: str) -> None:
+        """Warns once that the model speaks with no voice. The benchmark's requests cause no warning."""
         if not self._has_warned and request.exact_tokens is None:
             self._has_warned = True
             log.warning("no voice was given and the model has none, so it speaks unprompted; %s", remedy)
@@ -86,7 +93,8 @@ class FrontendStage(Stage[_Request]):
         assert isinstance(message, Start)
         request = message.request
         found, transcript = self._voices.find(request)
-        mode, voice = self._capabilities.mode_of(request, bool(found), bool(transcript)), found or self.no_voice
+        voice = found or self.no_voice
+        mode = self._capabilities.mode_of(request, has_voice=bool(found), has_transcript=bool(transcript))
         transcript = transcript if "transcript" in self._capabilities.modes[mode].needs else None
         if len(self._tokenizer.encode(transcript or request.instruct or "")) > _MAX_PROMPT_TEXT_TOKENS:
             raise InputError(f"the transcript or instruction is over {_MAX_PROMPT_TEXT_TOKENS} tokens; shorten it")
@@ -97,8 +105,8 @@ class FrontendStage(Stage[_Request]):
         def on_text(text: str) -> None:
             self._check_words("the text", text, request, "which it will skip or garble")
 
-        kind = TokenSegmenter if request.granularity == "token" else Segmenter
-        state = _Request(message.request_id, request, kind(request, formatter, self._tokenizer, on_text))
+        segmenter_class = TokenSegmenter if request.granularity == "token" else Segmenter
+        state = _Request(message.request_id, request, segmenter_class(request, formatter, self._tokenizer, on_text))
         if request.source is not None:
             state.pieces += cut_at_pauses(request.source.samples, request.source.sample_rate, MAX_CLIP_SECONDS)
         elif request.live:
@@ -107,8 +115,17 @@ class FrontendStage(Stage[_Request]):
         else:
             self._queue(state, [request.text if is_verbatim(request, request.text) else plain_text(request.text)])
         seed = secrets.randbits(63) if request.seed is None else request.seed
-        options = request.temperature, request.speed, request.trace, self._token_seconds / request.speed
-        return state, [Begin(state.id, voice, request.stream, seed, *options)]
+        begin = Begin(
+            state.id,
+            voice,
+            stream=request.stream,
+            seed=seed,
+            temperature=request.temperature,
+            speed=request.speed,
+            trace=request.trace,
+            token_seconds=self._token_seconds / request.speed,
+        )
+        return state, [begin]
 
     def accept(self, state: _Request, message: Message) -> None:
         if state.live and isinstance(message, AppendText):
@@ -141,7 +158,7 @@ class FrontendStage(Stage[_Request]):
             return out
         if not state.has_spoken and not state.request.live:
             raise InputError(NOTHING_TO_SAY)
-        return [*out, *_segments(state, state.segmenter.end()), Done(state.id)]
+        return [*out, *_prefills(state, state.segmenter.end()), Done(state.id)]
 
     def _encode(self, voice: Voice) -> Conditioning:
         if self._encoder is None:
@@ -152,12 +169,12 @@ class FrontendStage(Stage[_Request]):
 
     def _read(self, state: _Request, piece: str | NDArray[np.float32]) -> list[Message]:
         if isinstance(piece, str):
-            return _segments(state, state.segmenter.add(piece))
+            return _prefills(state, state.segmenter.add(piece))
         assert state.request.source is not None
         return [Tokens(state.id, self.tokens_of(piece, state.request.source.sample_rate), ends_segment=True)]
 
     def _queue(self, state: _Request, pieces: list[str]) -> None:
-        """Sentences that arrive together share segments."""
+        """Queues text to be read. Sentences that arrive together are joined, so that they can share a segment."""
         if state.request.granularity == "token":
             state.pieces += pieces
         elif text := "".join(pieces):
@@ -169,5 +186,5 @@ class FrontendStage(Stage[_Request]):
             self._vocabulary.warn_of_others(what, text, consequence)
 
 
-def _segments(state: _Request, turns: list[Turn]) -> list[Message]:
-    return [Prefill(state.id, np.array(turn.ids, np.int64), turn.least, turn.most, turn.pauses) for turn in turns]
+def _prefills(state: _Request, turns: list[Turn]) -> list[Message]:
+    return [Prefill(state.id, np.array(t.ids, np.int64), t.min_tokens, t.max_tokens, t.pauses) for t in turns]

@@ -1,9 +1,13 @@
-"""The vocabulary of the pipeline.
+"""The messages that pass between stages.
 
-Data flows forward: Start -> Begin, Segment... -> Begin, Tokens... -> Begin, Mel... -> Opened, Audio..., and
-every stage ends a request with exactly one Done or Failed. A voice conversion has Tokens in place of its Segments.
-A family that makes latents has Begin, Latents... in place of both Tokens and Mel.
-Control messages go to all stages at once.
+Data flows forward. The front end turns `Start` into a `Begin` and `Prefill` messages. A family with speech tokens turns
+those into `Tokens` and then `Mel`, and a family with a diffusion head turns them into `Latents`. Each of these stages
+passes `Begin` on first. The last stage sends `Opened` and then `Audio`. In a voice conversion, the front end sends
+`Tokens` in place of `Prefill`.
+
+Every stage ends a request with exactly one `Done` or `Failed`. `Control` messages go to all stages at once.
+
+Speech is counted in tokens. For a family with no speech tokens, one step of latents counts as a token.
 """
 
 from __future__ import annotations
@@ -21,21 +25,25 @@ from speechrt.speech import Speech
 
 @dataclass(frozen=True, eq=False)
 class Message:
+    """The base of all messages. Each belongs to one request."""
+
     request_id: str
 
     def voiced_tokens(self) -> int:
-        """How much speech it carries."""
+        """Returns how many tokens of speech the message carries."""
         return 0
 
 
 @dataclass(frozen=True, eq=False)
 class Start(Message):
+    """A new request, which goes to the front end."""
+
     request: Request
 
 
 @dataclass(frozen=True, eq=False)
 class Begin(Message):
-    """What the stages need to know for the whole request."""
+    """The settings that hold for a whole request. It opens the request in each stage after the front end."""
 
     voice: Conditioning
     stream: bool
@@ -43,27 +51,29 @@ class Begin(Message):
     temperature: float = 1.0
     speed: float = 1.0
     trace: bool = False
-    #: How long a speech token plays, by which the stages judge who would run dry first.
+    #: One token plays for this long. The stages use it to tell which stream would run dry first.
     token_seconds: float = 0.0
 
 
 @dataclass(frozen=True, eq=False)
 class Prefill(Message):
-    """One piece of the text, as the LLM's prefill ids. Segments are synthesised independently."""
+    """The LLM's prompt for one segment of text, and limits on its output. Segments are synthesised independently."""
 
     prompt_ids: NDArray[np.int64]
     min_tokens: int
     max_tokens: int
-    #: This is one turn of live text: the next `Prefill` goes on from its end, and has only the further ids.
+    #: The segment pauses after this turn. The next `Prefill` continues it, and has only the further ids.
     pauses: bool = False
 
 
 @dataclass(frozen=True, eq=False)
 class Tokens(Message):
+    """The next speech tokens of a segment."""
+
     tokens: NDArray[np.int64]
     ends_segment: bool
     truncated: bool = False
-    #: The most tokens that may still follow in this segment, as far as its text is known.
+    #: At most this many tokens may still follow in the segment, as far as its text is known.
     most_left: int = 0
 
     def voiced_tokens(self) -> int:
@@ -72,8 +82,10 @@ class Tokens(Message):
 
 @dataclass(frozen=True, eq=False)
 class Mel(Message):
+    """The next mel frames of a segment."""
+
     mel: NDArray[np.float32]  # [frames, bins]
-    tokens: NDArray[np.int64]  # those that these frames voice
+    tokens: NDArray[np.int64]  # These frames are the sound of these tokens.
     ends_segment: bool
     truncated: bool = False
 
@@ -83,9 +95,10 @@ class Mel(Message):
 
 @dataclass(frozen=True, eq=False)
 class Latents(Message):
-    """One step of a family that has no speech tokens. It counts as one."""
+    """One step of a family that has no speech tokens."""
 
-    #: [steps, width]. Any before the last are the voice's, which the decoder reads first and does not play.
+    #: The shape is [steps, width]. Rows before the last come from the voice, and prime the decoder without being
+    #: played.
     latents: NDArray[np.float32]
     ends_segment: bool
     truncated: bool = False
@@ -96,13 +109,16 @@ class Latents(Message):
 
 @dataclass(frozen=True, eq=False)
 class Opened(Message):
-    """Every stage now knows the request, so none will miss a control message."""
+    """A notice that every stage knows the request, so none will miss a control message."""
 
 
 @dataclass(frozen=True, eq=False)
 class Audio(Message):
+    """A finished chunk of speech."""
+
     speech: Speech
-    num_tokens: int  # speech tokens voiced since the last Audio; the unit of playback credit
+    #: The chunk is the sound of this many tokens, which the listener returns as `Credit`.
+    num_tokens: int
 
     def voiced_tokens(self) -> int:
         return self.num_tokens
@@ -110,12 +126,15 @@ class Audio(Message):
 
 @dataclass(frozen=True, eq=False)
 class Done(Message):
-    pass
+    """A notice that the sender has passed on everything for the request."""
 
 
 @dataclass(frozen=True, eq=False)
 class Failed(Message):
-    """Errors travel as data: Triton hangs a caller when an ensemble raises one after a delivered chunk."""
+    """The end of a request that failed or was cancelled.
+
+    Errors travel as data, because Triton hangs a caller when an ensemble raises one after a delivered chunk.
+    """
 
     kind: Literal["input", "internal", "timeout", "cancelled"]
     reason: str
@@ -126,26 +145,28 @@ class Failed(Message):
 
 @dataclass(frozen=True, eq=False)
 class Control(Message):
-    pass
+    """The base of the messages that reach every stage at once, ahead of any queued data."""
 
 
 @dataclass(frozen=True, eq=False)
 class AppendText(Control):
+    """More text for a live request."""
+
     text: str
 
 
 @dataclass(frozen=True, eq=False)
 class EndText(Control):
-    pass
+    """A notice that a live request gets no more text."""
 
 
 @dataclass(frozen=True, eq=False)
 class Credit(Control):
-    """The listener has taken the audio of this many speech tokens in all. The LLM stays a bounded way ahead."""
+    """The total of tokens whose audio the listener has taken. Generation stays a bounded way ahead of it."""
 
     played_tokens: int
 
 
 @dataclass(frozen=True, eq=False)
 class Cancel(Control):
-    pass
+    """An order to stop the request and free its state."""

@@ -1,4 +1,7 @@
-"""Who goes first: streams that await their first chunk, then whichever would run dry soonest. No tensors, no clock."""
+"""The scheduling policy of every stage. It touches no tensors and reads no clock.
+
+Streams that await their first chunk go first, and then whichever request would run out of audio soonest.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ from dataclasses import dataclass
 
 #: A request that is not streamed ranks as a stream with this much audio in hand, so it yields but does not starve.
 OFFLINE_SLACK_SECONDS = 2.0
-#: How far generation may run ahead of the listener.
+#: Generation may run this far ahead of the listener.
 LEAD_SECONDS = 30
 #: A stream with less audio in hand than this waits for no batch. The later stages need part of that time.
 _URGENT_SECONDS = 0.4
@@ -16,9 +19,12 @@ _URGENT_SECONDS = 0.4
 
 @dataclass
 class Playback:
-    """A listener who plays whatever one stage passes on, at once. Each stage keeps its own, so none has to ask."""
+    """A model of a listener who plays a stage's output as soon as it is passed on.
 
-    #: When the request next needs the stage.
+    Each stage keeps one per request, so it can rank its requests without asking the later stages.
+    """
+
+    #: The request next needs the stage at this time. A stream that awaits its first chunk has minus infinity.
     deadline: float
     is_stream: bool
 
@@ -31,10 +37,11 @@ class Playback:
         return self.deadline > -math.inf
 
     def served(self, now: float, audio_seconds: float) -> None:
+        """Moves the deadline after a step that gave the request `audio_seconds` of audio."""
         if not self.is_stream:
             self.deadline = now + OFFLINE_SLACK_SECONDS
         elif audio_seconds:
-            # A listener who ran dry has waited: that time is not owed twice.
+            # If the listener ran dry, playback resumes now, and the lost time is not made up.
             self.deadline = max(self.deadline, now) + audio_seconds
 
     def can_wait(self, now: float) -> bool:
@@ -42,7 +49,7 @@ class Playback:
 
 
 def most_urgent(ready: Mapping[str, Playback], count: int) -> list[str]:
-    """Ties keep the mapping's order."""
+    """Returns the ids of the `count` requests with the earliest deadlines. Ties keep the mapping's order."""
     return sorted(ready, key=lambda name: ready[name].deadline)[:count]
 
 
@@ -58,7 +65,7 @@ class BatchPolicy:
     _waiting_since: float | None = None
 
     def delay(self, now: float, ready: Mapping[str, Playback], coming: int, max_batch: int) -> float:
-        """Gives the seconds to wait before the next batch. `coming` counts playing streams that will be ready soon."""
+        """Returns the seconds to wait before the next batch. `coming` counts streams that will be ready soon."""
         if not self.max_wait_seconds or not coming or len(ready) >= max_batch:
             return 0.0
         if not all(playback.can_wait(now) for playback in ready.values()):
@@ -69,6 +76,7 @@ class BatchPolicy:
         return max(0.0, min(self._waiting_since + self.max_wait_seconds, first_due) - now)
 
     def choose(self, now: float, ready: Mapping[str, Playback], max_batch: int) -> list[str]:
+        """Returns the ids of the next batch. If waiting is on, a first chunk's batch omits streams that can wait."""
         if self.max_wait_seconds and not all(playback.has_started for playback in ready.values()):
             ready = {name: playback for name, playback in ready.items() if not playback.can_wait(now)}
         else:

@@ -1,4 +1,4 @@
-"""One request's text to the LLM's segments."""
+"""Splits one request's text into segments, and has the family format them as the LLM's prompts."""
 
 from __future__ import annotations
 
@@ -18,29 +18,34 @@ _ENDS_SENTENCE = re.compile(r"[.?!。？！]\W*$")
 
 
 class Turn(NamedTuple):
-    """The fields of a `Prefill` message."""
+    """Ids for the LLM to read, and limits on what it then generates. It becomes a `Prefill` message."""
 
     ids: list[int]
-    least: int
-    most: int
+    min_tokens: int
+    max_tokens: int
     pauses: bool = False
 
 
 class PromptFormatter(ABC):
-    """How a family lays out one request's segments."""
+    """Lays out the segments of one request as a family's prompts."""
 
     def spoken_part(self, text: str) -> str:
+        """Returns the part of `text` that is spoken, without any prefix that only instructs the model."""
         return text
 
     @abstractmethod
     def whole(self, text: str) -> list[Turn]:
-        """Of one segment."""
+        """Returns the turns of one complete segment."""
 
     def add(self, text_ids: list[int]) -> list[Turn]:
-        """For a family that interleaves: more of the open segment, or the start of one."""
+        """Adds text to the open segment, or opens one, and returns the turns that are ready.
+
+        Only a family that interleaves text with speech implements this and `close`.
+        """
         raise NotImplementedError
 
     def close(self) -> list[Turn]:
+        """Ends the open segment, and returns its remaining turns."""
         raise NotImplementedError
 
 
@@ -52,16 +57,17 @@ def too_long(seconds: float) -> InputError:
 
 
 def is_verbatim(request: Request, text: str) -> bool:
+    """Returns whether the text reaches the model as it is, without being normalised or split."""
     return not request.normalize or (request.markup and "<|" in text and "|>" in text)
 
 
 class Segmenter:
-    """Each piece of text gives whole segments."""
+    """Normalises each piece of a request's text, and splits it into whole segments."""
 
     def __init__(
         self, request: Request, formatter: PromptFormatter, tokenizer: TextTokenizer, on_text: Callable[[str], None]
     ) -> None:
-        """`on_text` sees the text as the model gets it."""
+        """`on_text` is called with the text as the model gets it."""
         self._request, self._formatter, self._tokenizer, self._on_text = request, formatter, tokenizer, on_text
         self._language = "en"
 
@@ -71,6 +77,7 @@ class Segmenter:
         return [turn for text in texts for turn in self._formatter.whole(text)]
 
     def end(self) -> list[Turn]:
+        """Returns the turns that remain once no more text can come."""
         return []
 
     def split(self, text: str) -> list[str]:
@@ -84,7 +91,11 @@ class Segmenter:
 
 
 class TokenSegmenter(Segmenter):
-    """Each piece is a word or a few, and adds turns to a segment. That ends at a sentence's end, once it is long."""
+    """A segmenter for live text that is spoken token by token.
+
+    Each piece is a word or a few, and adds turns to the open segment. The segment closes at the end of a sentence once
+    it is long enough, or anywhere once it is too long.
+    """
 
     _open_tokens = 0
     _sentence = ""
@@ -99,9 +110,11 @@ class TokenSegmenter(Segmenter):
             text = normalize(text, self._tokenizer.tags, self._language, is_whole=False)
         self._on_text(self._formatter.spoken_part(text))
         is_spaced = self._open_tokens and piece[0].isspace() and (self._language != "zh" or text[:1].isascii())
-        ids, out = self._tokenizer.encode(" " + text if is_spaced else text), []
+        ids = self._tokenizer.encode(" " + text if is_spaced else text)
+        out: list[Turn] = []
         for start in range(0, len(ids), MAX_SENTENCE_LENGTH):
-            out += self._formatter.add(part := ids[start : start + MAX_SENTENCE_LENGTH])
+            part = ids[start : start + MAX_SENTENCE_LENGTH]
+            out += self._formatter.add(part)
             self._open_tokens += len(part)
             if self._open_tokens >= (MIN_LENGTH if _ENDS_SENTENCE.search(text) else MAX_SENTENCE_LENGTH):
                 out += self._close()

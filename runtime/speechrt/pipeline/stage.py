@@ -1,4 +1,4 @@
-"""The life of a request inside one stage. Subclasses add the arithmetic."""
+"""The base class of all stages, which tracks and schedules their requests. Subclasses add the computation."""
 
 from __future__ import annotations
 
@@ -20,18 +20,18 @@ log = logging.getLogger(__name__)
 State = TypeVar("State")
 
 IDLE_TIMEOUT_SECONDS = 1800.0
+_MAX_RECENT_IDS = 16_384
 
 
 class RecentIds:
-    """The latest requests that ended. Messages that were in flight must not open them again."""
+    """The ids of the requests that ended last. Messages that were still in flight must not open them again."""
 
-    def __init__(self, capacity: int = 16_384) -> None:
-        self._capacity = capacity
+    def __init__(self) -> None:
         self._ids: OrderedDict[str, None] = OrderedDict()
 
     def add(self, request_id: str) -> None:
         self._ids[request_id] = None
-        if len(self._ids) > self._capacity:
+        if len(self._ids) > _MAX_RECENT_IDS:
             self._ids.popitem(last=False)
 
     def __contains__(self, request_id: str) -> bool:
@@ -40,6 +40,8 @@ class RecentIds:
 
 @dataclass
 class StageStats:
+    """Counters of a stage's network calls, the rows in them, and the time spent in its steps."""
+
     steps: int = 0
     rows: int = 0
     largest_batch: int = 0
@@ -53,65 +55,71 @@ class _Entry(Generic[State]):
     playback: Playback
     token_seconds: float
     input_ended: bool = False
-    #: An earlier stage's failure, which waits for this one's backlog.
+    #: An earlier stage's failure waits here until this stage has worked off its backlog.
     failure: Failed | None = None
 
 
 class Stage(ABC, Generic[State]):
-    """Owns each request's state, and frees it on finish, cancel, error or timeout. Used by one thread."""
+    """One step of the pipeline, which receives messages and runs its requests in batches.
+
+    The stage holds each request's state, and frees it when the request finishes, is cancelled, fails or times out. Only
+    one thread may use a stage.
+    """
 
     name: str
-    #: A library's error may then quote it, so only the error's type is passed on.
+    #: The stage handles users' text. A library's error may quote that, so only the error's type is passed on.
     reads_text = False
-    #: Also on a CPU, where other stages share one, since each can use every core.
+    #: The stage gets a thread even on a CPU, where stages otherwise share one because each can use every core.
     has_dedicated_thread = False
     #: The stage passes on what it can still make before it passes on an earlier stage's failure.
     drains_before_failing = False
 
     def __init__(self, max_batch: int, batch_policy: BatchPolicy | None = None) -> None:
-        self.max_batch, self._batch_policy = max_batch, batch_policy or BatchPolicy()
+        self.max_batch = max_batch
+        self._batch_policy = batch_policy or BatchPolicy()
         self.stats = StageStats()
         #: CUDA has failed in a way that only a new process mends.
         self.is_broken = False
         self.idle_seconds = IDLE_TIMEOUT_SECONDS
         self.clock: Callable[[], float] = time.monotonic
-        self._entries: OrderedDict[str, _Entry[State]] = OrderedDict()  # in the order in which ties are served
+        # Requests with equal deadlines are served in this order.
+        self._entries: OrderedDict[str, _Entry[State]] = OrderedDict()
         self._ended = RecentIds()
 
     @abstractmethod
     def open(self, message: Message) -> tuple[State, list[Message]]:
-        """State for a request's first message, and what to pass on at once."""
+        """Returns the state for a request's first message, and the messages to pass on at once."""
 
     @abstractmethod
     def accept(self, state: State, message: Message) -> None:
-        """Take note of a later data or control message."""
+        """Records a later data or control message in the request's state."""
 
     @abstractmethod
     def can_run(self, state: State) -> bool:
-        """Whether `run` would advance this request now."""
+        """Returns whether `run` would advance this request now."""
 
     @abstractmethod
     def run(self, batch: list[State]) -> list[Message]:
-        """Advance a batch by one unit of work. A Done or Failed in the result ends that request."""
+        """Advances a batch by one unit of work. A `Done` or `Failed` in the result ends that request."""
 
     @abstractmethod
     def is_drained(self, state: State) -> bool:
-        """Whether everything received so far has been passed on."""
+        """Returns whether everything received so far has been passed on."""
 
     def release(self, state: State) -> None:
-        """Return what the request holds outside its state object."""
+        """Frees whatever the request holds outside its state object, such as cache space."""
 
     def reconsider(self) -> None:
-        """Called after messages, after a step and once a second, for a stage whose requests wait for a resource."""
+        """Lets a stage admit requests that wait for a resource. It runs after messages and steps, and each second."""
 
     def warm_up(self) -> None:
-        """Load now what the first request would otherwise wait for."""
+        """Loads whatever the first request would otherwise wait for."""
 
     def close(self) -> None:
-        """Stop what runs outside the stage's thread. Nothing is called after this."""
+        """Stops whatever runs outside the stage's thread. No method is called after this one."""
 
     def gauges(self) -> dict[str, float]:
-        """Figures for metrics, benchmarks and leak checks."""
+        """Returns figures for metrics, benchmarks and leak checks."""
         return {"requests": len(self._entries), **vars(self.stats)}
 
     def holds(self, request_id: str) -> bool:
@@ -121,6 +129,7 @@ class Stage(ABC, Generic[State]):
         return self._entries[request_id].playback
 
     def receive(self, messages: Iterable[Message]) -> list[Message]:
+        """Takes in messages, and returns those to pass on at once. An error fails only that message's request."""
         out: list[Message] = []
         for message in messages:
             if message.request_id in self._ended:
@@ -136,21 +145,22 @@ class Stage(ABC, Generic[State]):
         return any(self.can_run(entry.state) for entry in self._entries.values())
 
     def deadline(self) -> float:
-        """The earliest among the requests that can run. Infinite if there are none."""
+        """Returns the earliest deadline among the requests that can run, or infinity if there are none."""
         return min((playback.deadline for playback in self._ready().values()), default=math.inf)
 
     def delay(self) -> float:
-        """The seconds for which the next step had better wait for a fuller batch. Infinite if nothing can run."""
+        """Returns the seconds that the next step should wait for a fuller batch, or infinity if nothing can run."""
         if not self._batch_policy.max_wait_seconds:
             return 0.0 if self.has_work() else math.inf
-        now, ready = self.clock(), self._ready()
+        now = self.clock()
+        ready = self._ready()
         # A stream that has been quiet for longer than the wait is paused, and will not come in time.
         quiet_since = now - self._batch_policy.max_wait_seconds
         coming = sum(key not in ready and entry.active_at > quiet_since for key, entry in self._entries.items())
         return self._batch_policy.delay(now, ready, coming, self.max_batch) if ready else math.inf
 
     def step(self) -> list[Message]:
-        """Run one batch of the most urgent requests."""
+        """Runs one batch of the most urgent requests, and returns the messages to pass on."""
         ids = self._batch_policy.choose(self.clock(), self._ready(), self.max_batch)
         out = self._run_batch(ids) if ids else []
         self.reconsider()
@@ -163,7 +173,8 @@ class Stage(ABC, Generic[State]):
         except Exception as error:
             return self._fail(ids, error)
         self.stats.seconds += time.perf_counter() - started
-        now, voiced = self.clock(), dict.fromkeys(ids, 0)
+        now = self.clock()
+        voiced = dict.fromkeys(ids, 0)
         for message in out:
             voiced[message.request_id] += message.voiced_tokens()
             if isinstance(message, Done | Failed):
@@ -179,13 +190,13 @@ class Stage(ABC, Generic[State]):
         return out
 
     def count_batch(self, rows: int) -> None:
-        """Called for each real network call, so that the figures show batches and not intentions."""
+        """Records one network call. Subclasses call it, since one step may be split into several batches."""
         self.stats.steps += 1
         self.stats.rows += rows
         self.stats.largest_batch = max(self.stats.largest_batch, rows)
 
     def expire(self) -> list[Message]:
-        """Fail requests whose sender or listener went away without a word."""
+        """Fails the requests that have been idle for too long, because their sender or listener went away."""
         oldest = self.clock() - self.idle_seconds
         reason = f"the request was idle for {self.idle_seconds:g} s in the {self.name} stage; send it again"
         stale = [key for key, e in self._entries.items() if e.active_at < oldest and not self.can_run(e.state)]
@@ -194,6 +205,7 @@ class Stage(ABC, Generic[State]):
         return out
 
     def failure(self, request_id: str, error: Exception) -> Failed:
+        """Returns the message that reports `error` to the caller. A CUDA error also marks the stage as broken."""
         if isinstance(error, InputError):
             return Failed(request_id, "input", str(error))
         cause = first_line(error)
@@ -222,9 +234,8 @@ class Stage(ABC, Generic[State]):
             if isinstance(message, Control):
                 return []
             state, out = self.open(message)
-            is_stream, token_seconds = (
-                (message.stream, message.token_seconds) if isinstance(message, Begin) else (False, 0)
-            )
+            is_stream = isinstance(message, Begin) and message.stream
+            token_seconds = message.token_seconds if isinstance(message, Begin) else 0
             self._entries[key] = _Entry(state, self.clock(), Playback.start(self.clock(), is_stream), token_seconds)
             return out
         entry.active_at = self.clock()
@@ -252,6 +263,5 @@ class Stage(ABC, Generic[State]):
 
 
 def non_finite(request_id: str, what: str) -> Failed:
-    return Failed(
-        request_id, "internal", f"{what} holds NaN or infinity; check the weights, or rebuild with --precision fp32"
-    )
+    reason = f"{what} holds NaN or infinity; check the weights, or rebuild with --precision fp32"
+    return Failed(request_id, "internal", reason)

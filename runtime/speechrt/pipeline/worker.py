@@ -1,4 +1,4 @@
-"""The thread that drives a run of consecutive stages."""
+"""The threads that drive the stages."""
 
 from __future__ import annotations
 
@@ -14,30 +14,38 @@ from speechrt.pipeline.messages import Control, Message
 from speechrt.pipeline.stage import Stage
 
 Sink = Callable[[list[Message]], None]
-#: What a worker's thread runs inside, such as a CUDA stream of its own.
+#: A worker's thread runs inside this context, such as a dedicated CUDA stream.
 ThreadContext = Callable[[], AbstractContextManager[Any]]
 
 _SWEEP_SECONDS = 1.0
-#: Before each step, so that a flood of new streams slows the others and does not stop them.
+#: A worker yields for at most this long per step, so a flood of new streams slows the others but cannot stop them.
 _YIELD_SECONDS = 0.5
 
 
 class Worker:
-    """Of stages that share a thread, the one with the most urgent request runs; in a tie, the last."""
+    """A thread that drives consecutive stages.
+
+    The stage with the most urgent request runs next. In a tie, the stage nearest the output does.
+    """
 
     def __init__(
         self, stages: Sequence[Stage[Any]], sink: Sink, context: ThreadContext, yields_to: Worker | None = None
     ) -> None:
-        """While `yields_to` works on a first chunk, this one leaves it the cores, unless it has one too."""
+        """Starts the thread.
+
+        `yields_to` is the downstream worker, where both share a CPU's cores. This worker pauses while that one computes
+        a stream's first chunk, unless this one has a first chunk too.
+        """
         self._stages = stages
         self._sink = sink
-        self._yields_to, self._is_unhurried = yields_to, threading.Event()
+        self._yields_to = yields_to
+        # The event is clear while this worker computes a stream's first chunk.
+        self._no_first_chunk = threading.Event()
         self._inbox: queue.SimpleQueue[list[Message] | None] = queue.SimpleQueue()
-        #: Grows each second, unless a step never ends or the steps give nothing.
+        #: The counter grows at least once a second, unless a step hangs or the steps produce nothing.
         self.progress = 0
-        self._thread = threading.Thread(
-            target=self._run, args=[context], name=f"speechrt-{stages[0].name}", daemon=True
-        )
+        name = f"speechrt-{stages[0].name}"
+        self._thread = threading.Thread(target=self._run, args=[context], name=name, daemon=True)
         self._thread.start()
         assert self._thread.ident is not None
         self._cpu_clock = time.pthread_getcpuclockid(self._thread.ident)
@@ -48,16 +56,16 @@ class Worker:
 
     @property
     def cpu_seconds(self) -> float:
-        """Grows even in a long step, but not in a deadlock."""
+        """The thread's CPU time, which grows during a long step but not in a deadlock."""
         return time.clock_gettime(self._cpu_clock)
 
     def submit(self, messages: list[Message]) -> None:
         self._inbox.put(messages)
 
     def close(self) -> None:
-        """Stop after the step in progress."""
+        """Stops the thread after the step in progress."""
         self._inbox.put(None)
-        if threading.current_thread() is not self._thread:  # the garbage collector may close from any thread
+        if threading.current_thread() is not self._thread:  # The garbage collector may close from any thread.
             self._thread.join()
 
     def _run(self, context: ThreadContext) -> None:
@@ -77,25 +85,27 @@ class Worker:
             if 0 < self._delay() < math.inf:
                 continue
             index = min(reversed(range(len(self._stages))), key=lambda index: self._stages[index].deadline())
-            stage, before = self._stages[index], self._stages[index].stats.steps
+            stage = self._stages[index]
+            steps_before = stage.stats.steps
             if stage.deadline() == -math.inf:
-                self._is_unhurried.clear()
+                self._no_first_chunk.clear()
             else:
-                self._is_unhurried.set()
+                self._no_first_chunk.set()
                 if self._yields_to and stage.has_work():
-                    self._yields_to._is_unhurried.wait(_YIELD_SECONDS)
-            self._pass_on(index, out := stage.step())
-            self.progress += bool(out) or stage.stats.steps > before or not stage.has_work()
+                    self._yields_to._no_first_chunk.wait(_YIELD_SECONDS)
+            out = stage.step()
+            self._pass_on(index, out)
+            self.progress += bool(out) or stage.stats.steps > steps_before or not stage.has_work()
 
     def _delay(self) -> float:
         return min(stage.delay() for stage in self._stages)
 
     def _read_inbox(self) -> bool:
-        """Deliver everything that is waiting; False when closed."""
+        """Waits until a step is due, and delivers all queued messages. Returns False once the worker is closed."""
         timeout = min(self._delay(), _SWEEP_SECONDS)
         block = timeout > 0
         if block:
-            self._is_unhurried.set()
+            self._no_first_chunk.set()
         while True:
             try:
                 messages = self._inbox.get(block, timeout)
@@ -117,7 +127,7 @@ class Worker:
 
 
 class Pipeline:
-    """Workers in a row, with a control channel that reaches all of them past any backlog."""
+    """A chain of workers, one for each group of stages. Control messages reach them all, past any backlog."""
 
     def __init__(
         self,
@@ -131,7 +141,7 @@ class Pipeline:
         self.stages = [stage for group in groups for stage in group]
         self.workers: list[Worker] = []
         for group in reversed(groups):
-            # The first group is quick, and a first chunk may be waiting for its text.
+            # The first group never yields: it is quick, and a first chunk may be waiting for its text.
             yields = share_cores and self.workers and group is not groups[0]
             self.workers.insert(0, Worker(group, sink, context, self.workers[0] if yields else None))
             sink = self.workers[0].submit
@@ -143,7 +153,7 @@ class Pipeline:
                 worker.submit(list(control))
 
     def close(self) -> None:
-        """Lets go of the stages too, so that their memory is freed however long the pipeline is referred to."""
+        """Stops the workers and drops the stages, so that their memory is freed even if the pipeline is kept."""
         for worker in self.workers:
             worker.close()
         self.stages = []

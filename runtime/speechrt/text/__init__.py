@@ -1,1 +1,1 @@
-"""From written text to segments that a model can speak."""
+"""Turns written text into segments that a model can speak."""

@@ -1,4 +1,4 @@
-"""Which normaliser a text needs. The model itself is never told a language."""
+"""Picks the language in which a text is normalised. The model itself is never told a language."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import re
 
 from speechrt.errors import InputError
 
-#: Any language that no normaliser knows.
+#: This code stands for any language that no normaliser knows.
 OTHER = "other"
 CJK_LETTERS = "\u3040-\u30ff\u4e00-\u9fff"
 
@@ -14,7 +14,8 @@ _CODES = {"chinese": "zh", "mandarin": "zh", "cantonese": "zh", "cmn": "zh", "yu
 _CODES |= {"english": "en", "eng": "en", "japanese": "ja", "jpn": "ja", "korean": "ko", "german": "de", "french": "fr"}
 _CODES |= {"russian": "ru", "portuguese": "pt", "spanish": "es", "italian": "it", OTHER: OTHER}
 
-# Common words that the other side does not share. The second has German, French, Spanish, Italian, Portuguese, Dutch.
+# Each pattern has common words that the other's languages do not share. The second covers German, French, Spanish,
+# Italian, Portuguese and Dutch, and any word with a letter outside a to z.
 _ENGLISH = re.compile(
     r"\b(?:the|and|is|are|of|to|you|your|it|this|that|for|with|have|be|at|from|we|my|she|they|not|but|by|or|what)\b"
 )
@@ -27,7 +28,7 @@ _NOT_ENGLISH = re.compile(
 
 
 def language_code(language: str | None) -> str | None:
-    """From a code such as "de" or "zh-CN", or a name. None means that it is to be detected."""
+    """Returns the code of a language, given a tag such as "zh-CN" or a name. None means that it is to be detected."""
     name = (language or "auto").strip().lower()
     code = re.split("[-_]", name)[0]
     if name in ("", "auto"):
@@ -38,7 +39,7 @@ def language_code(language: str | None) -> str | None:
 
 
 def detect(text: str, before: str = "en") -> str:
-    """One of "zh", "ja", "en" and `OTHER`. A text that gives no sign is in the language of the one `before` it."""
+    """Returns "zh", "ja", "en" or `OTHER`. A text that gives no sign keeps the language of the one `before` it."""
     if re.search("[\u3041-\u3096\u30a1-\u30fa]", text):
         return "ja"
     if re.search("[\uac00-\ud7a3]", text):

@@ -1,4 +1,4 @@
-"""Text that arrives in pieces, cut where more text can no longer change how it is read."""
+"""Cuts text that arrives in pieces, at the places where more text can no longer change how it is read."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ _MONTH = re.compile(r"(?:Jan|Febr)uary|March|April|May|June|July|August|(?:Septe
 
 
 class LiveText:
-    """The cuts depend on the text alone, and not on the pieces that it came in."""
+    """Buffers live text, and releases it by the sentence, the clause or the phrase.
+
+    The cuts depend on the text alone, and not on the pieces in which it came.
+    """
 
     def __init__(self, granularity: Granularity, strip_markdown: bool = True) -> None:
         self._granularity = granularity
@@ -42,15 +45,18 @@ class LiveText:
 
     def _next_cut(self) -> int:
         text = self._waiting
-        cuts = (
-            _phrase_ends(text) if self._granularity == "token" else sentence_ends(text, self._granularity == "clause")
-        )
+        and_clauses = self._granularity == "clause"
+        cuts = _phrase_ends(text) if self._granularity == "token" else sentence_ends(text, and_clauses)
         cut = next(cuts, 0)
         return max(_phrase_ends(text), default=len(text)) if not cut and len(text) > _MAX_WAITING_CHARACTERS else cut
 
 
 def _phrase_ends(text: str) -> Iterator[int]:
-    """A number waits for the word after it, which may be its unit or more of it; so does what may lead into one."""
+    """Yields the ends of the words after which text may be cut.
+
+    A number waits for the next word, which may be its unit or more of it. So does a word that may lead into a number,
+    such as a symbol, a month or an abbreviation.
+    """
     for match in _WORD_END.finditer(text):
         word = match[1]
         ends_sentence = word and re.search(r"[.?!]\W*$", word) and not re.fullmatch(r"\d{1,2}\.", word)

@@ -8,7 +8,7 @@ from typing import Literal
 from speechrt.text.language import CJK_LETTERS
 
 _END = r"[\s，。？！；：、]"
-# Up to a space or a mark. Where there are no spaces, four letters will do, unless a link or a tag has begun.
+# A word runs up to a space or a mark. In text without spaces four letters will do, unless a link or a tag has begun.
 _WORD = re.compile(rf"[^\s\[]{{0,400}}?(?:{_END}|[{CJK_LETTERS}]{{4}})|\S{{0,400}}?{_END}|\S{{404}}")
 _PICTURE = "[\U0001f000-\U0001faff\u2600-\u27bf\u2b00-\u2bff\u231a\u231b\u23e9-\u23fa\U000e0020-\U000e007f]"
 _EMOJI = re.compile(f"(?:{_PICTURE}[\ufe0f\u200d]*)+|[\ufe0f\u20e3]")
@@ -16,26 +16,32 @@ _MARKER = re.compile(r"#{1,6}|[-*+•]|\|.*")
 _LIST_NUMBER = re.compile(r"\d{1,3}[.)]")
 _RULE = re.compile(r"[|:]*[-=_*~]{3}[-=_*~|:]*")
 _LINK_TARGET = re.compile(r"\]\((?:[^()\s]|\([^()\s]*\))*\)?")
-#: The model's own tags, such as [breath], are kept.
+#: The model's tags, such as [breath], and escaped characters are captured, so that they are kept.
 _TAG_OR_MARKUP = re.compile(
     r"(\[[^\s\[\]]+\])|\\([\\`*_#|\[\]])|!?\[|\]|`+|~~|\*{2,}|(?<!\w)_+|_+(?!\w)|(?<![A-Za-z0-9])\*|\*(?![A-Za-z0-9])"
 )
 
 
 class Markdown:
-    """Code blocks are left out. A heading, an item or a table's row ends with a stop, so that it gets its pause."""
+    """Strips Markdown from text that arrives in pieces.
+
+    Code blocks are left out. A heading, a list item or a table's row ends with a stop, so that it gets its pause.
+    """
 
     def __init__(self) -> None:
         self._unread = ""
         self._line: Literal["new", "text", "item", "row", "code"] = "new"
         self._in_code = False
         self._last = ""
-        #: What follows the last word of an item or a row, unless the line ends there.
+        #: The gap follows the last word of an item or a row. It is held back, since a stop replaces it if the line
+        #: ends.
         self._gap = ""
 
     def feed(self, text: str) -> list[str]:
-        """The words that are now complete, each with the space that follows it."""
-        text, words, position = self._unread + text, [], 0
+        """Returns the words that this text completes, each with the space that follows it."""
+        text = self._unread + text
+        words = []
+        position = 0
         while match := _WORD.match(text, position):
             words.append(self._plain(match[0]))
             position = match.end()
@@ -48,20 +54,20 @@ class Markdown:
         word = self._start_line(word) if word and self._line == "new" else word
         word = "" if self._line == "code" or _RULE.fullmatch(word) else self._inline(word)
         if word:
-            word, self._gap, self._last = self._gap + word, "", word[-1]
+            word = self._gap + word
+            self._last, self._gap = word[-1], ""
         is_open = self._line in ("item", "row") and self._last not in ".?!:;。？！：；"
         if space == "\n":
             self._line, self._last, self._gap = "new", "", ""
-            return word + "." * is_open + space
+            return word + ("." if is_open else "") + space
         if is_open:
-            self._gap, space = (
-                ", " if self._line == "row" and written.rstrip().endswith("|") else self._gap or space,
-                "",
-            )
+            ends_cell = self._line == "row" and written.rstrip().endswith("|")
+            self._gap = ", " if ends_cell else self._gap or space
+            return word
         return word + space
 
     def _start_line(self, word: str) -> str:
-        # Not ~~~, which in a novel parts two scenes.
+        # Tildes do not count as a fence, because a novel uses ~~~ to part two scenes.
         is_fence = word.startswith("```") and not word.lstrip("`").endswith("```")
         if is_fence or self._in_code:
             self._line, self._in_code = "code", self._in_code != is_fence
@@ -75,7 +81,7 @@ class Markdown:
         return word
 
     def _inline(self, word: str) -> str:
-        if word == "*" and self._last:  # between spaces, it multiplies
+        if word == "*" and self._last:  # A star between spaces is a multiplication sign.
             return word
         if self._line == "row":
             word = word.strip("|").replace("|", ", ")

@@ -1,20 +1,17 @@
-"""Spelling out numbers and symbols, with the clean-up that the models saw in training."""
+"""Spells out numbers and symbols, and cleans up text as it was for the models' training."""
 
 from __future__ import annotations
 
 import functools
 import re
 import unicodedata
-from collections.abc import Callable
 from typing import Any
-
-#: (text, "zh", "en" or "ja") -> the text with dates, units and numbers as words.
-Verbalizer = Callable[[str, str], str]
 
 _CHINESE_REPLACEMENTS = str.maketrans({"²": "平方", "³": "立方", ".": "。"} | dict.fromkeys("（）【】`"))
 _STRAIGHT_QUOTES = str.maketrans("‘’“”", "''\"\"")
-_LONGEST_NUMBER_DIGITS = 30  # inflect runs out of names soon after
-# Codes and phone numbers, which wetext would read as amounts: a leading zero, ten digits that are not round, or 3-3-4.
+_LONGEST_NUMBER_DIGITS = 30  # inflect has no names for much longer numbers.
+# wetext would read codes and phone numbers as amounts. They have a leading zero, ten or more digits that are not round,
+# or groups of 3, 3 and 4.
 _DIGIT_STRING = re.compile(
     r"(?<![\d.$€£¥])(?<!\d[,:])(?:\(?\d{3}\)?[- ]\d{3}-\d{4}|0\d{2,}(?:-\d{4,})*|\d{10,}(?<!0000))(?![.,]?\d)", re.ASCII
 )
@@ -25,7 +22,8 @@ _DIGIT_NAMES = {
 _ABOUT = {"en": " about ", "zh": "约", "ja": "約"}
 
 
-def wetext_verbalizer(text: str, language: str) -> str:
+def _verbalize(text: str, language: str) -> str:
+    """Returns Chinese, English or Japanese text with its dates, units and numbers as words."""
     if names := _DIGIT_NAMES.get(language):
         text = _DIGIT_STRING.sub(lambda match: "".join(names[int(c)] for c in match[0] if c.isdigit()), text)
     text = re.sub(r" (?=[.,?!](?!\d))", "", " ".join(text.replace("≈", _ABOUT[language]).split()))
@@ -34,16 +32,15 @@ def wetext_verbalizer(text: str, language: str) -> str:
     except AssertionError:
         # Its parser rejects some text with brackets. The model then reads that text as it was written.
         return text
-    # wetext leaves in the escapes of its own token syntax.
+    # wetext leaves in the escapes of its token syntax.
     return re.sub(r'\\(["\\])', r"\1", spoken)
 
 
-def normalize(
-    text: str, tags: re.Pattern[str], language: str, verbalize: Verbalizer = wetext_verbalizer, is_whole: bool = True
-) -> str:
-    """`tags` has one group, which matches the model's pronunciation and breath tags; they are left as they are.
+def normalize(text: str, tags: re.Pattern[str], language: str, is_whole: bool = True) -> str:
+    """Returns the text as it is to be spoken. A language that wetext does not know keeps its letters and digits.
 
-    A language that wetext does not know keeps its letters and digits.
+    `tags` has one group, which matches the model's pronunciation and breath tags; they are left as they are. `is_whole`
+    is False for a part of a sentence, whose final comma must not become a stop.
     """
     text = " ".join(unicodedata.normalize("NFC", text).split())
     if language not in ("zh", "en", "ja"):
@@ -52,7 +49,7 @@ def normalize(
     pieces = tags.split(text.translate(_STRAIGHT_QUOTES) if english else text)
     for index in range(0, len(pieces), 2):
         if core := pieces[index].strip():
-            spoken = verbalize(core, language)
+            spoken = _verbalize(core, language)
             pieces[index] = pieces[index].replace(core, re.sub(r"\d+", _spell_digits, spoken) if english else spoken)
     text = "".join(pieces)
     if language != "zh":

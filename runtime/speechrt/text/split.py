@@ -1,4 +1,4 @@
-"""Cutting text into segments that are synthesised one by one."""
+"""Cuts text into segments that are synthesised one by one."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 from speechrt.text.language import CJK_LETTERS
 
-# In characters for Chinese and Japanese, and in tokens otherwise.
+# These lengths are in characters for Chinese and Japanese, and in tokens otherwise.
 _TARGET_LENGTH = 80
 MIN_LENGTH = 60
 _MIN_LAST_LENGTH = 20
@@ -18,7 +18,7 @@ _MAX_PARAGRAPH_CHARACTERS = 2000
 
 _STOPS = ".?!;:"
 _CHINESE_STOPS = "。？！；：、.?!;"
-# Where an overlong sentence is cut, best first: clauses, words, anywhere outside a tag.
+# An overlong sentence is cut at clauses, failing that at words, and failing that anywhere outside a tag.
 _WEAKER_CUTS = (r"(?<=[，。？！؟।])|(?<=,)(?!\d)", r"(?=\s)", r"(?![^\[<]{0,16}[\]>])")
 
 _CLOSERS = r"""["”’')\]）」』]*"""
@@ -31,25 +31,20 @@ _ABBREVIATION = re.compile(
 
 
 def paragraphs(text: str) -> list[str]:
-    """Pieces that are quick to normalise: a book with no blank lines is cut between sentences."""
+    """Splits text into pieces that are quick to normalise. A book with no blank lines is cut between sentences."""
     pieces = []
     for rest in re.split(r"\n\s*\n", text):
         while len(rest) > _MAX_PARAGRAPH_CHARACTERS:
             head = rest[:_MAX_PARAGRAPH_CHARACTERS]
-            pieces.append(take_sentences(head)[0] or head.rpartition(" ")[0] or head)
+            whole_sentences = head[: max(sentence_ends(head), default=0)]
+            pieces.append(whole_sentences or head.rpartition(" ")[0] or head)
             rest = rest[len(pieces[-1]) :]
         pieces.append(rest)
     return [piece for piece in pieces if piece.strip()]
 
 
-def take_sentences(text: str) -> tuple[str, str]:
-    """Complete sentences, and the rest."""
-    end = max(sentence_ends(text), default=0)
-    return text[:end], text[end:]
-
-
 def sentence_ends(text: str, and_clauses: bool = False) -> Iterator[int]:
-    """Not after an abbreviation, an initial, or the number of a list's item."""
+    """Yields the offset after each sentence. An abbreviation, an initial or a list's number does not end one."""
     for match in re.finditer(f"{_SENTENCE_END}|{_CLAUSE_END}" if and_clauses else _SENTENCE_END, text):
         line = text[max(0, match.end() - 40) : match.end()].rpartition("\n")[2].split()
         if not line or not (is_abbreviation(line[-1]) or re.fullmatch(r"\d{1,3}\.", " ".join(line))):
@@ -65,7 +60,7 @@ def is_speakable(text: str) -> bool:
 
 
 def split_segments(text: str, count_tokens: Callable[[str], int]) -> list[str]:
-    """Whole sentences, packed to about the length that the models were trained on."""
+    """Packs whole sentences into segments of about the length that the models were trained on."""
     chinese = re.search(f"[{CJK_LETTERS}]", text) is not None
     stops, length = (_CHINESE_STOPS, len) if chinese else (_STOPS, count_tokens)
     if not re.search(f'[{stops}]["”]?$', text):

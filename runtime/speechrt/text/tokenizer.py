@@ -13,12 +13,16 @@ TOKENIZER_FILE = "tokenizer.json"
 
 
 class TextTokenizer:
-    """Control tokens such as `<|endofprompt|>` are the file's special tokens; tags such as `[breath]` are not."""
+    """A model's tokenizer, which reads control tokens as plain text unless `markup` is set.
+
+    Control tokens, such as `<|endofprompt|>`, are the file's special tokens. Its other added tokens, such as
+    `[breath]`, are tags, which any text may use.
+    """
 
     def __init__(self, path: Path) -> None:
         try:
             self._tokenizer = Tokenizer.from_file(str(path))
-        except Exception as error:  # the library raises nothing narrower
+        except Exception as error:  # The library raises nothing narrower.
             raise ModelError(f"cannot read {path} ({first_line(error)}); convert the model again") from None
         added = self._tokenizer.get_added_tokens_decoder().values()
         self.size: int = self._tokenizer.get_vocab_size()

@@ -12,18 +12,21 @@ log = logging.getLogger(__name__)
 
 VOCABULARY_FILE = "vocabulary.txt"
 _WORD = re.compile(r"[^\W_]+(?:'[^\W_]+)*")
-_MOST_NAMED = 5
+_MAX_LISTED_WORDS = 5
 
 
 class Vocabulary:
+    """The words that a model can say, which are read from a file in its folder."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._words = set(_words(read_text(path)))
 
     def warn_of_others(self, what: str, text: str, consequence: str) -> None:
+        """Logs the words of `text` that the model does not know, with a variant for logs that hold no text."""
         if others := [word for word in dict.fromkeys(_words(text)) if word not in self._words]:
-            named = ", ".join(word[:40] for word in others[:_MOST_NAMED])
-            more = f" and {len(others) - _MOST_NAMED} more" if len(others) > _MOST_NAMED else ""
+            named = ", ".join(word[:40] for word in others[:_MAX_LISTED_WORDS])
+            more = f" and {len(others) - _MAX_LISTED_WORDS} more" if len(others) > _MAX_LISTED_WORDS else ""
             message = "%s has words that this model does not know (%s%s), %s; its words are in %s"
             without_text = message % (what, f"{len(others)} of them", "", consequence, self._path)
             log.warning(message, what, named, more, consequence, self._path, extra={"without_text": without_text})

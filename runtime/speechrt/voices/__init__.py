@@ -1,1 +1,1 @@
-"""Voices that users save."""
+"""Saved and preset voices: how they are stored, checked, found and encoded."""

@@ -1,4 +1,4 @@
-"""What is doubtful about a clip that can still be used."""
+"""Warnings about a reference clip that is usable but may clone badly."""
 
 from __future__ import annotations
 
@@ -11,12 +11,13 @@ from speechrt.request import Voice
 from speechrt.text.language import CJK_LETTERS
 
 _CLIPPED_SHARE = 1e-3
-#: Letters in a second of speech, pauses left out. A syllabic character counts as three, and a digit as four.
+#: Speech has this many letters a second, without pauses. A syllabic character counts as three, a digit as four.
 _SLOWEST, _FASTEST = 5, 35
 
 
 def warnings_about(voice: Voice) -> list[str]:
-    powers, warnings = frame_powers(voice.samples, voice.sample_rate), []
+    warnings = []
+    powers = frame_powers(voice.samples, voice.sample_rate)
     is_speech = powers > np.percentile(powers, 95) / 300
     if (share := np.mean(np.abs(voice.samples) >= 0.985)) > _CLIPPED_SHARE:
         warnings.append(f"{share:.1%} of the clip is at full scale, so it is probably clipped; record it more quietly")

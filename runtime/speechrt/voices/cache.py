@@ -1,4 +1,4 @@
-"""What a model makes of reference clips, kept by their sound."""
+"""A cache of encoded reference clips, keyed by their audio."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ CACHE_BYTES = 256 << 20
 
 
 class CachingEncoder(ABC):
-    """Keeps the most recently used results within a byte budget."""
+    """The base of a family's voice encoder. It keeps the most recently used results within a byte budget."""
 
     def __init__(self, budget_bytes: int = CACHE_BYTES) -> None:
         self._budget_bytes = budget_bytes

@@ -1,4 +1,4 @@
-"""From a request's voice, be it a clip, a preset or a saved one, to what the networks take."""
+"""Resolves a request's voice, be it a clip, a preset or a saved voice, to the conditioning that the networks take."""
 
 from __future__ import annotations
 
@@ -22,22 +22,24 @@ def preset_voice(model: ModelFolder, name: str) -> Voice:
 
 
 class VoiceLookup:
+    """Finds one model's voices. A name is looked up among its presets first, and then among the saved voices."""
+
     def __init__(self, model: ModelFolder, encode: Callable[[Voice], Conditioning], encoder_name: str) -> None:
-        """An imported voice has to bear `encoder_name`."""
+        """An imported voice has no clip to encode, so it is accepted only if `encoder_name` made it."""
         self._model, self._encode, self._encoder_name = model, encode, encoder_name
         self._preset = cache(partial(preset_voice, model))
         self._default = next(iter(model.voice_names()), None)
         self._store = VoiceStore()
 
     def find(self, request: Request) -> tuple[Conditioning | None, str | None]:
-        """With its transcript."""
+        """Returns the conditioning and the transcript of the request's voice. Either is None if there is none."""
         voice = self._default if request.voice is None else request.voice
         found = self._named(voice) if isinstance(voice, str) else voice
         if isinstance(found, Voice):
             return self._encode(found), found.transcript
         if isinstance(found, EncodedVoice):
             return found.conditioning, found.transcript
-        # A voice that comes ready-made is the benchmark's, which measures zero-shot mode with one paragraph.
+        # Only the benchmark passes a ready `Conditioning`. Its first line of text serves as the transcript.
         return found, request.text.partition("\n")[0] if found else None
 
     def _named(self, name: str) -> Voice | EncodedVoice:

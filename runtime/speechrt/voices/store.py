@@ -41,21 +41,26 @@ _REQUIRED_ARRAYS: dict[str, NDArray[Any]] = {
     "speaker": np.zeros(0, np.float32),
 }
 _MAX_NAME_BYTES = 80
-_MOST_NAMED = 20
+_MAX_LISTED_NAMES = 20
+#: A damaged file raises one of these, either while it is unpacked or while its members are parsed.
+_ARCHIVE_ERRORS = OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error
+_CONTENT_ERRORS = KeyError, TypeError, ValueError, SafetensorError
 
 
 @dataclass(frozen=True)
 class VoiceRecord:
+    """The metadata of a saved voice, as its voice.json stores it."""
+
     name: str
     transcript: str | None = None
     consent: str | None = None
     description: str | None = None
     mime_type: str | None = None
     created_at: int = field(default_factory=lambda: int(time.time()))
-    #: Of the clip or the tensors.
+    #: The size and the hash are those of the stored clip or tensors.
     file_size: int = 0
     sha256: str = ""
-    #: For a voice that was imported with no clip: what made its tensors.
+    #: A voice that was imported with no clip names the encoder that made its tensors.
     encoder: str | None = None
 
     def __post_init__(self) -> None:
@@ -66,19 +71,21 @@ class VoiceRecord:
 
 @dataclass(frozen=True)
 class EncodedVoice:
+    """A voice that was imported as tensors, with no clip. It fits only models that have the same `encoder`."""
+
     conditioning: Conditioning
     transcript: str | None
     encoder: str
 
 
 def unknown_voice(name: str, names: list[str]) -> InputError:
-    listed = ", ".join(names[:_MOST_NAMED]) + ", …" * (len(names) > _MOST_NAMED)
+    listed = ", ".join(names[:_MAX_LISTED_NAMES]) + (", …" if len(names) > _MAX_LISTED_NAMES else "")
     choice = f"use one of {listed}, or" if names else "it has none, so"
     return InputError(f"this model has no voice called {name[:100]!r}; {choice} give a reference clip")
 
 
 def voice_name(name: str) -> str:
-    """As it is stored: the same letters give the same name, however a keyboard composes them."""
+    """Returns the name as it is stored, in which the same letters are equal however a keyboard composed them."""
     name = unicodedata.normalize("NFC", name.strip())
     if not name or not name.isprintable() or len(name.encode()) > _MAX_NAME_BYTES:
         raise InputError(f"a voice's name is one line of 1 to {_MAX_NAME_BYTES} bytes; pick another")
@@ -86,14 +93,14 @@ def voice_name(name: str) -> str:
 
 
 class VoiceStore:
-    """Any number of processes may share it."""
+    """The user's folder of saved voices. Any number of processes may share it."""
 
     def __init__(self) -> None:
         data = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share") / "speechrt" / "voices"
         self.folder = Path(os.environ.get("SPEECHRT_VOICES") or data).expanduser()
 
     def add(self, record: VoiceRecord, clip: bytes, label: str = "the clip") -> tuple[VoiceRecord, list[str]]:
-        """Keeps the clip's own bytes. Returns what was saved, and warnings about it."""
+        """Checks a clip and saves its original bytes. Returns the saved record, and warnings about the clip."""
         if len(clip) > MAX_CLIP_BYTES:
             raise InputError(f"{label} is over {MAX_CLIP_BYTES >> 20} MiB; use a clip of 3 to 10 s")
         warnings = warnings_about(voice_from_bytes(clip, label, record.transcript))
@@ -113,7 +120,7 @@ class VoiceStore:
             return False
 
     def records(self) -> list[VoiceRecord]:
-        """A file that cannot be read hides no other."""
+        """Returns the record of every voice. A file that cannot be read is skipped with a warning."""
         records = []
         for name in self.names():
             try:
@@ -127,6 +134,7 @@ class VoiceStore:
             return record
 
     def clip(self, name: str) -> bytes | None:
+        """Returns the bytes of the original clip, or None for an imported voice."""
         with _opened(self._path(name)) as (archive, record):
             return None if record.encoder else archive.read(_CLIP)
 
@@ -134,7 +142,7 @@ class VoiceStore:
         return _load(self._path(name), self.record(name)) if name in self else None
 
     def remove(self, name: str) -> bool:
-        """Whether it was there."""
+        """Deletes the voice, and returns whether it existed."""
         if found := name in self:
             self._path(name).unlink(missing_ok=True)
         return found
@@ -168,27 +176,18 @@ def _opened(path: Path) -> Iterator[tuple[zipfile.ZipFile, VoiceRecord]]:
     try:
         with zipfile.ZipFile(path) as archive:
             if any(member.file_size > MAX_CLIP_BYTES for member in archive.infolist()):
-                raise zipfile.BadZipFile  # a small file might unpack to any size
+                raise zipfile.BadZipFile  # A small archive could otherwise unpack to any size.
             record = read_record(zipfile.Path(archive, _RECORD), FORMAT, FORMAT_VERSION, VoiceRecord, remedy)
             if record is None:
                 raise KeyError(_RECORD)
             yield archive, replace(record, name=unquote(stem_of(path)))
-    except (
-        OSError,
-        EOFError,
-        KeyError,
-        RuntimeError,
-        TypeError,
-        ValueError,
-        zipfile.BadZipFile,
-        zlib.error,
-        SafetensorError,
-    ):
+    except _ARCHIVE_ERRORS + _CONTENT_ERRORS:
         raise ModelError(f"{path} is damaged or cannot be read; {remedy}") from None
 
 
 @lru_cache(32)
 def _load(path: Path, version: VoiceRecord) -> Voice | EncodedVoice:
+    """Reads a voice. `version` is only part of the cache key, so that a replaced voice is read again."""
     with _opened(path) as (archive, record):
         if record.encoder is None:
             return voice_from_bytes(archive.read(_CLIP), f"the clip of {record.name!r}", record.transcript)

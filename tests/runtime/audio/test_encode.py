@@ -21,11 +21,11 @@ def streamed(samples, name, rate=None):
 def test_every_rate_streams_as_it_is_made_and_decodes_to_its_length(name):
     for rate in FORMATS[name].rates:
         pieces = streamed(tone(440, 2), name, rate)
-        samples, heard_rate = decoded(b"".join(pieces), name, rate)
+        samples, decoded_rate = decoded(b"".join(pieces), name, rate)
         assert len(pieces[3]) > len(pieces[-1])
         # MP3 and AAC have whole frames, and a stream cannot go back to say how much of them is padding.
-        assert 0 <= len(samples) - 2 * heard_rate <= {"mp3": 2 * 1152, "aac": 2 * 1024}.get(name, 0)
-        assert np.abs(np.fft.rfft(samples, heard_rate)).argmax() == 440
+        assert 0 <= len(samples) - 2 * decoded_rate <= {"mp3": 2 * 1152, "aac": 2 * 1024}.get(name, 0)
+        assert np.abs(np.fft.rfft(samples, decoded_rate)).argmax() == 440
 
 
 @pytest.mark.parametrize(

@@ -19,8 +19,10 @@ def test_later_segments_come_to_the_level_of_the_first_whatever_their_pauses(chu
     segments[3][24_000:200_000] = 0
     out = leveled(segments, chunks)
     assert np.array_equal(out[0], segments[0])
-    assert [float(np.abs(own[-24_000:]).max()) for own in out] == pytest.approx([0.2] * 4, rel=0.08)
-    assert max(np.abs(np.diff(own)).max() for own in out[:3]) < 0.33 * 2 * np.pi * 200 / 24_000  # no step in the gain
+    assert [float(np.abs(segment[-24_000:]).max()) for segment in out] == pytest.approx([0.2] * 4, rel=0.08)
+    assert (
+        max(np.abs(np.diff(segment)).max() for segment in out[:3]) < 0.33 * 2 * np.pi * 200 / 24_000
+    )  # no step in the gain
 
 
 def test_the_gain_is_bounded_and_clips_nothing():

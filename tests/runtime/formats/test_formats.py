@@ -44,7 +44,7 @@ def test_a_version_2_manifest_opens_with_its_precision():
     assert Precision(frozenset(manifest.fp16_sites)) == Precision.mixed(3)
 
 
-def test_a_version_3_manifest_opens_with_its_int8_products(loader):
+def test_a_version_3_manifest_opens_with_its_int8_sites(loader):
     sites, names = Manifest.find(ROOT / "tests/data/format_3").int8_sites, []
     named = ModelLoader(loader.model, loader.device)
     named.make_linear = lambda name, weight, bias: names.append(name)

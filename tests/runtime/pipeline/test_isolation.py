@@ -1,4 +1,4 @@
-"""A network call that fails after it has done its work, as when memory runs out at its end."""
+"""Requests survive a network call that fails after it has done its work, as when memory runs out at its end."""
 
 from dataclasses import replace
 
@@ -25,8 +25,8 @@ CALLS = {
 
 
 def failing(monkeypatch, stage, fails):
-    owner, name, rows = CALLS[stage]
-    real, failures = getattr(owner, name), []
+    patched_class, name, rows = CALLS[stage]
+    real, failures = getattr(patched_class, name), []
 
     def call(self, *args):
         result = real(self, *args)
@@ -35,14 +35,14 @@ def failing(monkeypatch, stage, fails):
             raise NO_MEMORY
         return result
 
-    monkeypatch.setattr(owner, name, call)
+    monkeypatch.setattr(patched_class, name, call)
     return failures
 
 
 @pytest.mark.parametrize("stage", CALLS)
 def test_a_batch_that_does_not_fit_runs_row_by_row_with_the_same_result(engine, monkeypatch, stage):
     requests = [replace(REQUEST, seed=seed) for seed in range(3)]
-    solo = [Speech.join(engine._core.submit(own)) for own in requests]
+    solo = [Speech.join(engine._core.submit(seeded)) for seeded in requests]
     failures = failing(monkeypatch, stage, lambda rows, earlier: rows > 1 and earlier < 6)
     for stream, alone in zip(list(map(engine._core.submit, requests)), solo, strict=True):
         together = Speech.join(stream)
@@ -57,8 +57,8 @@ def test_no_memory_for_one_request_fails_it_and_not_the_engine(engine, monkeypat
     with pytest.raises(SynthesisError, match=f"^the {stage} stage ran out of memory"):
         list(engine._core.submit(REQUEST))
     assert Speech.join(engine._core.submit(REQUEST)).seconds == pytest.approx(1.6)
-    eventually(lambda: not any(own["requests"] or own.get("stream_blocks") for own in engine._core.gauges().values()))
-    assert not any(own.is_broken for own in engine._core._pipeline.stages)
+    eventually(lambda: not any(g["requests"] or g.get("stream_blocks") for g in engine._core.gauges().values()))
+    assert not any(loaded.is_broken for loaded in engine._core._pipeline.stages)
 
 
 def test_a_bad_prompt_fails_alone_in_the_llm(loader):

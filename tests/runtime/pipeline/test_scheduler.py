@@ -1,4 +1,4 @@
-"""The policy, through a stage, with a fake clock."""
+"""Tests of the scheduling policy, which drive a stage with a fake clock."""
 
 import threading
 import time
@@ -16,7 +16,7 @@ from tests.support import eventually
 
 
 class Player(Stage):
-    """Every `steps_per_chunk` steps give a second of audio. A step takes a quarter of a second."""
+    """A stage that gives a second of audio every `steps_per_chunk` steps. A step takes a quarter of a second."""
 
     name = "player"
 

@@ -5,7 +5,7 @@ import pytest
 
 from speechrt.text.language import detect, language_code
 from speechrt.text.normalize import normalize
-from speechrt.text.split import paragraphs, split_segments, take_sentences
+from speechrt.text.split import paragraphs, sentence_ends, split_segments
 
 TAGS = re.compile(r"(\[AA1\]|\[breath\]|</?strong>)")
 
@@ -58,8 +58,9 @@ def test_text_that_wetext_rejects_is_kept():
     assert normalize("say [AB1] 5 <b>x</b>", TAGS, "en").replace(" ", "").startswith("say[ABone]five")
 
 
-def test_any_run_of_digits_is_spelled():
-    assert normalize("9" * 40 + " ٣", TAGS, "en", lambda text, _: text) == "nine " * 40 + "three"
+def test_any_run_of_digits_is_spelled(monkeypatch):
+    monkeypatch.setattr("speechrt.text.normalize._verbalize", lambda text, language: text)
+    assert normalize("9" * 40 + " ٣", TAGS, "en") == "nine " * 40 + "three"
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -78,8 +79,8 @@ def test_splitting_loses_nothing_and_bounds_every_segment(seed):
     ("text", "rest"),
     [("It costs $3.", "It costs $3."), ("One. Two! Thr", " Thr"), ("你好。再", "再"), ('"Go." He', " He")],
 )
-def test_only_complete_sentences_are_taken(text, rest):
-    assert take_sentences(text) == (text.removesuffix(rest), rest)
+def test_only_complete_sentences_end(text, rest):
+    assert text[max(sentence_ends(text), default=0) :] == rest
 
 
 @pytest.mark.parametrize(("unit", "ending"), [("It is 3.5 now.\n", "now."), ("word ", "word"), ("字", "字")])

@@ -106,4 +106,4 @@ def test_version_1_voices_open(store):
 )
 def test_warnings(samples, transcript, warning):
     found = warnings_about(Voice(samples, LINDA.sample_rate, transcript))
-    assert [warning in own for own in found] == [True] * bool(warning), found
+    assert [warning in message for message in found] == [True] * bool(warning), found
