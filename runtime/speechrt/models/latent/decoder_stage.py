@@ -1,7 +1,8 @@
-"""Latents to audio, for a batch of requests."""
+"""The stage that decodes latents to audio, for a batch of requests."""
 
 from __future__ import annotations
 
+from collections import deque
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import TYPE_CHECKING
@@ -22,14 +23,14 @@ if TYPE_CHECKING:
     from speechrt.audio.tempo import Tempo
 
 MAX_BATCH = 16
-#: Of one row in one call, and of all rows together.
+#: One call decodes about this many steps at most: first for one row, and then for all rows together.
 MAX_STEPS, _MAX_BATCH_STEPS = 8, 32
 
 
 @dataclass
 class _Carried:
     tails: Tensor
-    #: Each step's latents and audio. A request that is not streamed gets whole segments.
+    #: The latents and audio of each step wait here, since a request that is not streamed gets whole segments.
     unsent: list[tuple[NDArray[np.float32], NDArray[np.float32]]] = field(default_factory=list)
     tempo: Tempo | None = None
 
@@ -38,15 +39,20 @@ _Request = AudioRequest[Latents, _Carried]
 
 
 class DecoderStage(AudioStage[Latents, _Carried]):
-    """When it has fallen behind it takes several of a request's steps at once. Each is still a chunk of its own."""
+    """Decodes the latents of each step to audio.
+
+    When it has fallen behind, it decodes several of a request's steps in one call. A stream still gets one chunk for
+    each step.
+    """
 
     name = "decoder"
     piece_type = Latents
-    has_dedicated_thread = True  # its audio feeds nothing back, so it overlaps the generator
+    has_dedicated_thread = True  # The audio feeds nothing back, so the decoder overlaps the generator.
 
     def __init__(self, latent_model: LatentModel, uses_graphs: bool = False) -> None:
         super().__init__(MAX_BATCH, latent_model.step_shape.sample_rate)
-        self._network, self._step_shape = latent_model.network(DECODER), latent_model.step_shape
+        self._network = latent_model.network(DECODER)
+        self._step_shape = latent_model.step_shape
         self.graphs = CudaGraphRunner("decoder", latent_model.device, uses_graphs)
         self._silence = torch.zeros(latent_model.tail_size, device=latent_model.device)
 
@@ -54,8 +60,8 @@ class DecoderStage(AudioStage[Latents, _Carried]):
         return _Carried(self._silence)
 
     def can_run(self, state: _Request) -> bool:
-        least = 1 if state.begin.stream else MAX_STEPS
-        return len(state.waiting) >= least or any(piece.ends_segment for piece in state.waiting)
+        min_steps = 1 if state.begin.stream else MAX_STEPS
+        return len(state.waiting) >= min_steps or any(piece.ends_segment for piece in state.waiting)
 
     def warm_up(self) -> None:
         generator = torch.Generator().manual_seed(0)
@@ -66,22 +72,23 @@ class DecoderStage(AudioStage[Latents, _Carried]):
         self.graphs.close()
 
     def run(self, batch: list[_Request]) -> list[Message]:
-        rows, out = [(request, _take(request)) for request in batch], list[Message]()
-        for group in similar_lengths(rows, lambda row: sum(len(own.latents) for own in row[1]), _MAX_BATCH_STEPS):
+        rows = [(request, _pop_pieces(request.waiting)) for request in batch]
+        out: list[Message] = []
+        for group in similar_lengths(rows, lambda row: _num_steps(row[1]), _MAX_BATCH_STEPS):
             for (request, pieces), wave in zip(group, together_or_alone(self._decode, group), strict=True):
                 key = request.begin.request_id
                 if isinstance(wave, Exception):
                     out.append(self.failure(key, wave))
+                elif wave.isfinite().all():
+                    out += self._audio(request, pieces, wave)
                 else:
-                    out += (
-                        self._audio(request, pieces, wave) if wave.isfinite().all() else [non_finite(key, "the audio")]
-                    )
+                    out.append(non_finite(key, "the audio"))
         return out
 
     def _decode(self, rows: list[tuple[_Request, list[Latents]]]) -> list[Tensor]:
         latents = [torch.from_numpy(np.concatenate([piece.latents for piece in pieces])) for _, pieces in rows]
         audio, tails = self._call(latents, [request.carried.tails for request, _ in rows])
-        waves = [own[: len(steps) * self._step_shape.samples] for own, steps in zip(audio.cpu(), latents, strict=False)]
+        waves = [row[: len(steps) * self._step_shape.samples] for row, steps in zip(audio.cpu(), latents, strict=False)]
         for (request, _), row_tails in zip(rows, tails, strict=False):
             request.carried.tails = row_tails.clone()
         self.count_batch(len(rows))
@@ -96,7 +103,8 @@ class DecoderStage(AudioStage[Latents, _Carried]):
         return (self.graphs.run if is_graphed else self.graphs.run_eagerly)(self._network, *inputs)
 
     def _audio(self, request: _Request, pieces: list[Latents], wave: Tensor) -> list[Message]:
-        steps, out = wave.view(-1, self._step_shape.samples).numpy(), list[Message]()
+        steps = wave.view(-1, self._step_shape.samples).numpy()
+        out: list[Message] = []
         for piece, end in zip(pieces, accumulate(len(piece.latents) for piece in pieces), strict=True):
             request.carried.unsent.append((piece.latents[-1], steps[end - 1]))
             if request.begin.stream or piece.ends_segment:
@@ -119,8 +127,12 @@ class DecoderStage(AudioStage[Latents, _Carried]):
         return Audio(begin.request_id, speech, len(waves))
 
 
-def _take(request: _Request) -> list[Latents]:
-    pieces, waiting = [request.waiting.popleft()], request.waiting
-    while waiting and not pieces[-1].ends_segment and sum(len(piece.latents) for piece in pieces) < MAX_STEPS:
+def _num_steps(pieces: list[Latents]) -> int:
+    return sum(len(piece.latents) for piece in pieces)
+
+
+def _pop_pieces(waiting: deque[Latents]) -> list[Latents]:
+    pieces = [waiting.popleft()]
+    while waiting and not pieces[-1].ends_segment and _num_steps(pieces) < MAX_STEPS:
         pieces.append(waiting.popleft())
     return pieces

@@ -34,6 +34,8 @@ def latent_family(
     bench_request: Callable[[ModelFolder, float, float, int], Request],
     network_revisions: Mapping[str, int],
 ) -> ModelFamily:
+    """Returns a family whose stages are the shared generator and decoder, both running `model_class`."""
+
     def generator(context: StageContext, memory: MemoryPlan) -> GeneratorStage:
         return GeneratorStage(load_latent_model(model_class, context), memory, uses_graphs(context))
 
@@ -67,12 +69,12 @@ def load_latent_model(model_class: type[LatentModel], context: StageContext) -> 
 
 
 def uses_graphs(context: StageContext) -> bool:
-    """ONNX Runtime waits for the device, which a CUDA graph cannot do."""
+    """Returns whether steps replay CUDA graphs. ONNX Runtime waits for the device, which a graph cannot do."""
     return not context.options.eager and context.manifest.backend != "onnx"
 
 
 def _memory_needs(model_class: type[LatentModel], context: StageContext) -> MemoryNeeds:
-    """The table of text embeddings is left out, since it stays on the host."""
+    """Returns the device memory that the model needs. The text embeddings are left out, as they stay on the host."""
     fp16_sites = set(context.manifest.fp16_sites)
     weights = sum(
         tensor.numel() * (2 if name.removesuffix(".weight") in fp16_sites else 4)

@@ -1,4 +1,4 @@
-"""Segments to latents. Requests join and leave the batch at every step."""
+"""The stage that generates latents from prompts."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from speechrt.pipeline.stage import Stage, non_finite
 from speechrt.request import Conditioning
 
 MAX_BATCH = 32
-#: Of the cache, for a second of speech with its text and its share of the padding.
+#: A second of speech takes about this many positions of the KV cache, with its text and its share of the padding.
 _POSITIONS_PER_SECOND = 32
 
 
@@ -29,32 +29,38 @@ _POSITIONS_PER_SECOND = 32
 class _Request:
     begin: Begin
     random: torch.Generator
-    row: SequenceState
+    sequence: SequenceState
     segments: deque[Prefill] = field(default_factory=deque)
-    #: Steps of this turn, and those that the listener cannot have had yet.
-    steps: int = 0
-    held: int = 0
     is_first_segment: bool = True
-    sent: int = 0
-    played: int = 0
+    #: This many steps have run since the current `Prefill` was read.
+    turn_steps: int = 0
+    #: The decoder holds back these steps until their segment ends, so they are no lead over the listener.
+    held_steps: int = 0
+    sent_steps: int = 0
+    played_steps: int = 0
 
     @property
     def id(self) -> str:
         return self.begin.request_id
 
+    def noise(self, width: int) -> Tensor:
+        return torch.randn(width, generator=self.random) * self.begin.temperature
+
 
 class GeneratorStage(Stage[_Request]):
+    """Runs the LLM and its diffusion head with continuous batching: requests join and leave at every step."""
+
     name = "generator"
 
     def __init__(self, latent_model: LatentModel, memory: MemoryPlan, uses_graphs: bool = False) -> None:
         for name in set(latent_model.NETWORKS) - {DECODER}:
             latent_model.network(name)
-        # A graph holds the address of the slots, so they must not grow.
-        self._latent_model, self.graphs = (
-            latent_model,
-            CudaGraphRunner("generator", latent_model.device, uses_graphs and bool(memory.kv_slots)),
-        )
-        self._slots = SlotCache(shape := latent_model.slot_shape, latent_model.device, memory.kv_slots)
+        self._latent_model = latent_model
+        self._step_shape = latent_model.step_shape
+        # A graph holds the address of the slots, so graphs need a fixed number of them.
+        self.graphs = CudaGraphRunner("generator", latent_model.device, uses_graphs and bool(memory.kv_slots))
+        shape = latent_model.slot_shape
+        self._slots = SlotCache(shape, latent_model.device, memory.kv_slots)
         self._slot_graphs = SlotGraphs(self._slots, self.graphs, latent_model.has_free_length)
         super().__init__(min(MAX_BATCH, self._slot_graphs.max_batch))
         self._cache_seconds = memory.cache_bytes / shape.nbytes * shape.positions / _POSITIONS_PER_SECOND
@@ -62,7 +68,7 @@ class GeneratorStage(Stage[_Request]):
 
     def open(self, message: Message) -> tuple[_Request, list[Message]]:
         assert isinstance(message, Begin)
-        # On the host, so that a seed gives the same noise on any device.
+        # Noise is drawn on the host, so that a seed gives the same noise on any device.
         state = _Request(message, torch.Generator().manual_seed(message.seed), SequenceState(message.voice))
         return state, [replace(message, voice=Conditioning())]
 
@@ -70,12 +76,11 @@ class GeneratorStage(Stage[_Request]):
         if isinstance(message, Prefill):
             state.segments.append(message)
         elif isinstance(message, Credit):
-            state.played = max(state.played, message.played_tokens)
+            state.played_steps = max(state.played_steps, message.played_tokens)
 
     def can_run(self, state: _Request) -> bool:
-        return (
-            bool(state.segments) and state.sent - state.played < LEAD_SECONDS * self._latent_model.step_shape.per_second
-        )
+        lead_steps = state.sent_steps - state.played_steps
+        return bool(state.segments) and lead_steps < LEAD_SECONDS * self._step_shape.per_second
 
     def is_drained(self, state: _Request) -> bool:
         return not state.segments
@@ -91,11 +96,11 @@ class GeneratorStage(Stage[_Request]):
     def warm_up(self) -> None:
         """Captures every graph on made-up states, the largest first, so that the others fit into its memory."""
         assert self._idle.state is not None
-        generator, lengths = torch.Generator().manual_seed(0), [1] * len(self._idle.lengths)
+        generator = torch.Generator().manual_seed(0)
         for size in self.graphs.batch_sizes(self.max_batch):
             states = torch.randn(size, *self._idle.state.shape, generator=generator).to(self._latent_model.device)
-            rows = [replace(self._idle, state=state, lengths=lengths) for state in states]
-            noises = torch.randn(size, self._latent_model.step_shape.width, generator=generator)
+            rows = [replace(self._idle, state=state, lengths=[1] * len(self._idle.lengths)) for state in states]
+            noises = torch.randn(size, self._step_shape.width, generator=generator)
             for length in reversed(self._slot_graphs.lengths):
                 self._replay(rows, list(noises), size, length)
 
@@ -105,41 +110,49 @@ class GeneratorStage(Stage[_Request]):
     @torch.inference_mode()
     def run(self, batch: list[_Request]) -> list[Message]:
         failures: dict[str, Exception] = {}
-        starting = [request for request in batch if not request.steps]
-        for group in similar_lengths(starting, lambda own: len(own.segments[0].prompt_ids), MAX_BATCH_TOKENS):
-            results = zip(group, together_or_alone(self._read, group), strict=True)
+        starting = [request for request in batch if not request.turn_steps]
+        for group in similar_lengths(starting, lambda request: len(request.segments[0].prompt_ids), MAX_BATCH_TOKENS):
+            results = zip(group, together_or_alone(self._prefill, group), strict=True)
             failures |= {request.id: error for request, error in results if error}
-        width, ready = self._latent_model.step_shape.width, [request for request in batch if request.id not in failures]
-        rows = [(own, torch.randn(width, generator=own.random) * own.begin.temperature) for own in ready]
+        ready = [request for request in batch if request.id not in failures]
+        # The noise is drawn outside the call, so that a retry uses the same.
+        rows = [(request, request.noise(self._step_shape.width)) for request in ready]
         out: list[Message] = [self.failure(*failure) for failure in failures.items()]
-        return out + list(map(self._advance, ready, together_or_alone(self._step, rows) if rows else []))
+        return out + list(map(self._advance, ready, together_or_alone(self._decode, rows) if rows else []))
 
-    def _read(self, requests: list[_Request]) -> list[None]:
-        """On copies of the rows, so that a failure leaves them as they were."""
-        rows = {own.id: replace(own.row, ids=own.segments[0].prompt_ids.tolist()) for own in requests}
-        self._latent_model.prefill([rows[name] for name in self._slots.place(list(rows), 0)], self._slots)
+    def _prefill(self, requests: list[_Request]) -> list[None]:
+        """Reads each request's next prompt. It works on copies of the sequences, so a failure leaves them unchanged."""
+        sequences = {
+            request.id: replace(request.sequence, ids=request.segments[0].prompt_ids.tolist()) for request in requests
+        }
+        self._latent_model.prefill([sequences[name] for name in self._slots.place(list(sequences), 0)], self._slots)
         for request in requests:
-            request.row = rows[request.id]
-            self._slots.lengths[request.id] = request.row.lengths[0]
+            request.sequence = sequences[request.id]
+            self._slots.lengths[request.id] = request.sequence.lengths[0]
         return [None] * len(requests)
 
-    def _step(self, rows: list[tuple[_Request, Tensor]]) -> list[tuple[Tensor, bool]]:
-        by_name = {request.id: (request.row, noise) for request, noise in rows}
+    def _decode(self, rows: list[tuple[_Request, Tensor]]) -> list[tuple[Tensor, bool]]:
+        """Runs one step, and returns each request's latents and whether the model would stop there."""
+        by_name = {request.id: (request.sequence, noise) for request, noise in rows}
         names, size, length = self._slot_graphs.place(list(by_name), new_tokens=1)
-        placed, noises = zip(*map(by_name.__getitem__, names), strict=True)
-        latents, states, stops = self._replay(list(placed), list(noises), size, length)
+        sequences, noises = zip(*(by_name[name] for name in names), strict=True)
+        latents, states, stops = self._replay(list(sequences), list(noises), size, length)
         results = dict(zip(names, zip(latents.cpu(), stops.tolist(), strict=True), strict=False))
-        for name, row, state in zip(names, placed, states.clone(), strict=False):
-            row.state, row.lengths = state, [own + 1 for own in row.lengths]
+        for name, sequence, state in zip(names, sequences, states.clone(), strict=False):
+            sequence.state = state
+            sequence.lengths = [count + 1 for count in sequence.lengths]
             self._slots.lengths[name] += 1
         self.count_batch(len(rows))
         return [results[request.id] for request, _ in rows]
 
     def _replay(self, rows: list[SequenceState], noises: list[Tensor], size: int, length: int) -> Outputs:
-        """A padding row writes past the length of whichever idle sequence has its slot."""
-        idle, padding = self._idle, range(len(rows), size)
-        rows = rows + [replace(idle, lengths=[self._slots.length_in(slot)] * len(idle.lengths)) for slot in padding]
-        noise = torch.stack(noises + [torch.zeros(self._latent_model.step_shape.width)] * len(padding))
+        """Pads the batch to `size`, and runs its graph.
+
+        A padding row writes past the length of whichever idle sequence has its slot, so it overwrites nothing.
+        """
+        padding_lengths = [[self._slots.length_in(slot)] * len(self._idle.lengths) for slot in range(len(rows), size)]
+        rows = rows + [replace(self._idle, lengths=lengths) for lengths in padding_lengths]
+        noise = torch.stack(noises + [torch.zeros(self._step_shape.width)] * len(padding_lengths))
         states = Concatenated([row.state[None] for row in rows if row.state is not None])
         return self.graphs.run(self._on_cache, length, states, noise, torch.tensor([row.lengths for row in rows]))
 
@@ -147,23 +160,29 @@ class GeneratorStage(Stage[_Request]):
         return self._latent_model.decode(state, noise, positions, self._slots.view(len(state), length))
 
     def _advance(self, request: _Request, result: tuple[Tensor, bool] | Exception) -> Message:
+        """Records a step's result, ends the turn or the segment if it is over, and returns the message to pass on."""
         if isinstance(result, Exception):
             return self.failure(request.id, result)
-        (latents, would_stop), row, segment = result, request.row, request.segments[0]
+        latents, would_stop = result
+        sequence, segment = request.sequence, request.segments[0]
         if not latents.isfinite().all():
             return non_finite(request.id, "the generator's output")
         if request.is_first_segment:
-            row.first_latents.append(latents)
-        sent, row.primers = latents[None] if row.primers is None else torch.cat([row.primers, latents[None]]), None
-        request.steps, request.held = request.steps + 1, request.held + 1
-        stops = would_stop and request.steps >= segment.min_tokens and not segment.pauses
-        is_full = request.steps >= segment.max_tokens
+            sequence.first_latents.append(latents)
+        output = latents[None] if sequence.primers is None else torch.cat([sequence.primers, latents[None]])
+        sequence.primers = None
+        request.turn_steps += 1
+        request.held_steps += 1
+        stops = would_stop and request.turn_steps >= segment.min_tokens and not segment.pauses
+        is_full = request.turn_steps >= segment.max_tokens
         if stops or is_full:
-            request.steps = 0
+            request.turn_steps = 0
             request.segments.popleft()
         if ends := stops or (is_full and not segment.pauses):
             self.release(request)
-            request.row, request.is_first_segment = SequenceState(row.voice, first_latents=row.first_latents), False
+            request.sequence = SequenceState(sequence.voice, first_latents=sequence.first_latents)
+            request.is_first_segment = False
         if ends or request.begin.stream:
-            request.sent, request.held = request.sent + request.held, 0
-        return Latents(request.id, sent.numpy(), ends, ends and not stops)
+            request.sent_steps += request.held_steps
+            request.held_steps = 0
+        return Latents(request.id, output.numpy(), ends_segment=ends, truncated=ends and not stops)

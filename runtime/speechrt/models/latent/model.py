@@ -1,4 +1,4 @@
-"""What a family gives the generator and the decoder, and how its networks are loaded."""
+"""The interface that a family gives the generator and the decoder, and the loading of its networks."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,32 +16,33 @@ from speechrt.backends.runner import Runner
 from speechrt.formats.model_folder import ModelFolder
 from speechrt.kv_cache.slot_cache import SlotCache, SlotShape
 from speechrt.layers.kernels.selection import TWINS, Kernels
-from speechrt.layers.linear import LinearFactory, float_linear
+from speechrt.layers.linear import Linear, LinearFactory, float_linear
 from speechrt.models.context import DEFAULT_OPTIONS, RunOptions
-from speechrt.models.latent.stacks import CausalStack
+from speechrt.models.latent.stacks import CausalStack, StackSizes
 from speechrt.models.latent.weights import WEIGHTS_FILE, Weights
 from speechrt.request import Conditioning
 
-#: The networks that every family has, and that `onnx` and `tensorrt` compile. The head's inputs are all per row.
+#: Every family has these networks, which `onnx` and `tensorrt` compile. The head's inputs are all per row.
 HEAD, DECODER = "head", "decoder"
 DECODER_INPUTS, DECODER_OUTPUTS = ("latents", "steps", "tails"), ("audio", "next_tails")
 HEAD_INPUTS, HEAD_OUTPUT = ("noisy", "condition"), "velocity"
 
 Network = Callable[..., Any]
+FamilyConfig = TypeVar("FamilyConfig", bound="LatentConfig")
 
 
 @dataclass(frozen=True)
 class StepShape:
-    """Of a step, which makes one row of latents and its audio."""
+    """The sizes of one step, which makes one row of `width` latents and its `samples` of audio."""
 
     width: int
     samples: int
     sample_rate: int
-    #: Of a row of the head's second input.
+    #: The head's second input has this width.
     condition: int
-    #: Of the keys and values: layers, heads and head size.
+    #: The KV cache has these layers, heads and head size.
     cache: tuple[int, int, int]
-    #: The most positions that a sequence can have.
+    #: A sequence can have at most this many positions.
     context: int
 
     @property
@@ -49,30 +50,49 @@ class StepShape:
         return self.sample_rate / self.samples
 
 
+class LatentConfig(ABC):
+    """The base of a family's config dataclass, whose fields the converter stores."""
+
+    @classmethod
+    def from_dict(cls: type[FamilyConfig], fields: dict[str, Any]) -> FamilyConfig:
+        """Reads the stored fields. Each nested one holds the sizes of a transformer."""
+        return cls(**{name: StackSizes(**item) if isinstance(item, dict) else item for name, item in fields.items()})
+
+    @property
+    @abstractmethod
+    def step_shape(self) -> StepShape: ...
+
+
 @dataclass
 class SequenceState:
-    """One segment of one request."""
+    """The generator's state for one segment of one request."""
 
     voice: Conditioning
-    #: To read before the next step.
+    #: The next prefill reads these ids.
     ids: list[int] = field(default_factory=list)
-    #: What a step takes and gives. None until the first ids are read.
+    #: Each step takes and returns this tensor. It is None until the first prefill.
     state: Tensor | None = None
-    #: Of each sequence that a step extends by one. The first is the longest.
+    #: Each step extends the cached sequences that have these lengths by one. The first is the longest.
     lengths: list[int] = field(default_factory=list)
-    #: Of a sequence that only text extends.
+    #: A family may also cache a sequence that only text extends, which has this length.
     text_length: int = 0
-    #: Latents that the decoder reads first, and does not play.
+    #: These latents of the voice prime the decoder, and are not played.
     primers: Tensor | None = None
-    #: The latents so far, if this is the request's first segment; or else that one's.
+    #: The latents of the request's first segment collect here, and later segments can refer to them.
     first_latents: list[Tensor] = field(default_factory=list)
 
 
 class LatentModel(ABC):
-    """Nothing is read until it is asked for, so a Triton step loads its own networks only."""
+    """A family's networks, and its prefill and decode steps.
 
-    #: Those that a build may round or compile, and verifies. An LLM's name starts with llm.
+    Each network is loaded at its first use, so a Triton step holds only the networks that it runs.
+    """
+
+    #: A build verifies these networks, and may quantise or compile them. An LLM's name starts with "llm".
     NETWORKS: ClassVar[Sequence[str]]
+    #: These small linear layers between the networks always run in FP32. They are stored under `loop`.
+    CONNECTORS: ClassVar[Sequence[str]]
+    CONFIG_CLASS: ClassVar[type[LatentConfig]]
 
     def __init__(
         self,
@@ -87,18 +107,19 @@ class LatentModel(ABC):
     ) -> None:
         self.model, self.device, self.options, self.cache_dtype = model, device, options, cache_dtype
         self._make_linear, self._runner, self._kernels = make_linear, runner, kernels
-        #: As they serve. A build puts its observers here.
+        self.config = self.CONFIG_CLASS.from_dict(model.config)
+        self.step_shape = self.config.step_shape
+        #: The networks are cached here in the form that serves. A build puts its observers in their place.
         self.loaded: dict[str, Network] = {}
-
-    @property
-    @abstractmethod
-    def step_shape(self) -> StepShape: ...
 
     @cached_property
     def weights(self) -> Weights:
-        return Weights(
-            self.model.tensors(WEIGHTS_FILE, ""), self.device, self._make_linear, self._kernels, self.cache_dtype
-        )
+        tensors = self.model.tensors(WEIGHTS_FILE, "")
+        return Weights(tensors, self.device, self._make_linear, self._kernels, self.cache_dtype)
+
+    @cached_property
+    def connectors(self) -> dict[str, Linear]:
+        return {name: (self.weights / "loop").exact(name) for name in self.CONNECTORS}
 
     @property
     def slot_shape(self) -> SlotShape:
@@ -106,16 +127,17 @@ class LatentModel(ABC):
 
     @property
     def has_free_length(self) -> bool:
-        """True if every LLM's attention stops at each row's own length."""
+        """True if every LLM's attention stops at each row's length, so that one length of graph serves all batches."""
         llms = (self.network(name) for name in self.NETWORKS if name.startswith("llm"))
         return all(isinstance(llm, CausalStack) and llm.transformer.attention.has_free_length for llm in llms)
 
     @abstractmethod
-    def in_torch(self, name: str) -> Network: ...
+    def in_torch(self, name: str) -> Network:
+        """Builds the PyTorch version of one of `NETWORKS`."""
 
     @abstractmethod
     def solver(self, head: Network) -> Network:
-        """All diffusion steps around one call of the head."""
+        """Returns the diffusion solver, which calls `head` once for each of its steps."""
 
     @abstractmethod
     def prefill(self, rows: Sequence[SequenceState], slots: SlotCache) -> None:
@@ -123,26 +145,30 @@ class LatentModel(ABC):
 
     @abstractmethod
     def decode(self, state: Tensor, noise: Tensor, positions: Tensor, cache: Tensor) -> Outputs:
-        """Latents [B, width], the next state, and who would stop [B]. A CUDA graph can replay it."""
+        """Runs one step. Returns the latents [B, width], the next state, and which rows would stop [B].
+
+        A CUDA graph must be able to replay it.
+        """
 
     @abstractmethod
     def idle(self) -> SequenceState:
-        """One that pads a batch."""
+        """Returns an empty sequence, with which a batch is padded."""
 
     def network(self, name: str) -> Network:
+        """Returns a network, from its engine if it has one. The head comes wrapped in its solver."""
         if name not in self.loaded:
             runner = self._runner(name)
-            own = self.in_torch(name) if runner is None else self._compiled(name, runner)
-            self.loaded[name] = self.solver(own) if name == HEAD else own
+            network = self.in_torch(name) if runner is None else self._compiled(name, runner)
+            self.loaded[name] = self.solver(network) if name == HEAD else network
         return self.loaded[name]
 
     @cached_property
     def tail_size(self) -> int:
-        shapes_only = type(self)(self.model, meta := torch.device("meta")).in_torch(DECODER)
-        latents, steps = (
-            torch.zeros(1, 1, self.step_shape.width, device=meta),
-            torch.ones(1, dtype=torch.long, device=meta),
-        )
+        """The size of one row of the decoder's packed tails, which a call on the meta device gives."""
+        meta = torch.device("meta")
+        shapes_only = type(self)(self.model, meta).in_torch(DECODER)
+        latents = torch.zeros(1, 1, self.step_shape.width, device=meta)
+        steps = torch.ones(1, dtype=torch.long, device=meta)
         return int(shapes_only(latents, steps, None)[1].shape[1])
 
     def _compiled(self, name: str, runner: Runner) -> Network:
@@ -156,8 +182,8 @@ class LatentModel(ABC):
             return run(HEAD_INPUTS, (noisy, condition), {HEAD_OUTPUT: noisy.new_empty(noisy.shape)})[0]
 
         def decoder(latents: Tensor, steps: Tensor, tails: Tensor) -> Outputs:
-            made = latents.new_empty(len(latents), latents.shape[1] * samples), tails.new_empty(tails.shape)
-            return run(DECODER_INPUTS, (latents, steps, tails), dict(zip(DECODER_OUTPUTS, made, strict=True)))
+            outputs = latents.new_empty(len(latents), latents.shape[1] * samples), tails.new_empty(tails.shape)
+            return run(DECODER_INPUTS, (latents, steps, tails), dict(zip(DECODER_OUTPUTS, outputs, strict=True)))
 
         return head if name == HEAD else decoder
 
@@ -167,5 +193,5 @@ def padded(rows: Sequence[Tensor]) -> Tensor:
 
 
 def last_of(states: Tensor, counts: Sequence[int]) -> Tensor:
-    """[B, T, hidden] -> [B, hidden]"""
-    return torch.stack([own[count - 1] for own, count in zip(states, counts, strict=True)])
+    """Returns each row's last state before its padding, as [B, hidden] from [B, T, hidden]."""
+    return torch.stack([row[count - 1] for row, count in zip(states, counts, strict=True)])

@@ -1,1 +1,1 @@
-"""VibeVoice-Realtime."""
+"""The VibeVoice-Realtime family."""

@@ -1,4 +1,4 @@
-"""Latents to audio. The converter has folded the layer scales into the weights."""
+"""VibeVoice's decoder from latents to audio. The converter has folded the layer scales into the weights."""
 
 from __future__ import annotations
 
@@ -17,28 +17,32 @@ class _Block:
         self._mix_norm, self._ff_norm, self._eps = weights["mix_norm"], weights["ff_norm"], eps
         self._mix, self._up, self._down = Convolution(weights / "mix"), weights.linear("up"), weights.linear("down")
 
-    def __call__(self, x: Tensor, tails: ConvState, rate: int) -> Tensor:
-        x = x + self._mix(rms_norm(x, self._mix_norm, self._eps), tails, rate)
+    def __call__(self, x: Tensor, conv_state: ConvState, rate: int) -> Tensor:
+        x = x + self._mix(rms_norm(x, self._mix_norm, self._eps), conv_state, rate)
         return x + by_rows(self._down, gelu(by_rows(self._up, rms_norm(x, self._ff_norm, self._eps))))
 
 
 class AcousticDecoder(CausalDecoder):
+    """A stack of levels, each of which has an input convolution or upsampling, and then residual blocks."""
+
     def __init__(self, weights: Weights, config: Config) -> None:
-        self._scale, self._shift, self._strides = weights["scale"], weights["shift"], [1, *config.decoder_rates]
+        self._scale, self._shift = weights["scale"], weights["shift"]
+        self._strides = [1, *config.decoder_rates]
         entries: list[Convolution | Resampling] = [Convolution(weights / "first")]
-        entries += [
-            Resampling(weights / level, "up", up=stride) for level, stride in enumerate(config.decoder_rates, 1)
-        ]
+        for level, stride in enumerate(config.decoder_rates, 1):
+            entries.append(Resampling(weights / level, "up", up=stride))
         self._levels = [
             (entry, [_Block(weights / level / index, config.decoder_eps) for index in range(depth)])
             for level, (entry, depth) in enumerate(zip(entries, config.decoder_depths, strict=True))
         ]
         self._last = Convolution(weights / "last")
 
-    def decode(self, latents: Tensor, tails: ConvState) -> Tensor:
-        x, rate = latents / self._scale - self._shift, 1
+    def decode(self, latents: Tensor, conv_state: ConvState) -> Tensor:
+        x = latents / self._scale - self._shift
+        rate = 1
         for (entry, blocks), stride in zip(self._levels, self._strides, strict=True):
-            x, rate = entry(x, tails, rate), rate * stride
+            x = entry(x, conv_state, rate)
+            rate *= stride
             for block in blocks:
-                x = block(x, tails, rate)
-        return self._last(x, tails, rate)[:, :, 0]
+                x = block(x, conv_state, rate)
+        return self._last(x, conv_state, rate)[:, :, 0]

@@ -1,1 +1,1 @@
-"""VoxCPM2."""
+"""The VoxCPM2 family."""

@@ -4,23 +4,24 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
-from speechrt.models.latent.model import StepShape
-from speechrt.models.latent.stacks import StackSizes, with_stacks
+from speechrt.models.latent.model import LatentConfig, StepShape
+from speechrt.models.latent.stacks import StackSizes
 
 AUDIO_START, REFERENCE_START, REFERENCE_END = 101, 103, 104
-#: In a prefill's ids, these stand for the next patch of the clip as a reference, and as speech to go on from.
+#: In a prefill's ids, each of these stands for the clip's next patch: as a reference, or as speech to continue.
 REFERENCE, PROMPT = -1, -2
-#: Stands for a reference that is the request's own first segment, if that is over.
+#: This id stands for a reference made from the request's first segment. In that segment itself it is dropped.
 SELF_REFERENCE = -3
-#: The most patches that it takes of that.
+#: Such a reference has at most this many patches.
 SELF_PATCHES = 64
 DILATIONS = (1, 3, 9)
 
 
 @dataclass(frozen=True)
-class Config:
+class Config(LatentConfig):
+    """The stored config. `base` and `residual` are the LLMs, `encoder` embeds a patch, and `dit` is the head."""
+
     sample_rate: int
     base: StackSizes
     residual: StackSizes
@@ -40,12 +41,9 @@ class Config:
     vae_decoder_dim: int
     vae_decoder_rates: list[int]
 
-    @classmethod
-    def from_dict(cls, fields: dict[str, Any]) -> Config:
-        return cls(**with_stacks(fields))
-
     @property
     def step_shape(self) -> StepShape:
-        width, samples = self.patch_frames * self.latent_dim, self.patch_frames * math.prod(self.vae_decoder_rates)
+        width = self.patch_frames * self.latent_dim
+        samples = self.patch_frames * math.prod(self.vae_decoder_rates)
         cache = self.base.layers + self.residual.layers, self.base.kv_heads, self.base.head_dim
         return StepShape(width, samples, self.sample_rate, 3 * self.dit.hidden + width, cache, self.context)

@@ -13,7 +13,7 @@ from speechrt.request import BENCH_TEXT, Conditioning, Request
 
 
 def _bench_request(model: ModelFolder, seconds: float, prompt_seconds: float, seed: int) -> Request:
-    """The voice is made up, so the benchmark needs no audio library or encoder."""
+    """Returns a request with a made-up voice, so that the benchmark needs no audio library or encoder."""
     step_shape = Config.from_dict(model.config).step_shape
     count, prompt = (round(length * step_shape.per_second) for length in (seconds, prompt_seconds))
     patches = np.random.default_rng(0).standard_normal((prompt, step_shape.width), np.float32)
@@ -21,6 +21,5 @@ def _bench_request(model: ModelFolder, seconds: float, prompt_seconds: float, se
     return Request(BENCH_TEXT, voice, seed=seed, normalize=False, stream=True, exact_tokens=count, mode="continuation")
 
 
-FAMILY = latent_family(
-    VoxCpmModel, CAPABILITIES, VoxCpmFrontend, _bench_request, network_revisions={"torch": 1, "onnx": 1, "tensorrt": 1}
-)
+_REVISIONS = {"torch": 1, "onnx": 1, "tensorrt": 1}
+FAMILY = latent_family(VoxCpmModel, CAPABILITIES, VoxCpmFrontend, _bench_request, network_revisions=_REVISIONS)

@@ -1,4 +1,4 @@
-"""VoxCPM2's prompts and voices, for the front end."""
+"""VoxCPM2's front end, which encodes clips as patches and lays out the prompt of each mode."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ CAPABILITIES = Capabilities(
         "text": Mode(takes_instruction=True),
     },
 )
-_MIN_PATCHES, _PATCHES_PER_TOKEN, _SPARE_PATCHES = 4, 6, 10
+_MIN_PATCHES, _PATCHES_PER_TOKEN, _EXTRA_PATCHES = 4, 6, 10
 _CHINESE_WORD = re.compile("▁*([\u4e00-\u9fff]{2,})")
 
 
@@ -44,16 +44,15 @@ class _ClipEncoder(CachingEncoder):
 
     @torch.inference_mode()
     def _encode(self, voice: Voice, key: str) -> Conditioning:
-        """A reference is filled up to whole patches at its end, and speech to go on from at its start."""
+        """Encodes the clip twice, padded to whole patches: at its end as a reference, and at its start as a prompt."""
         import soxr
 
         samples = soxr.resample(voice.samples, voice.sample_rate, self._latent_model.config.clip_rate)
-        spare = -len(samples) % self._network.patch_samples
-        clips = {"reference": np.pad(samples, (0, spare)), "prompt": np.pad(samples, (spare, 0))}
-        patches = {
-            name: self._network(torch.from_numpy(clip).to(self._latent_model.device)) for name, clip in clips.items()
-        }
-        return Conditioning(key, {name: own.cpu().numpy() for name, own in patches.items()})
+        padding = -len(samples) % self._network.patch_samples
+        clips = {"reference": np.pad(samples, (0, padding)), "prompt": np.pad(samples, (padding, 0))}
+        device = self._latent_model.device
+        patches = {name: self._network(torch.from_numpy(clip).to(device)) for name, clip in clips.items()}
+        return Conditioning(key, {name: tensor.cpu().numpy() for name, tensor in patches.items()})
 
 
 class _VoxCpmFormatter(PromptFormatter):
@@ -61,28 +60,31 @@ class _VoxCpmFormatter(PromptFormatter):
         self, stage: VoxCpmFrontend, request: Request, mode: str, patches: int, transcript: str | None
     ) -> None:
         reference = [ids.REFERENCE_START, *[ids.REFERENCE] * patches, ids.REFERENCE_END]
-        # With no voice, every segment would have another.
+        # Without a reference, every segment would get a different voice, so later ones refer to the first.
         self._before = [ids.SELF_REFERENCE] if mode == "text" else reference if "reference" in mode else []
-        self._after = [ids.AUDIO_START, *[ids.PROMPT] * patches * ("continuation" in mode)]
+        self._after = [ids.AUDIO_START] + ([ids.PROMPT] * patches if "continuation" in mode else [])
         self._style = "({})".format(re.sub("[()（）]", "", request.instruct)) if request.instruct else ""
         self._stage, self._transcript, self._exact = stage, transcript or "", request.exact_tokens
 
     def whole(self, text: str) -> list[Turn]:
-        text, config = " ".join((self._style + text.strip()).split()), self._stage.config
+        config = self._stage.config
+        text = " ".join((self._style + text.strip()).split())
         prefill = self._before + self._stage.encode(self._transcript + text) + self._after
-        room, count = config.context - len(prefill) - ids.SELF_PATCHES - 1, len(self._stage.encode(text))
-        if (self._exact or count) > room:
-            raise too_long(max(0, room) / config.step_shape.per_second)
-        most = min(_PATCHES_PER_TOKEN * count + _SPARE_PATCHES, room)
-        return [Turn(prefill, self._exact or _MIN_PATCHES, self._exact or most)]
+        free_positions = config.context - len(prefill) - ids.SELF_PATCHES - 1
+        count = len(self._stage.encode(text))
+        if (self._exact or count) > free_positions:
+            raise too_long(max(0, free_positions) / config.step_shape.per_second)
+        limit = min(_PATCHES_PER_TOKEN * count + _EXTRA_PATCHES, free_positions)
+        return [Turn(prefill, self._exact or _MIN_PATCHES, self._exact or limit)]
 
 
 class VoxCpmFrontend(FrontendStage):
+    """The front end of VoxCPM2. It loads the VAE's encoder, and none of the other networks."""
+
     def __init__(self, model: ModelFolder) -> None:
         latent_model = VoxCpmModel(model, device_for("torch"))
-        super().__init__(
-            model, CAPABILITIES, _ClipEncoder(latent_model), model.family, latent_model.step_shape.per_second
-        )
+        encoder = _ClipEncoder(latent_model)
+        super().__init__(model, CAPABILITIES, encoder, model.family, latent_model.step_shape.per_second)
         self.config = latent_model.config
         self._letters: Callable[[int], list[int]] = cache(self._by_letter)
 
@@ -93,7 +95,7 @@ class VoxCpmFrontend(FrontendStage):
         return [letter for token in self._tokenizer.encode(text) for letter in self._letters(token)]
 
     def _by_letter(self, token: int) -> list[int]:
-        """The model reads Chinese a character at a time."""
+        """Splits a token of several Chinese characters into one for each, which is how the model reads Chinese."""
         word = _CHINESE_WORD.fullmatch(self._tokenizer.piece(token))
         letters = [self._tokenizer.id_of(letter) for letter in word[1]] if word else [None]
         return [token] if None in letters else [letter for letter in letters if letter is not None]

@@ -1,9 +1,8 @@
-"""VoxCPM2's step: a patch from both LLMs' states, and then both LLMs read it."""
+"""VoxCPM2's step, which makes a patch from the states of both LLMs. Both then read that patch."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -12,8 +11,7 @@ from torch.nn.functional import silu
 from speechrt.backends.cuda_graph import Outputs
 from speechrt.errors import InputError
 from speechrt.kv_cache.slot_cache import SlotCache
-from speechrt.layers.linear import Linear
-from speechrt.models.latent.model import DECODER, HEAD, LatentModel, Network, SequenceState, StepShape, last_of, padded
+from speechrt.models.latent.model import DECODER, HEAD, LatentModel, Network, SequenceState, last_of, padded
 from speechrt.models.latent.stacks import CausalStack
 from speechrt.models.latent.weights import by_rows
 from speechrt.models.voxcpm import config as ids
@@ -26,23 +24,18 @@ _PRIMERS = 3
 
 
 class VoxCpmModel(LatentModel):
-    """A row's state is the two LLMs' last results, and the last patch."""
+    """VoxCPM2's networks. A sequence's state is the last output of each LLM, followed by the last patch."""
 
     NETWORKS = ("llm_base", "llm_residual", "patch_encoder", HEAD, DECODER)
-
-    @cached_property
-    def config(self) -> Config:
-        return Config.from_dict(self.model.config)
-
-    @cached_property
-    def step_shape(self) -> StepShape:
-        return self.config.step_shape
+    CONNECTORS = ("from_base", "from_residual", "stop.0", "stop.1", "quantise.0", "quantise.1", "fuse")
+    CONFIG_CLASS = Config
+    config: Config
 
     def in_torch(self, name: str) -> Network:
-        own, config = self.weights / name, self.config
+        weights = self.weights / name
         if name.startswith("llm"):
-            return CausalStack(own, config.base if name == "llm_base" else config.residual)
-        return (Head if name == HEAD else VaeDecoder if name == DECODER else PatchEncoder)(own, config)
+            return CausalStack(weights, self.config.base if name == "llm_base" else self.config.residual)
+        return (Head if name == HEAD else VaeDecoder if name == DECODER else PatchEncoder)(weights, self.config)
 
     def solver(self, head: Network) -> Network:
         if self.options.steps == 1:
@@ -55,55 +48,58 @@ class VoxCpmModel(LatentModel):
         return SequenceState(Conditioning(), state=state, lengths=[0])
 
     def prefill(self, rows: Sequence[SequenceState], slots: SlotCache) -> None:
-        laid_out = list(map(self._lay_out, rows))
-        tokens, patches = (padded(own) for own in zip(*laid_out, strict=True))
-        is_audio, counts = (tokens < 0).to(self.device), [len(own) for own, _ in laid_out]
-        heard = torch.zeros(*tokens.shape, self.config.base.hidden, device=self.device)
+        prompts = list(map(self._lay_out, rows))
+        tokens, patches = map(padded, zip(*prompts, strict=True))
+        counts = [len(row_ids) for row_ids, _ in prompts]
+        is_audio = (tokens < 0).to(self.device)
+        audio = torch.zeros(*tokens.shape, self.config.base.hidden, device=self.device)
         if (tokens < 0).any():
-            heard[is_audio] = self.network("patch_encoder")(patches[tokens < 0].to(self.device))
-        text = self.weights.mapped("loop.text")[tokens.clamp(min=0)].to(heard)
+            audio[is_audio] = self.network("patch_encoder")(patches[tokens < 0].to(self.device))
+        text = self.weights.mapped("loop.text")[tokens.clamp(min=0)].to(audio)
         slots.reserve(0, max(counts))
         positions = torch.arange(max(counts), device=self.device).expand_as(tokens)
-        cache, is_audio = slots.storage[:, : len(rows), :, : max(counts)], is_audio[:, :, None]
-        states = self._extend(torch.where(is_audio, heard, text), heard, is_audio, positions, cache)
+        cache = slots.storage[:, : len(rows), :, : max(counts)]
+        is_audio = is_audio[:, :, None]
+        states = self._extend(torch.where(is_audio, audio, text), audio, is_audio, positions, cache)
         states = last_of(torch.cat([states, patches.to(self.device)], 2), counts)
-        for row, state, (own, own_patches) in zip(rows, states, laid_out, strict=True):
-            row.state, row.lengths, row.primers = state, [len(own)], own_patches[own == ids.PROMPT][-_PRIMERS:]
+        for row, state, (row_ids, row_patches) in zip(rows, states, prompts, strict=True):
+            row.state, row.lengths = state, [len(row_ids)]
+            row.primers = row_patches[row_ids == ids.PROMPT][-_PRIMERS:]
 
     def decode(self, state: Tensor, noise: Tensor, positions: Tensor, cache: Tensor) -> Outputs:
-        config, glue = self.config, self._glue
+        config, connectors = self.config, self.connectors
         base, residual, previous = state.split([config.base.hidden, config.base.hidden, self.step_shape.width], 1)
-        # The makers draw it channel by channel.
+        # The reference implementation draws the noise channel by channel.
         noise = noise.view(-1, config.latent_dim, config.patch_frames).mT.flatten(1)
-        patch = self.network(HEAD)(
-            noise, torch.cat([glue["from_base"](base), glue["from_residual"](residual)], 1), previous
-        )
-        heard = self.network("patch_encoder")(patch)[:, None]
-        states = self._extend(heard, heard, None, positions, cache)[:, 0]
-        return patch, torch.cat([states, patch], 1), glue["stop.1"](silu(glue["stop.0"](base))).argmax(1) == 1
-
-    @cached_property
-    def _glue(self) -> dict[str, Linear]:
-        names = "from_base", "from_residual", "stop.0", "stop.1", "quantise.0", "quantise.1", "fuse"
-        return {name: (self.weights / "loop").exact(name) for name in names}
+        tokens = torch.cat([connectors["from_base"](base), connectors["from_residual"](residual)], 1)
+        patch = self.network(HEAD)(noise, tokens, previous)
+        audio = self.network("patch_encoder")(patch)[:, None]
+        states = self._extend(audio, audio, None, positions, cache)[:, 0]
+        next_state = torch.cat([states, patch], 1)
+        return patch, next_state, connectors["stop.1"](silu(connectors["stop.0"](base))).argmax(1) == 1
 
     def _extend(
-        self, embeds: Tensor, heard: Tensor, is_audio: Tensor | None, positions: Tensor, cache: Tensor
+        self, embeds: Tensor, audio: Tensor, is_audio: Tensor | None, positions: Tensor, cache: Tensor
     ) -> Tensor:
-        glue, levels, planes = self._glue, self.config.quantised_levels, 2 * self.config.base.layers
+        """Runs both LLMs, and returns their outputs side by side. `is_audio` is None if every position is audio."""
+        levels = self.config.quantised_levels
+        planes = 2 * self.config.base.layers
         base = self.network("llm_base")(embeds, positions, cache[:planes])
-        quantised = by_rows(glue["quantise.1"], (by_rows(glue["quantise.0"], base).tanh() * levels).round() / levels)
+        rounded = (by_rows(self.connectors["quantise.0"], base).tanh() * levels).round() / levels
+        quantised = by_rows(self.connectors["quantise.1"], rounded)
         base = quantised if is_audio is None else torch.where(is_audio, quantised, base)
-        fused = by_rows(glue["fuse"], torch.cat([base, heard], 2))
+        fused = by_rows(self.connectors["fuse"], torch.cat([base, audio], 2))
         return torch.cat([base, self.network("llm_residual")(fused, positions, cache[planes:])], 2)
 
     def _lay_out(self, row: SequenceState) -> tuple[Tensor, Tensor]:
-        """The ids, and beside each its patch or zeros."""
-        voice, tokens = {name: torch.from_numpy(own) for name, own in row.voice.tensors.items()}, row.ids
+        """Returns the prompt's ids, and for each id its patch, which is zeros for text."""
+        voice = {name: torch.from_numpy(array) for name, array in row.voice.tensors.items()}
+        tokens = row.ids
         if tokens[0] == ids.SELF_REFERENCE:
-            own = row.first_latents[: ids.SELF_PATCHES]
-            voice = {"reference": torch.stack(own)} if own else {}
-            tokens = [ids.REFERENCE_START, *[ids.REFERENCE] * len(own), ids.REFERENCE_END] * bool(own) + tokens[1:]
+            tokens = tokens[1:]
+            if reference := row.first_latents[: ids.SELF_PATCHES]:
+                voice = {"reference": torch.stack(reference)}
+                tokens = [ids.REFERENCE_START, *[ids.REFERENCE] * len(reference), ids.REFERENCE_END, *tokens]
         laid_out, patches = torch.tensor(tokens), torch.zeros(len(tokens), self.step_shape.width)
         for name, marker in (("reference", ids.REFERENCE), ("prompt", ids.PROMPT)):
             if marker in tokens:

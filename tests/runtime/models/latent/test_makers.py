@@ -1,4 +1,4 @@
-"""Whole generations against the makers' own, step by step."""
+"""Whole generations compared step by step with the recorded output of the makers' code."""
 
 import pytest
 import torch
@@ -56,7 +56,7 @@ def test_voxcpm2(vox, name, options):
     ],
 )
 def test_vibevoice(preset, name, text, options):
-    """The makers' stops were held off until the last window, as ours are."""
+    """In the recording, the makers' code could not stop before the last window, just as this runtime cannot."""
     with load(VIBE, **{"backend": "torch"} | options) as engine:
         check(engine, f"vibevoice.{name}", text, voice=preset)
 

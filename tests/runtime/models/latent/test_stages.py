@@ -28,10 +28,9 @@ class Stages:
     def __init__(self, name, device=CPU, slots=None):
         model = converted(name)
         family = model_family(model.family)
-        self.latent_model, self.frontend = (
-            LATENT_CODE[model.family].model_class(model, device, RunOptions(steps=3), kernels=kernels_for(device)),
-            family.frontend(model),
-        )
+        model_class = LATENT_CODE[model.family].model_class
+        self.latent_model = model_class(model, device, RunOptions(steps=3), kernels=kernels_for(device))
+        self.frontend = family.frontend(model)
         self.generator = GeneratorStage(self.latent_model, MemoryPlan(0, slots), uses_graphs=True)
         self.decoder = DecoderStage(self.latent_model, uses_graphs=True)
 
@@ -114,11 +113,9 @@ def test_chunked_decoding_equals_whole_decoding_and_the_100th_step_does_what_the
 @each_family
 def test_a_failed_batch_fails_only_the_request_at_fault(name, monkeypatch):
     stages = Stages(name)
-    expected, head, read = (
-        stages.say("solo", exact_tokens=8),
-        stages.latent_model.network(HEAD),
-        stages.latent_model.prefill,
-    )
+    expected = stages.say("solo", exact_tokens=8)
+    head = stages.latent_model.network(HEAD)
+    prefill = stages.latent_model.prefill
 
     def fails_without_noise(noise, *rest):
         if (noise == 0).all(1).any():
@@ -126,7 +123,7 @@ def test_a_failed_batch_fails_only_the_request_at_fault(name, monkeypatch):
         return head(noise, *rest).where(noise.abs().amax(1, keepdim=True) < 6, torch.nan)
 
     def fails_once_it_has_written(rows, slots):
-        read(rows, slots)
+        prefill(rows, slots)
         assert len(rows) == 1
 
     stages.latent_model.loaded[HEAD], stages.latent_model.prefill = fails_without_noise, fails_once_it_has_written
@@ -153,7 +150,7 @@ def test_a_stream_waits_for_its_listener_and_a_whole_segment_does_not():
 
 
 def test_live_text_is_read_a_window_at_a_time_and_sounds_as_the_whole_text(preset):
-    stages, out = Stages(VIBE), []
+    stages = Stages(VIBE)
     expected = stages.say("whole", LONG_TEXT, voice=preset)
     out = drive(stages.generator, stages.prompts("a", "", voice=preset, stream=True, live=True, granularity="token"))
     for letter in LONG_TEXT:
@@ -165,9 +162,8 @@ def test_live_text_is_read_a_window_at_a_time_and_sounds_as_the_whole_text(prese
 
 def test_with_no_voice_later_segments_take_the_first_as_their_reference(monkeypatch):
     stages, seen = Stages(VOX), []
-    monkeypatch.setattr(
-        stages.latent_model, "_lay_out", lambda row, own=stages.latent_model._lay_out: seen.append(own(row)) or seen[-1]
-    )
+    lay_out = stages.latent_model._lay_out
+    monkeypatch.setattr(stages.latent_model, "_lay_out", lambda row: seen.append(lay_out(row)) or seen[-1])
     latents = stages.say("a", "One.\n\nTwo.\n\nThree.", normalize=True, exact_tokens=5, trace=True).mel.T
     assert [ids[:8].tolist().count(-1) for ids, _ in seen] == [0, 5, 5]
     assert all(np.array_equal(patches[1:6], latents[:5]) for _, patches in seen[1:])
@@ -205,6 +201,6 @@ def test_an_unsupported_request_is_named(name, options, cause, preset):
 
 
 @pytest.mark.parametrize("options", [{"draft": "mini"}, {"top_k": 5}, {"steps": 1}])
-def test_so_is_an_unsupported_setting(options):
+def test_an_unsupported_setting_is_named(options):
     with pytest.raises(InputError, match=r"^VoxCPM2 (draws no tokens|skips its first step)"):
         load(VOX, backend="torch", **options)
