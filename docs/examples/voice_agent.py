@@ -15,7 +15,7 @@ REPLY = "**Good morning!** Your order number is 4 2 7 1. 😊\n\nThank you, and 
 
 
 async def llm_tokens() -> AsyncIterator[str]:
-    """Yield your LLM's deltas here, as they are."""
+    """Stands in for your LLM. Yield its deltas here, unchanged."""
     for start in range(0, len(REPLY), 3):
         await asyncio.sleep(0.02)
         yield REPLY[start : start + 3]
@@ -24,7 +24,7 @@ async def llm_tokens() -> AsyncIterator[str]:
 async def speak(
     socket: ClientConnection, tokens: AsyncIterator[str], play: Callable[[bytes], object], barge_in: asyncio.Event
 ) -> None:
-    """One reply. Set `barge_in` when the caller speaks, and empty your own audio buffer."""
+    """Speaks one reply. When the caller interrupts, set `barge_in` and empty your audio buffer."""
 
     async def write() -> None:
         async for token in tokens:
