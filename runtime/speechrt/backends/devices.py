@@ -1,4 +1,4 @@
-"""Which device a backend runs on, and how data gets there."""
+"""Chooses a backend's device and stream, and copies data to that device."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 def device_for(backend: str, precision: str | None = None) -> torch.device:
-    """The first visible GPU where the backend can use it; otherwise the CPU."""
+    """Returns the first visible GPU if the backend can use it at this precision, and otherwise the CPU."""
     if not torch.cuda.is_available() or (backend, precision) == ("torch", "int8"):
         return torch.device("cpu")
     if backend == "onnx":
@@ -20,13 +20,16 @@ def device_for(backend: str, precision: str | None = None) -> torch.device:
             return torch.device("cpu")
     # cuDNN would round FP32 convolutions to TF32, which is not the precision that was asked for or verified.
     torch.backends.cudnn.allow_tf32 = False
-    # Nor is it to let cuBLAS add the partial sums of an FP16 product in FP16.
+    # For the same reason, cuBLAS must not add the partial sums of an FP16 matrix product in FP16.
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
     return torch.device("cuda", 0)
 
 
 def dedicated_stream(device: torch.device) -> AbstractContextManager[Any]:
-    """On a GPU, the thread's kernels then overlap those of other threads. They follow whatever loaded the weights."""
+    """Returns a context that gives the calling thread a new CUDA stream, so that its kernels overlap other threads'.
+
+    The stream first waits for the default stream, which loaded the weights. On a CPU the context does nothing.
+    """
     if device.type != "cuda":
         return nullcontext()
     stream = torch.cuda.Stream(device)
@@ -39,7 +42,7 @@ def gpu_name(device: torch.device) -> str | None:
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copies through pinned memory, since a copy from any other makes the host wait for the stream's kernels."""
+    """Copies a tensor to the device through pinned memory, since a pageable copy waits for the stream's kernels."""
     if tensor.is_cpu and device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)

@@ -1,4 +1,4 @@
-"""Which optional libraries are installed."""
+"""Imports optional libraries and reads their versions."""
 
 from __future__ import annotations
 
@@ -20,12 +20,12 @@ def import_library(module: str) -> ModuleType:
 
 
 def library_version(module: str) -> str | None:
-    """None if it is not installed."""
+    """Returns the library's version, or None if it is not installed."""
     if not importlib.util.find_spec(module):
         return None
     if module != TENSORRT_LLM:
         return str(import_library(module).__version__)
     try:
-        return importlib.metadata.version(module)  # importing it takes many seconds, and starts MPI
-    except importlib.metadata.PackageNotFoundError:  # a folder of that name, such as a clone
+        return importlib.metadata.version(module)  # Importing TensorRT-LLM takes many seconds and starts MPI.
+    except importlib.metadata.PackageNotFoundError:  # The spec was only a folder of that name, such as a clone.
         return None

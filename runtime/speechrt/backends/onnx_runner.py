@@ -1,4 +1,4 @@
-"""ONNX Runtime, reading and writing torch tensors in place."""
+"""Executes ONNX networks with ONNX Runtime."""
 
 from __future__ import annotations
 
@@ -32,11 +32,13 @@ def open_session(path: Path, cuda: bool) -> Any:
     gpu = [(_CUDA, {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"})] if cuda else []
     try:
         return ort.InferenceSession(str(path), options, providers=[*gpu, "CPUExecutionProvider"])
-    except Exception as error:  # its exceptions have no common base
+    except Exception as error:  # ONNX Runtime's exceptions have no common base.
         raise ModelError(f"ONNX Runtime cannot load {path} ({first_line(error)}); fetch or build it again") from None
 
 
 class OnnxRunner:
+    """A `Runner` on an ONNX Runtime session, which reads and writes torch tensors in place."""
+
     def __init__(self, path: Path, device: torch.device) -> None:
         self._device = device
         self._session = open_session(path, device.type == "cuda")
@@ -45,11 +47,11 @@ class OnnxRunner:
 
     def run(self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> None:
         binding = self._session.io_binding()
-        held = {name: tensor.contiguous() for name, tensor in inputs.items()}
-        for bind, tensors in ((binding.bind_input, held), (binding.bind_output, outputs)):
+        contiguous = {name: tensor.contiguous() for name, tensor in inputs.items()}
+        for bind, tensors in ((binding.bind_input, contiguous), (binding.bind_output, outputs)):
             for name, tensor in tensors.items():
                 bind(name, self._device.type, 0, _ELEMENT_TYPES[tensor.dtype], tuple(tensor.shape), tensor.data_ptr())
         if self._device.type == "cuda":
-            # The session has a stream of its own, and waits for it before it returns.
+            # The session runs on a separate stream, so its inputs must be ready. It waits for that stream as it ends.
             torch.cuda.current_stream(self._device).synchronize()
         self._session.run_with_iobinding(binding)

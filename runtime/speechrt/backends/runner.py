@@ -1,4 +1,4 @@
-"""The one interface of compiled networks."""
+"""The interface that every backend gives a compiled network."""
 
 from __future__ import annotations
 
@@ -9,5 +9,7 @@ from torch import Tensor
 
 
 class Runner(Protocol):
+    """A compiled network with named inputs and outputs."""
+
     def run(self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> None:
-        """Fill the caller's contiguous `outputs`. All tensors are on the runner's device."""
+        """Fills the caller's contiguous `outputs`. All tensors are on the runner's device."""

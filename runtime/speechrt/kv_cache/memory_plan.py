@@ -1,4 +1,4 @@
-"""One plan for a device's memory, made before any stage loads, so that no share depends on who loads first."""
+"""Divides a device's memory before any stage loads, so that no stage's share depends on the order of loading."""
 
 from __future__ import annotations
 
@@ -10,25 +10,25 @@ from speechrt.errors import InputError
 
 log = logging.getLogger(__name__)
 
-#: What a process holds outside PyTorch's allocator: its CUDA context, the libraries' kernels and its graphs' programs.
+#: A process holds this much outside PyTorch's allocator, for its CUDA context, library kernels and graph programs.
 PROCESS_BYTES = 768 << 20
 #: The caches take this share of what the networks leave. The rest is for fragmentation and for other programs.
 _CACHE_SHARE = 0.75
-#: Beside a flow cache, the LLM's slots take at most this share of that.
+#: Beside a flow cache, the LLM's slots take at most this share of the caches' budget.
 _SLOT_SHARE = 0.2
-#: A server's default `--max-requests`. Any further sequences wait in host memory.
+#: The most slots, which equals a server's default `--max-requests`. Any further sequences wait in host memory.
 _MAX_SLOTS = 128
 _CPU_CACHE_LIMIT_BYTES = 6 << 30
 
 
 @dataclass(frozen=True)
 class MemoryNeeds:
-    """What a family's stages take on a GPU, in bytes."""
+    """The GPU memory that a family's stages need, in bytes."""
 
     weights: int
-    #: The graphs' pools and buffers, and the largest calls that run outside them.
+    #: The memory for the graphs' pools and buffers, and for the largest calls that run outside graphs.
     workspace: int
-    #: One slot of the LLM's cache. It is 0 where another library manages that cache, which then counts as workspace.
+    #: The size of one slot of the LLM's cache. It is 0 if another library manages that cache, which is then workspace.
     slot: int
     has_flow_cache: bool
 
@@ -37,9 +37,9 @@ class MemoryNeeds:
 class MemoryPlan:
     """The sizes of the caches."""
 
-    #: The flow cache's budget; or, in a family that has none, that of the LLM's cache.
+    #: The flow cache's budget. In a family that has no flow cache, it is the budget of the LLM's cache.
     cache_bytes: int
-    #: This is None on a CPU, where the slots grow as they are needed.
+    #: The number of slots in the LLM's cache. It is None on a CPU, where the slots grow as they are needed.
     kv_slots: int | None = None
 
 
@@ -62,12 +62,13 @@ def plan_for_gpu(needs: MemoryNeeds, free: int, processes: int, cache_bytes: int
     else:
         slot_budget = budget if cache_bytes is None else cache_bytes
     slots = max(1, min(_MAX_SLOTS, slot_budget // max(1, needs.slot)))
+    slot_bytes = slots * needs.slot
     if not needs.has_flow_cache:
-        cache_bytes = slots * needs.slot
+        cache_bytes = slot_bytes
     elif cache_bytes is None:
-        cache_bytes = max(0, budget - slots * needs.slot)
-    shares = {"weights": needs.weights, "graphs and workspace": needs.workspace}
-    shares |= {f"{slots} LLM slots": slots * needs.slot, "the flow cache": cache_bytes * needs.has_flow_cache}
+        cache_bytes = max(0, budget - slot_bytes)
+    shares = {"weights": needs.weights, "graphs and workspace": needs.workspace, f"{slots} LLM slots": slot_bytes}
+    shares["the flow cache"] = cache_bytes if needs.has_flow_cache else 0
     planned = ", ".join(f"{_gib(size)} for {name}" for name, size in shares.items() if size)
     log.log(logging.INFO if left else logging.WARNING, "the GPU has %s free, and the plan is %s", _gib(free), planned)
     return MemoryPlan(cache_bytes, slots)

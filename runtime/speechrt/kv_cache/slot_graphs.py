@@ -12,16 +12,16 @@ from speechrt.kv_cache.slot_cache import LENGTH_STEP, SlotCache
 class SlotBatch(NamedTuple):
     """A batch that lies in the first slots of the cache."""
 
-    #: These are the sequences, in the order of their slots.
+    #: The names of the sequences, in the order of their slots.
     names: list[str]
-    #: This counts the padding rows too. Each writes past the length of whichever idle sequence has its slot.
+    #: The batch size with padding. A padding row writes past the length of whichever idle sequence has its slot.
     size: int
     #: The graph reads this many positions of each slot.
     length: int
 
 
 class SlotGraphs:
-    """Moves each batch into adjacent slots, and picks the batch size and length of the graph that will read them."""
+    """Moves each batch into adjacent slots, and chooses the batch size and length of the graph that will read them."""
 
     def __init__(self, slots: SlotCache, graphs: CudaGraphRunner, has_free_length: bool) -> None:
         """Attention that `has_free_length` stops at each row's end, so one length of graph serves every batch."""

@@ -8,19 +8,20 @@ from torch.nn.functional import scaled_dot_product_attention
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Half-split rotary embedding: channel i of the last axis is paired with channel i + half."""
+    """Applies half-split rotary embedding, in which channel i of the last axis is paired with channel i + half."""
     first, second = x.chunk(2, dim=-1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
 
 def split_heads(x: Tensor, heads: int) -> Tensor:
-    """[B, T, heads * D] -> [B, heads, T, D]."""
+    """Reshapes [B, T, heads * D] to [B, heads, T, D]."""
     return x.reshape(x.shape[0], x.shape[1], heads, -1).transpose(1, 2)
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, kv_heads: int, group: int = 1) -> Tensor:
-    """[B, T, kv_heads * group * D] over [B, kv_heads, S, D], where mask [B, T, S] is true or 0, or everywhere.
+    """Attends from queries [B, T, kv_heads * group * D] to keys and values [B, kv_heads, S, D].
 
+    A query sees the keys where `mask` [B, T, S] is true (or 0, in an additive mask), and all keys without a mask.
     Query heads that share keys are laid out as more positions, so the keys are never copied for them.
     """
     if queries.dtype != values.dtype or (queries.is_cpu and values.dtype == torch.float16):

@@ -10,9 +10,10 @@ from speechrt.layers.kernels.twins import Carry
 
 
 class ConvState:
-    """Hands each convolution, in call order, the inputs that came before this chunk, and collects the next ones.
+    """The state of a network's causal convolutions during one chunk.
 
-    Rows may be padded on the right: a row's next tails are cut after its own `frames`.
+    Each convolution, in call order, gets its tail (the inputs that came before the chunk) and leaves its next tail.
+    Rows may be padded on the right, so each row's next tails end at that row's `frames`.
     """
 
     def __init__(self, packed: Tensor | None, frames: Tensor) -> None:
@@ -24,12 +25,12 @@ class ConvState:
         self._kept_steps: dict[tuple[int, int], Tensor] = {}
 
     def prepend(self, x: Tensor, length: int, per_frame: int) -> Tensor:
-        """[B, C, T] -> [B, C, length + T], for a signal with `per_frame` steps to a frame."""
+        """Puts the next tail, of `length` steps, before x [B, C, T]. The signal has `per_frame` steps to a frame."""
         if not length:
             return x
-        channels = int(x.shape[1])  # a plain number, also while tracing
-        tail = self._take(x, channels, length)
-        # A packed convolution's result lies frame by frame, as the next one wants it.
+        channels = int(x.shape[1])  # The cast keeps this a plain number while tracing.
+        tail = self._read_tail(x, channels, length)
+        # A packed convolution's result is channels-last, and the next convolution is fastest if it stays so.
         if x.stride(1) == 1 < x.stride(2):
             x = torch.cat([tail.transpose(1, 2), x.transpose(1, 2)], 1).transpose(1, 2)
         else:
@@ -41,19 +42,20 @@ class ConvState:
         return x
 
     def padding(self, x: Tensor, length: int, per_frame: int) -> tuple[Carry | None, tuple[int, int]]:
-        """Gives the last two arguments with which `conv_input` does what `prepend` does, for x [B, T, C]."""
+        """Returns the last two arguments with which `conv_input` does what `prepend` does, for x [B, T, C]."""
         if not length:
             return None, (0, 0)
-        tail = self._take(x, x.shape[2], length)
+        tail = self._read_tail(x, x.shape[2], length)
         next_tail = tail.new_empty(tail.shape)
         self._next.append(next_tail.flatten(1))
         return Carry(tail.mT, next_tail.mT, self._frames, per_frame), (0, 0)
 
     def pack(self) -> Tensor:
+        """Returns the next tails of all convolutions as one tensor [B, size]."""
         return torch.cat(self._next, 1)
 
-    def _take(self, x: Tensor, channels: int, length: int) -> Tensor:
-        """Gives the next convolution's tail, [B, channels, length]."""
+    def _read_tail(self, x: Tensor, channels: int, length: int) -> Tensor:
+        """Returns the next convolution's tail, [B, channels, length]."""
         if self._packed is None:
             return x.new_zeros(x.shape[0], channels, length)
         first, self._offset = self._offset, self._offset + channels * length
@@ -61,7 +63,7 @@ class ConvState:
 
 
 class CentredPadding(ConvState):
-    """In place of tails, for the same convolutions where they are not causal: silence on both sides."""
+    """A stand-in for `ConvState` that runs the same convolutions non-causally, with silence on both sides."""
 
     def __init__(self) -> None:
         pass
@@ -75,5 +77,8 @@ class CentredPadding(ConvState):
 
 
 class CausalConv(torch.nn.Conv1d):
-    def after(self, tails: ConvState, x: Tensor, per_frame: int) -> Tensor:
-        return self(tails.prepend(x, (self.kernel_size[0] - 1) * self.dilation[0], per_frame))
+    """A convolution that takes its left padding from a `ConvState`."""
+
+    def after(self, conv_state: ConvState, x: Tensor, per_frame: int) -> Tensor:
+        """Convolves x [B, C, T] as the continuation of the signal that `conv_state` remembers."""
+        return self(conv_state.prepend(x, (self.kernel_size[0] - 1) * self.dilation[0], per_frame))

@@ -21,7 +21,7 @@ class FrameConvolution:
     def __init__(self, layer: nn.Conv1d) -> None:
         assert layer.bias is not None
         self.dtype, self.bias = layer.weight.dtype, layer.bias.detach().float()
-        #: How many earlier steps an output reads.
+        #: The number of earlier steps that an output reads.
         self.reach = (layer.kernel_size[0] - 1) * layer.dilation[0]
         self._dilation, self._groups = (1, layer.dilation[0]), layer.groups
         # Most CPUs have no FP16 units. FP32 operands that hold FP16 values round as a GPU's do.
@@ -34,14 +34,17 @@ class FrameConvolution:
 
 
 def pack_convolutions(network: nn.Module) -> None:
-    """In place, where it is faster. Their results then lie frame by frame in memory, and inputs are best so too."""
+    """Switches a network's convolutions to packed oneDNN weights, in place, wherever that is faster.
+
+    A packed convolution's result is channels-last in memory, and it runs fastest on an input of that layout.
+    """
     for layer in network.modules():
         if isinstance(layer, nn.Conv1d) and layer.weight.dtype == torch.float32 and is_worth_packing(layer.weight):
-            geometry = [0, *map(int, layer.padding)], [1, *layer.stride], [1, *layer.dilation], layer.groups
-            weight = torch.ops.mkldnn._reorder_convolution_weight(layer.weight[:, :, None].contiguous(), *geometry)
-            layer.forward = partial(_convolve, weight, layer.bias, geometry)  # type: ignore[method-assign]
+            settings = [0, *map(int, layer.padding)], [1, *layer.stride], [1, *layer.dilation], layer.groups
+            weight = torch.ops.mkldnn._reorder_convolution_weight(layer.weight[:, :, None].contiguous(), *settings)
+            layer.forward = partial(_convolve, weight, layer.bias, settings)  # type: ignore[method-assign]
 
 
-def _convolve(weight: Tensor, bias: Tensor | None, geometry: tuple[object, ...], x: Tensor) -> Tensor:
+def _convolve(weight: Tensor, bias: Tensor | None, settings: tuple[object, ...], x: Tensor) -> Tensor:
     x = x.mT.contiguous()[:, None].permute(0, 3, 1, 2)
-    return torch.ops.mkldnn._convolution_pointwise(x, weight, bias, *geometry, "none", [], "")[:, :, 0]
+    return torch.ops.mkldnn._convolution_pointwise(x, weight, bias, *settings, "none", [], "")[:, :, 0]

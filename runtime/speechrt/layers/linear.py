@@ -1,4 +1,4 @@
-"""Products with a layer's weights, in the form that suits the device."""
+"""Linear layers, each in the form that suits the device."""
 
 from __future__ import annotations
 
@@ -11,18 +11,19 @@ from torch.nn.functional import gelu, linear
 
 from speechrt.layers.kernels.twins import as_dtype, split_fp16
 
-#: Below this many weights, of a matrix and of a convolution, oneDNN's cost per call outweighs what packing saves.
+#: Below this many weights, oneDNN's cost per call outweighs what packing saves. The key is the weight's number of axes:
+#: 2 for a matrix and 3 for a convolution.
 _MIN_PACKED = {2: 1 << 17, 3: 1 << 13}
-#: A smaller matrix gains too, in a call of this many multiplications.
+#: A smaller matrix gains from packing too, in a call of at least this many multiplications.
 _MIN_PACKED_WORK = 1 << 23
-#: The rows that weights are packed for. Any number works.
+#: The number of input rows that packing optimises for. Packed weights work with any number.
 USUAL_ROWS = 100
 
 
 class Linear:
-    """[rows, inputs] -> [rows, outputs], in the type of the weights."""
+    """A linear layer, which maps [rows, inputs] to [rows, outputs] in the type of its weights."""
 
-    #: An input of this type needs no cast, so the kernel before the product writes it.
+    #: An input of this type needs no cast, so the kernel before the layer writes it.
     input_dtype = torch.float32
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
@@ -34,56 +35,62 @@ class Linear:
         return linear(as_dtype(x, self._weight.dtype), self._weight, self._bias)
 
     def unwidened(self, x: Tensor) -> Tensor:
-        """Multiplies for a reader that takes any type. On a GPU the result has `input_dtype`, with no cast."""
+        """Applies the layer for a caller that takes any type. On a GPU the result stays in `input_dtype`, uncast."""
         return self(x)
 
     def with_gelu(self, x: Tensor, approximate: str) -> Tensor:
         if x.is_cuda and approximate == "tanh" and self._bias is not None:
-            # cuBLASLt applies this approximation, and only this one, inside the product.
+            # cuBLASLt applies this approximation, and only this one, inside the matrix product.
             return torch._addmm_activation(self._bias, x.to(self._weight.dtype), self._weight.T, use_gelu=True)
         return gelu(self(x), approximate=approximate)
 
 
-#: (the product's name, weight, bias)
+#: A function that builds a linear layer from its site (the layer's name in a manifest), its weight and its bias.
 LinearFactory = Callable[[str, Tensor, Tensor | None], Linear]
 
 
 class _PackedLinear(Linear):
-    """A BLAS call rearranges the weights every time, which at a chunk's few rows is a third of its time."""
+    """A linear layer whose weights are packed once for oneDNN.
+
+    A BLAS call rearranges the weights every time, which takes a third of its time at a chunk's few rows.
+    """
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__(torch.ops.mkldnn._reorder_linear_weight(weight, USUAL_ROWS), bias)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._then(x, "none", "")
+        return self._with_activation(x, "none", "")
 
     def with_gelu(self, x: Tensor, approximate: str) -> Tensor:
-        return self._then(x, "gelu", approximate)
+        return self._with_activation(x, "gelu", approximate)
 
-    def _then(self, x: Tensor, activation: str, variant: str) -> Tensor:
+    def _with_activation(self, x: Tensor, activation: str, variant: str) -> Tensor:
         x = as_dtype(x, self._weight.dtype)
         return torch.ops.mkldnn._linear_pointwise(x, self._weight, self._bias, activation, [], variant)
 
 
 class _SmallLinear(Linear):
-    """Keeps its weights plain for few rows, and packed for many."""
+    """A linear layer with a small matrix, which uses plain weights for few rows and packed ones for many."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self._plain, self._packed = Linear(weight, bias), _PackedLinear(weight, bias)
         self._many_rows = _MIN_PACKED_WORK // weight.numel()
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._for(x)(x)
+        return self._layer_for(x)(x)
 
     def with_gelu(self, x: Tensor, approximate: str) -> Tensor:
-        return self._for(x).with_gelu(x, approximate)
+        return self._layer_for(x).with_gelu(x, approximate)
 
-    def _for(self, x: Tensor) -> Linear:
+    def _layer_for(self, x: Tensor) -> Linear:
         return self._plain if x.shape[0] < self._many_rows else self._packed
 
 
 class _EmulatedFp16Linear(Linear):
-    """Most CPUs have no FP16 units. This rounds as a GPU's do: operands and result, but not the sum."""
+    """An FP16 linear layer for CPUs, most of which have no FP16 units.
+
+    It rounds as a GPU does: the operands and the result are FP16, and the sum is FP32.
+    """
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self._wide = float_linear(weight.float(), None if bias is None else bias.float())
@@ -93,11 +100,12 @@ class _EmulatedFp16Linear(Linear):
 
 
 class HalfLinear(Linear):
-    """FP32 in and out, with operands and result of a 16-bit type in between. The bias is added in FP32."""
+    """A linear layer with FP32 input and output, whose matrix product is 16-bit. The bias is added in FP32."""
 
     def __init__(self, dtype: torch.dtype, weight: Tensor, bias: Tensor | None, is_traced: bool = False) -> None:
         weight = weight.to(dtype)
-        self._inner, self._bias = (Linear if is_traced else float_linear)(weight, None), bias
+        self._inner = Linear(weight, None) if is_traced else float_linear(weight, None)
+        self._bias = bias
         self._with_bias = Linear(weight, None if bias is None else bias.to(dtype)) if weight.is_cuda else None
         self.input_dtype = self._inner.input_dtype
 
@@ -110,7 +118,7 @@ class HalfLinear(Linear):
 
 
 class SplitFp16Linear(Linear):
-    """An FP32 product on the FP16 tensor cores, which are over ten times as fast as a server GPU's FP32 units.
+    """An FP32 linear layer on the FP16 tensor cores, which are over ten times as fast as a server GPU's FP32 units.
 
     Each operand is its rounding to FP16 plus a remainder. Three of the four cross terms are summed in FP32, which keeps
     about 21 bits. The input comes split already, as `add_norm` writes it.
@@ -133,13 +141,14 @@ def fp16_linear(weight: Tensor, bias: Tensor | None) -> Linear:
 
 
 def float_linear(weight: Tensor, bias: Tensor | None) -> Linear:
+    """Returns the fastest linear layer for the weight's device, floating-point type and size."""
     if weight.is_cpu and weight.dtype == torch.float16:
         return _EmulatedFp16Linear(weight, bias)
     if is_worth_packing(weight):
         return _PackedLinear(weight, bias)
-    return (_SmallLinear if weight.is_cpu and weight.dtype == torch.float32 and has_x86_kernels() else Linear)(
-        weight, bias
-    )
+    if weight.is_cpu and weight.dtype == torch.float32 and has_x86_kernels():
+        return _SmallLinear(weight, bias)
+    return Linear(weight, bias)
 
 
 def has_x86_kernels() -> bool:

@@ -17,7 +17,7 @@ def linear_factory(
     bf16: Collection[str] = (),
     make_fp16: Callable[[Tensor, Tensor | None], Linear] = lambda weight, bias: HalfLinear(torch.float16, weight, bias),
 ) -> LinearFactory:
-    """Returns a factory for these sites of each type. Any other site is FP32."""
+    """Returns a factory that builds the listed sites in FP16, INT8 or BF16, and every other site in FP32."""
 
     def make_linear(site: str, weight: Tensor, bias: Tensor | None) -> Linear:
         if site in int8:

@@ -1,4 +1,4 @@
-"""Products with INT8 weights, on an x86 CPU. Each output has a scale, and no row's result depends on its batch."""
+"""Linear layers with INT8 weights for x86 CPUs. Each output has a scale, and no row's result depends on its batch."""
 
 from __future__ import annotations
 
@@ -13,17 +13,19 @@ _WIDEN_FROM_ROWS, _WIDENED_OUTPUTS = 12, 512
 
 
 class Int8Linear(Linear):
-    """For many rows, where arithmetic takes the time. Inputs are 8-bit too, with a scale per row.
+    """An INT8 layer for many rows, where arithmetic dominates. Its inputs are 8-bit too, with a scale per row.
 
-    A processor without VNNI adds two byte products in 16 bits, so the weights have to do with 7.
+    A processor without VNNI adds two byte products in 16 bits, so the weights are limited to 7 bits.
     """
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         scales = _row_scales(weight, 63)
-        whole = (weight / scales).round_()
-        super().__init__(torch.ops.onednn.qlinear_prepack(whole.to(torch.int8), [USUAL_ROWS, weight.shape[1]]), bias)
-        # The kernel takes unsigned inputs. Its own bias takes away what their shift adds.
-        self._terms = scales[:, 0], torch.zeros(len(weight), dtype=torch.int64), -128 * whole.sum(1) * scales[:, 0]
+        quantised = (weight / scales).round_()
+        packed = torch.ops.onednn.qlinear_prepack(quantised.to(torch.int8), [USUAL_ROWS, weight.shape[1]])
+        super().__init__(packed, bias)
+        # The kernel takes unsigned inputs, so they are shifted by 128. The kernel's bias cancels that shift.
+        correction = -128 * quantised.sum(1) * scales[:, 0]
+        self._terms = scales[:, 0], torch.zeros(len(weight), dtype=torch.int64), correction
 
     def __call__(self, x: Tensor) -> Tensor:
         scales = _row_scales(x, 127)
@@ -35,14 +37,14 @@ class Int8Linear(Linear):
 
 
 class Int8WeightOnlyLinear(Linear):
-    """For few rows, where reading the weights takes the time.
+    """An INT8 layer for few rows, where reading the weights dominates. Only the weights are quantised.
 
-    Inputs and sums are rounded to BF16, because a language model's have outliers that 8 bits cannot span.
+    Inputs and sums are rounded to BF16, because a language model's activations have outliers that 8 bits cannot span.
     """
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self._scales = _row_scales(weight, 127)[:, 0].bfloat16()
-        self._padding = -weight.shape[1] % 16  # the kernel reads whole vectors
+        self._padding = -weight.shape[1] % 16  # The kernel reads whole vectors.
         super().__init__(pad((weight / self._scales[:, None]).round_().to(torch.int8), (0, self._padding)), bias)
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -61,5 +63,5 @@ def int8_linear(site: str, weight: Tensor, bias: Tensor | None) -> Linear:
 
 
 def _row_scales(x: Tensor, limit: int) -> Tensor:
-    """NaN and infinity stay in the scale, and so reach the result."""
+    """Returns the scale that fits each row within `limit`. NaN and infinity stay in it, and so reach the result."""
     return x.abs().amax(1, keepdim=True).clamp_(min=1e-30).div_(limit)

@@ -1,4 +1,4 @@
-"""Llama-style layers in few kernels: causal ones on a cache that they write in place, and short bidirectional ones."""
+"""A Llama-style transformer in few kernels. It is either causal, on a cache written in place, or bidirectional."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class Transformer:
         cache_dtype: torch.dtype | None,
         kernels: Kernels,
     ) -> None:
-        """A stack with no `cache_dtype` is bidirectional, and keeps nothing."""
+        """A stack with no `cache_dtype` is bidirectional, for short inputs, and caches nothing."""
         self._sizes, self._layers, self._kernels = sizes, layers, kernels
         self._frequencies = frequencies
         types = ((layer.qkv.input_dtype, cache_dtype, layer.out.input_dtype) for layer in layers)
@@ -47,13 +47,15 @@ class Transformer:
     def __call__(
         self, embeds: Tensor, positions: Tensor, cache: Tensor | None, taps: Sequence[int] = ()
     ) -> tuple[Tensor, list[Tensor]]:
-        """Reads embeds [B, T, hidden] at positions [B, T], with a cache [layers * 2, B, kv_heads, S, head_dim].
+        """Returns the last layer's result for embeds [B, T, hidden], and the inputs of the layers in `taps`.
 
-        It returns the last layer's result, and the inputs of the layers in `taps`.
+        `positions` is [B, T], and `cache` is [layers * 2, B, kv_heads, S, head_dim].
         """
-        attend, eps = self.attention(self._sizes, self._frequencies, positions, cache), self._sizes.norm_eps
+        attend = self.attention(self._sizes, self._frequencies, positions, cache)
+        eps = self._sizes.norm_eps
         caches = [None] * len(self._layers) if cache is None else cache.split(2)
-        stream, tapped = ResidualStream(embeds.flatten(0, 1), self._kernels), dict[int, Tensor]()
+        stream = ResidualStream(embeds.flatten(0, 1), self._kernels)
+        tapped: dict[int, Tensor] = {}
         for index, (layer, layer_cache) in enumerate(zip(self._layers, caches, strict=True)):
             if index in taps:
                 tapped[index] = stream.value()
@@ -61,5 +63,6 @@ class Transformer:
             stream.add(layer.out.unwidened(attend(qkv, layer_cache, layer.out.input_dtype)))
             wide = layer.gate_up.unwidened(stream.normed(Norm(layer.mlp_norm, None, eps), layer.gate_up.input_dtype))
             stream.add(layer.down.unwidened(self._kernels.swiglu(wide, layer.down.input_dtype)))
-        x, shape = stream.value(), (-1, *map(int, embeds.shape[1:]))
+        x = stream.value()
+        shape = (-1, *map(int, embeds.shape[1:]))
         return x.view(shape), [tapped.get(index, x).view(shape) for index in taps]

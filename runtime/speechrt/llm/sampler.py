@@ -1,4 +1,4 @@
-"""Repetition-aware sampling (RAS), for a batch, without leaving the device."""
+"""Repetition-aware sampling (RAS) and top-k and top-p sampling, for a whole batch on the device."""
 
 from __future__ import annotations
 
@@ -10,20 +10,23 @@ from torch import Tensor
 
 from speechrt.llm.sequence import TokenSequence
 
-#: Finite, so that a softmax of nothing else is no NaN.
+#: The logit of a banned id. It is finite, so that a softmax over banned ids alone is not NaN.
 BANNED = -1e30
-#: In place of a token, where the logits held NaN or infinity.
+#: A sampler returns this in place of a token if the logits held NaN or infinity.
 NOT_FINITE = -1
 
 
 @dataclass(frozen=True)
 class RasConfig:
+    """The settings of RAS, which draws from the top-k and top-p nucleus and draws again if the token repeats."""
+
     top_p: float
     top_k: int
+    #: The number of recent tokens in which repeats are counted.
     window: int
-    # A first draw that fills this share of the window is thrown away.
+    #: A first draw that fills this share of the window is thrown away.
     repeat_share: float
-    #: A repetition penalty in place of RAS, which leaves plain top-k and top-p sampling. `sample` does not take it.
+    #: If set, this repetition penalty replaces RAS, which leaves plain top-k and top-p sampling. `sample` ignores it.
     penalty: float | None = None
 
 
@@ -32,12 +35,12 @@ def noise_size(vocab: int, config: RasConfig) -> int:
 
 
 def draw_noise(generator: torch.Generator, vocab: int, config: RasConfig) -> Tensor:
-    """One step's randomness for one request. It never depends on the logits or on the rest of the batch."""
+    """Returns one step's randomness for one sequence. It never depends on the logits or on the rest of the batch."""
     return torch.empty(noise_size(vocab, config), device=generator.device).exponential_(generator=generator)
 
 
 def likeliest(probabilities: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Each row's largest values and their ids, as a stable sort would give them, at a tenth of its cost on a CPU."""
+    """Returns each row's largest values and their ids as a stable sort would, at a tenth of its cost on a CPU."""
     vocab = probabilities.shape[1]
     # `topk` leaves the order of ties open. Floats that are not negative rank as their bits do, so add the id to those.
     keys = probabilities.float().view(torch.int32).long() * vocab - torch.arange(vocab, device=probabilities.device)
@@ -46,7 +49,7 @@ def likeliest(probabilities: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 def sample(logits: Tensor, temperature: Tensor, recent: Tensor, noise: Tensor, config: RasConfig) -> Tensor:
-    """Pick one id per row.
+    """Samples one id per row with RAS.
 
     logits [rows, vocab] has banned ids at -inf. temperature [rows] is 0 for plain argmax. recent [rows, window]
     holds the last generated ids, padded with -1. noise [rows, top_k + vocab] is from `draw_noise`.
@@ -68,7 +71,10 @@ def sample(logits: Tensor, temperature: Tensor, recent: Tensor, noise: Tensor, c
 
 
 def distribution(logits: Tensor, temperature: Tensor, recent: Tensor, seen: Tensor, config: RasConfig) -> Tensor:
-    """[rows, vocab], from the arguments of `sample`. With a `penalty`, `seen` [rows, vocab] marks who gets it."""
+    """Returns the probability [rows, vocab] with which each id is sampled, given the arguments of `sample`.
+
+    If the config has a repetition penalty, `seen` [rows, vocab] marks the ids that it applies to.
+    """
     best = logits.argmax(-1, keepdim=True)
     if config.penalty is not None:
         logits = torch.where(seen, torch.where(logits > 0, logits / config.penalty, logits * config.penalty), logits)
@@ -83,7 +89,7 @@ def distribution(logits: Tensor, temperature: Tensor, recent: Tensor, seen: Tens
     if config.penalty is None:
         redrawn = nucleus * ((recent[:, None] == ids[:, :, None]).sum(-1) >= config.window * config.repeat_share)
         # A redraw is from the whole distribution without the first draw. Without the best id, what is left may be too
-        # small to divide by, so that one gets a softmax of its own.
+        # small to divide by, so that case gets a separate softmax.
         weights = redrawn[:, 1:] / (1 - ranked[:, 1:])
         others = whole * (weights.sum(-1, keepdim=True) - zeros.scatter(1, ids[:, 1:], weights)).clamp(min=0)
         after_best = redrawn[:, :1] * scaled.scatter(1, ids[:, :1], 2 * BANNED).softmax(-1)
@@ -94,17 +100,18 @@ def distribution(logits: Tensor, temperature: Tensor, recent: Tensor, seen: Tens
 
 
 def draw(probabilities: Tensor, noise: Tensor) -> Tensor:
-    """One id for each row, by a race of exponential `noise`. The rows need not sum to 1."""
+    """Draws one id per row by a race of exponential `noise`. The rows need not sum to 1."""
     return (probabilities / noise.clamp(min=1e-30)).argmax(-1)
 
 
-#: (sequences, the tokens that each has generated, logits [sequences, vocab]) -> tokens [sequences], on the device
+#: A sampler takes sequences, the tokens that each has generated, and their logits [sequences, vocab]. It returns one
+#: token per sequence, on the device.
 Sampler = Callable[[Sequence[TokenSequence], Sequence[Sequence[int]], Tensor], Tensor]
 
 
 @dataclass(frozen=True)
 class RasSampler:
-    """A `Sampler`. Every id from `first_stop` on is a stop id, and all are banned until `min_tokens`."""
+    """The default `Sampler`. Every id from `first_stop` on is a stop id, and is banned until `min_tokens`."""
 
     config: RasConfig
     first_stop: int
@@ -120,15 +127,15 @@ class RasSampler:
         return self.on_device(logits, is_short, temperature, torch.tensor(windows, device=device), noise, seen)
 
     def seen(self, batch: Sequence[TokenSequence], generated: Sequence[Sequence[int]], vocab: int) -> Tensor:
-        """[sequences, vocab], on the host: the speech in each prompt and after it, which a penalty applies to."""
+        """Returns a host mask [sequences, vocab] of the speech ids in each prompt and output, for a penalty."""
         marks = torch.zeros(len(batch), vocab, dtype=torch.bool)
         if self.config.penalty is not None:
-            for own, row, tokens in zip(marks, batch, generated, strict=True):
-                own[[token for token in {*row.prompt_ids, *tokens} if 0 <= token < self.first_stop]] = True
+            for row_marks, row, tokens in zip(marks, batch, generated, strict=True):
+                row_marks[[token for token in {*row.prompt_ids, *tokens} if 0 <= token < self.first_stop]] = True
         return marks
 
     def window(self, generated: Sequence[int]) -> list[int]:
-        """The latest tokens, padded on the left."""
+        """Returns the latest `config.window` tokens, padded on the left with -1."""
         size = self.config.window
         return [*[-1] * size, *generated[-size:]][-size:]
 
@@ -141,6 +148,7 @@ class RasSampler:
         noise: Tensor,
         seen: Tensor | None = None,
     ) -> Tensor:
+        """Samples from inputs on the device without waiting for it, so that a graph can hold the call."""
         is_stop = torch.arange(logits.shape[1], device=logits.device) >= self.first_stop
         allowed = logits.masked_fill(too_short[:, None] & is_stop, -torch.inf)
         if seen is None:

@@ -9,7 +9,7 @@ import torch
 
 @dataclass(frozen=True, eq=False)
 class TokenSequence:
-    """One sequence. It ends at a stop id, or after `max_tokens`."""
+    """A prompt and the settings for generating from it. Generation ends at a stop id, or after `max_tokens`."""
 
     name: str
     prompt_ids: list[int]
@@ -17,5 +17,5 @@ class TokenSequence:
     max_tokens: int
     temperature: float
     generator: torch.Generator
-    #: What was generated before a pause, which the sampler counts as recent.
+    #: The tokens that were generated before a pause, which the sampler counts as recent.
     earlier: tuple[int, ...] = ()

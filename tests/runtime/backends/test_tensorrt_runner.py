@@ -1,4 +1,7 @@
-"""Our side of the runner's calls, against a stand-in for TensorRT and CUDA. tests/gpu runs the real ones."""
+"""Tests how the runner chooses profiles, splits batches and keeps contexts, on a stand-in for TensorRT and CUDA.
+
+tests/gpu runs the real libraries.
+"""
 
 import ctypes
 import sys
@@ -18,7 +21,7 @@ PROFILES = [[(1, 1), (2, 3), (2, 3)], [(1, 1), (1, 8), (1, 8)]]
 
 
 def doubling_context(calls):
-    """Has only the methods that the real class has. It computes y = 2 x."""
+    """Returns an execution context that computes y = 2 x, and has only the methods that the real class has."""
     context, shapes, addresses = create_autospec(trt.IExecutionContext, instance=True), {}, {}
     context.set_input_shape.side_effect = lambda name, shape: shapes.update({name: shape}) or True
     context.get_tensor_shape.side_effect = lambda name: shapes["x"]

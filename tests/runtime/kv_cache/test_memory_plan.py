@@ -72,7 +72,7 @@ def test_a_closed_engine_holds_no_memory_even_while_it_is_referred_to(name, tmp_
 
 
 def heaviest_work(deployment, frontend):
-    """Requests that are not streamed, of the longest text, make the largest calls outside the graphs."""
+    """Returns unstreamed requests of the longest text, which make the largest calls outside the graphs."""
     if deployment.model.family.startswith("cosyvoice"):
         voice, lengths = voice_of(deployment, 1), [2200, *[250] * 9]
         pieces = [
@@ -80,8 +80,8 @@ def heaviest_work(deployment, frontend):
             for n, count in enumerate(lengths)
         ]
         return [message for begin, segment in pieces for message in (begin, segment, Done(begin.request_id))]
-    make = model_family(deployment.model.family).bench_request
-    request = replace(make(deployment.model, 3, 30, 0), stream=False)
+    bench_request = model_family(deployment.model.family).bench_request
+    request = replace(bench_request(deployment.model, 3, 30, 0), stream=False)
     return drive(frontend, [Start(str(n), request) for n in range(32)])
 
 

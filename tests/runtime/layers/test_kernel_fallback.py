@@ -1,4 +1,4 @@
-"""A kernel that is wrong, or does not compile, is found at load, and its twin serves."""
+"""Tests that a kernel which is wrong or does not compile is found at load, and that its twin replaces it."""
 
 import importlib
 

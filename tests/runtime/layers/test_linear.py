@@ -1,4 +1,4 @@
-"""Packed and INT8 products against the plain ones."""
+"""Compares packed and INT8 layers with the plain ones."""
 
 import pytest
 import torch
@@ -21,48 +21,51 @@ def drawn(*shapes):
 @pytest.mark.parametrize(("rows", "outputs", "inputs"), SHAPES)
 @pytest.mark.parametrize("has_bias", [False, True])
 @pytest.mark.parametrize(
-    ("make", "least", "most"), [(float_linear, 0, 1e-6), (Int8Linear, 1e-3, 2.5e-2), (Int8WeightOnlyLinear, 1e-3, 1e-2)]
+    ("factory", "least", "most"),
+    [(float_linear, 0, 1e-6), (Int8Linear, 1e-3, 2.5e-2), (Int8WeightOnlyLinear, 1e-3, 1e-2)],
 )
-def test_any_shape(make, least, most, has_bias, rows, outputs, inputs):
+def test_any_shape(factory, least, most, has_bias, rows, outputs, inputs):
     x, weight, bias = drawn((rows, 2 * inputs), (outputs, inputs), outputs)
     x, bias = x[:, inputs:], bias * inputs**0.5 if has_bias else None
-    product, expected = make(weight, bias), linear(x, weight, bias)
-    assert least <= relative_error(product(x), expected) < most
-    assert torch.equal(product.unwidened(x), product(x))
+    layer = factory(weight, bias)
+    expected = linear(x, weight, bias)
+    assert least <= relative_error(layer(x), expected) < most
+    assert torch.equal(layer.unwidened(x), layer(x))
 
 
 @pytest.mark.parametrize(("rows", "outputs", "inputs"), SHAPES)
 @pytest.mark.parametrize("approximate", ["none", "tanh"])
-@pytest.mark.parametrize("make", [float_linear, Int8Linear])
-def test_either_gelu_in_the_same_call(make, approximate, rows, outputs, inputs):
+@pytest.mark.parametrize("factory", [float_linear, Int8Linear])
+def test_either_gelu_in_the_same_call(factory, approximate, rows, outputs, inputs):
     x, weight, bias = drawn((rows, inputs), (outputs, inputs), outputs)
-    product = make(weight * inputs**-0.5, bias)
-    assert relative_error(product.with_gelu(x, approximate), gelu(product(x), approximate=approximate)) < 1e-6
+    layer = factory(weight * inputs**-0.5, bias)
+    assert relative_error(layer.with_gelu(x, approximate), gelu(layer(x), approximate=approximate)) < 1e-6
 
 
 @pytest.mark.parametrize(("rows", "outputs", "inputs"), SHAPES)
 @pytest.mark.parametrize("approximate", ["none", "tanh"])
 @pytest.mark.parametrize("overflow", [torch.inf, torch.nan])
-def test_an_overflow_shows_through_gelu_in_its_own_row(overflow, approximate, rows, outputs, inputs):
+def test_an_overflow_shows_through_gelu_only_in_its_row(overflow, approximate, rows, outputs, inputs):
     x, weight = drawn((rows, inputs), (outputs, inputs))
     x[0, 0] = overflow
     is_finite = float_linear(weight, None).with_gelu(x, approximate).isfinite().all(1)
     assert is_finite.tolist() == [False] + [True] * (rows - 1)
 
 
-@pytest.mark.parametrize("make", [Int8Linear, Int8WeightOnlyLinear])
-def test_the_largest_values_do_not_saturate_and_zeros_stay_zero(make):
+@pytest.mark.parametrize("factory", [Int8Linear, Int8WeightOnlyLinear])
+def test_the_largest_values_do_not_saturate_and_zeros_stay_zero(factory):
     signs = torch.tensor([[1.0], [-1.0], [0.0]]).expand(3, 256)
-    assert_close(make(signs.contiguous(), None)(signs) / 256, signs @ signs.T / 256, 1e-2)
+    assert_close(factory(signs.contiguous(), None)(signs) / 256, signs @ signs.T / 256, 1e-2)
 
 
-@pytest.mark.parametrize("make", [Int8Linear, Int8WeightOnlyLinear])
+@pytest.mark.parametrize("factory", [Int8Linear, Int8WeightOnlyLinear])
 @pytest.mark.parametrize("other", [1e6, torch.inf, torch.nan])
-def test_a_row_is_untouched_by_the_next_and_an_overflow_shows(make, other):
+def test_a_row_is_untouched_by_the_next_and_an_overflow_shows(factory, other):
     x, weight = drawn((2, 64), (32, 64))
-    x[1, 5], product = other, make(weight, None)
-    assert torch.equal(product(x)[:1], product(x[:1]))
-    assert product(x)[1].isfinite().all() == (other == 1e6)
+    x[1, 5] = other
+    layer = factory(weight, None)
+    assert torch.equal(layer(x)[:1], layer(x[:1]))
+    assert layer(x)[1].isfinite().all() == (other == 1e6)
 
 
 @pytest.mark.parametrize("options", [{}, {"dilation": 3}, {"stride": 5}, {"groups": 4}, {"padding": 2, "bias": False}])

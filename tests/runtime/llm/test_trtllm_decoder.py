@@ -1,4 +1,4 @@
-"""The LLM stage on a TEST DOUBLE of TensorRT-LLM's executor, which runs our exported checkpoint on a thread."""
+"""Tests the LLM stage on a test double of TensorRT-LLM's executor, which runs our exported checkpoint on a thread."""
 
 import numpy as np
 import pytest
@@ -17,7 +17,10 @@ PROMPT = (6561, 7000, 6900, 7000, 6563, 12)
 
 @pytest.fixture
 def start(trtllm_double, seeded_model, tmp_path):
-    """Gives a stage and its executor. `bias` favours ids, through the head bias that travels beside an engine."""
+    """Returns a function that starts a stage and returns it with its executor.
+
+    `bias` favours ids, through the head bias that travels beside an engine.
+    """
     from tensorrt_llm.commands.build import write_engine
 
     stages = []
@@ -73,7 +76,7 @@ def test_ras_breaks_a_loop(start, loader):
     assert [index for index, token in enumerate(tokens) if token == 7] == [0, 11]
 
 
-def test_cancel_reaches_the_executor_and_spares_the_others(start, loader):
+def test_cancel_reaches_the_executor_and_leaves_the_others_running(start, loader):
     stage, executor = start()
     stage.receive(request(loader, "a", (PROMPT, 190, 190)) + request(loader, "b", (PROMPT, 30, 30)))
     stage.step()

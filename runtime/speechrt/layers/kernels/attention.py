@@ -43,7 +43,7 @@ def _rotated(
 def _cache_frames(
     first: tl.tensor, blocks: tl.tensor, at: tl.tensor, exists: tl.tensor, BLOCK: tl.constexpr, STRIDE: tl.constexpr
 ) -> tl.tensor:
-    """Gives the cache's frames that hold a head's positions `at`. A slot has no blocks: its frames are adjacent."""
+    """Returns the cache's frames that hold a head's positions `at`. A slot has no blocks: its frames are adjacent."""
     if blocks is not None:
         at = tl.load(blocks + at // BLOCK, exists, 0) * STRIDE + at % BLOCK
     return (first + at)[:, None]
@@ -61,7 +61,7 @@ def _fold(
     SCALE: tl.constexpr,
     FP32_DOT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Takes one more tile of keys into a running softmax."""
+    """Adds one more tile of keys to a running softmax."""
     scores = tl.where(visible, tl.dot(queries, tl.trans(keys), input_precision=FP32_DOT) * SCALE, float("-inf"))
     new_peak = tl.maximum(peak, tl.max(scores, 1))
     weights, fade = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
@@ -102,12 +102,12 @@ def attention_kernel(
     KEY_TILE: tl.constexpr,
     FP32_DOT: tl.constexpr,
 ) -> None:
-    """Each program takes a tile of the queries that share one head of keys.
+    """Computes attention. Each program takes a tile of the queries that share one head of keys.
 
     A row has `start` cached frames and `length` new ones. A new frame sees up to the next multiple of `reach`, and the
-    first `kept` go into the cache. With a `table` of `width` blocks, `counts` has these four for each span. Otherwise
-    it has the new tokens' positions in a slot of `width` frames. The cache's rows and heads are `row_frames` and
-    `head_frames` apart, and the spans' angles `angle_frames`.
+    first `kept` new frames go into the cache. With a `table` of `width` blocks, `counts` has these four numbers for
+    each span. Without a table, it has the new tokens' positions in a slot of `width` frames. The cache's rows and heads
+    are `row_frames` and `head_frames` apart, and the spans' angles are `angle_frames` apart.
     """
     row, head = (tl.program_id(0) // KV_HEADS).to(tl.int64), tl.program_id(0) % KV_HEADS
     blocks = table
@@ -172,8 +172,8 @@ def slot_attention(
 ) -> Tensor:
     """Attends causally to the cache [2, B, kv_heads, S, D] and to the new tokens, which it adds at `positions` [B, T].
 
-    `qkv` is [B, T, heads + 2 * kv_heads, D], and the cosines and sines [B or 1, T, D / 2]. Without a cache, all
-    tokens see all.
+    `qkv` is [B, T, heads + 2 * kv_heads, D], and the cosines and sines [B or 1, T, D / 2]. Without a cache, every
+    token sees every other.
     """
     rows, tokens, all_heads, size = qkv.shape
     heads = all_heads - 2 * kv_heads
@@ -182,10 +182,10 @@ def slot_attention(
     _launch(
         qkv.contiguous().split([heads, kv_heads, kv_heads], 2),
         rotary,
-        [*((None, None) if cache is None else cache), None, positions],
-        out,
-        (0, 0, 0) if cache is None else (cache.shape[3], cache.stride(1) // size, cache.stride(2) // size),
-        (operand_type, operand_type),
+        cache_tensors=[*((None, None) if cache is None else cache), None, positions],
+        out=out,
+        cache_sizes=(0, 0, 0) if cache is None else (cache.shape[3], cache.stride(1) // size, cache.stride(2) // size),
+        operand_types=(operand_type, operand_type),
         has_few_queries=tokens * heads <= _FEW_QUERIES * kv_heads,
         is_exact=True,
         ROTATED_HEADS=kv_heads,
@@ -204,11 +204,11 @@ def paged_attention(
     counts: Tensor,
     is_exact: bool,
 ) -> Tensor:
-    """Does what `PagedAttention.rotate_and_attend` does, with that history's table and counts.
+    """Does what `PagedAttention.rotate_and_attend` does, with that object's block table and counts.
 
     `qk` is [B, T, 2, heads, D], `values` [B, T, heads, D], the cosines and sines [spans, T, D / 2], and the pool's keys
-    and values [tiles, block_frames, D]. Unless it `is_exact`, an FP32 product runs on the tensor cores as three TF32
-    products, which keep about 21 bits.
+    and values [tiles, block_frames, D]. Unless it `is_exact`, an FP32 matrix product runs on the tensor cores as three
+    TF32 products, which keep about 21 bits.
     """
     rows, frames, heads, size = values.shape
     block_frames = pool[0].shape[1]
@@ -216,10 +216,10 @@ def paged_attention(
     _launch(
         (*qk.unbind(2), values),
         rotary,
-        [*pool, table, counts],
-        out,
-        (table.shape[1], heads * block_frames, block_frames),
-        (pool[0].dtype, pool[1].dtype),
+        cache_tensors=[*pool, table, counts],
+        out=out,
+        cache_sizes=(table.shape[1], heads * block_frames, block_frames),
+        operand_types=(pool[0].dtype, pool[1].dtype),
         has_few_queries=False,
         is_exact=is_exact,
         ROTATED_HEADS=1 if rotary else 0,
@@ -240,13 +240,18 @@ def _launch(
     is_exact: bool,
     **constants: int,
 ) -> None:
-    """Queries, keys and values are views [B, T, heads, D] of products' results."""
+    """Launches the kernel on queries, keys and values that are views [B, T, heads, D] of linear layers' results.
+
+    `cache_tensors` are the kernel's `past_keys`, `past_values`, `table` and `counts`. `cache_sizes` are its `width`,
+    `row_frames` and `head_frames`.
+    """
     queries, _, values = qkv
     rows, frames, kv_heads, size = values.shape
-    group, padded_dim = queries.shape[2] // kv_heads, max(16, triton.next_power_of_2(size))
+    group = queries.shape[2] // kv_heads
+    padded_dim = max(16, triton.next_power_of_2(size))
     query_tile, key_tile, warps = _tiles(padded_dim, operand_types, has_few_queries, is_exact)
     if operand_types == (torch.float16, torch.float16) and torch.float32 in (queries.dtype, out.dtype):
-        key_tile //= 2  # an FP32 product beside an FP16 cache takes more registers
+        key_tile //= 2  # An FP32 linear layer beside an FP16 cache takes more registers.
     attention_kernel[rows * kv_heads, triton.cdiv(frames * group, query_tile)](
         *qkv,
         *(rotary or (None, None)),
@@ -269,7 +274,7 @@ def _launch(
         FP32_DOT="ieee" if is_exact else "tf32x3",
         num_warps=warps,
         num_stages=2,
-        maxnreg=255,  # with no limit named, ptxas spills a few registers to reach a higher occupancy
+        maxnreg=255,  # Without an explicit limit, ptxas spills a few registers to reach a higher occupancy.
         enable_fp_fusion=True,
         **constants,
     )
@@ -278,7 +283,7 @@ def _launch(
 def _tiles(
     head_dim: int, operand_types: tuple[torch.dtype, torch.dtype], has_few_queries: bool, is_exact: bool
 ) -> tuple[int, int, int]:
-    """Gives the largest tiles of queries and of keys that spill no registers on sm80 to sm90, and their warps."""
+    """Returns the largest tiles of queries and of keys that spill no registers on sm80 to sm90, and their warps."""
     if torch.float32 in operand_types:
         if is_exact:
             return 16, 16, 8

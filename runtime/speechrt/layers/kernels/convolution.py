@@ -12,7 +12,10 @@ _TILE_ELEMENTS, _MAX_TILE_CHANNELS = 2048, 128
 
 @triton.jit
 def _sine_squared(x: tl.tensor) -> tl.tensor:
-    """`tl.sin` keeps a table for huge angles in local memory. This is within 3e-7 for angles of up to 10,000."""
+    """Returns sin(x) ** 2 from a series, within 3e-7 for angles of up to 10,000.
+
+    It avoids `tl.sin`, which keeps a table for huge angles in local memory.
+    """
     periods = tl.floor(x * 0.3183098861837907 + 0.5)
     # Pi is split in two, so that the first product is exact.
     angle = (x - periods * 3.140625) - periods * 9.676535897932e-4
@@ -24,7 +27,7 @@ def _sine_squared(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _mish(x: tl.tensor) -> tl.tensor:
-    """This is x * tanh(softplus(x)), with one exponential that cannot overflow."""
+    """Returns x * tanh(softplus(x)), with one exponential that cannot overflow."""
     power = tl.exp(tl.minimum(x, 20.0))
     power = power * (power + 2)
     return x * (power / (power + 2))
@@ -57,7 +60,7 @@ def conv_input_kernel(
     TILE_STEPS: tl.constexpr,
     TILE_CHANNELS: tl.constexpr,
 ) -> None:
-    """Each program takes a tile of one row of the result. The last six variables are the strides of the two tails."""
+    """Each program takes a tile of one row of the result. `tail_row` to `next_channel` are the two tails' strides."""
     row = tl.program_id(2).to(tl.int64)
     at = (tl.program_id(0) * TILE_STEPS + tl.arange(0, TILE_STEPS))[:, None]
     channels = (tl.program_id(1) * TILE_CHANNELS + tl.arange(0, TILE_CHANNELS))[None, :]
@@ -94,6 +97,7 @@ def conv_input_kernel(
 def conv_input(
     x: Tensor, activation: Activation, dtype: torch.dtype, carry: Carry | None, zeros: tuple[int, int]
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Computes `twins.conv_input` in one launch."""
     rows, steps, channels = x.shape
     before, after = zeros if carry is None else (carry.tail.shape[1], 0)
     residual = None if activation.residual is None else activation.residual.contiguous()

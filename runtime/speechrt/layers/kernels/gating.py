@@ -1,4 +1,4 @@
-"""One kernel for SwiGLU and the cast to the next product's type."""
+"""One kernel for SwiGLU and the cast to the next linear layer's type."""
 
 import torch
 import triton
@@ -19,6 +19,7 @@ def swiglu_kernel(gate_and_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, T
 
 
 def swiglu(gate_and_up: Tensor, dtype: torch.dtype) -> Tensor:
+    """Computes `twins.swiglu` in one launch."""
     rows, width = len(gate_and_up), gate_and_up.shape[1] // 2
     out = gate_and_up.new_empty(rows, width, dtype=dtype)
     swiglu_kernel[rows, triton.cdiv(width, _TILE)](

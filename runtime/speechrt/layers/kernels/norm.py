@@ -1,4 +1,4 @@
-"""One kernel for a residual stream's additions, its norm, and the cast to the next product's type."""
+"""One kernel for a residual stream's additions, its norm, and the cast to the next linear layer's type."""
 
 from collections.abc import Sequence
 
@@ -63,6 +63,7 @@ def add_norm_kernel(
 def add_norm(
     x: Tensor, updates: Sequence[Update], norm: Norm, dtype: torch.dtype, keeps_sum: bool, splits: bool
 ) -> tuple[Tensor, Tensor | None]:
+    """Computes `twins.add_norm` in one launch."""
     rows, width = x.shape
     out = x.new_empty(rows, 3 * width, dtype=torch.float16) if splits else x.new_empty(rows, width, dtype=dtype)
     total = x.new_empty(rows, width) if keeps_sum else None

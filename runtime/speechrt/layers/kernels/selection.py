@@ -36,6 +36,7 @@ TWINS = Kernels()
 
 
 def kernels_for(device: torch.device) -> Kernels:
+    """Returns the Triton kernels on a GPU, unless they are switched off or do not import, and otherwise the twins."""
     if device.type != "cuda" or os.environ.get(_SWITCH) == "0":
         return TWINS
     try:
@@ -52,10 +53,10 @@ def kernels_for(device: torch.device) -> Kernels:
 
 
 def passes(name: str, check: Callable[[], None]) -> bool:
-    """Runs a kernel's check, and warns if it raises."""
+    """Returns whether a kernel's check passes, and warns if it does not. Running out of memory is still an error."""
     try:
         check()
-    except Exception as error:  # Triton's errors have no common base. It also needs a C compiler
+    except Exception as error:  # Triton's errors have no common base. It also needs a C compiler.
         if is_out_of_memory(error):
             raise
         log.warning("the %s kernel gives way to its slower twin: %s", name, first_line(error))
@@ -104,6 +105,7 @@ class _Checked:
 
 
 def _variant(value: Any) -> Hashable:
+    """Returns a key for the types, widths and options in a kernel's arguments."""
     if isinstance(value, Tensor):
         return value.dtype, value.shape[-1] if value.is_floating_point() else None
     return tuple(map(_variant, value)) if isinstance(value, tuple | list) else value

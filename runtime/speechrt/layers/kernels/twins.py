@@ -1,4 +1,4 @@
-"""What each elementwise kernel computes, in plain PyTorch. These run on a CPU, and wherever a kernel fails."""
+"""The twins of the elementwise kernels, which compute the same in PyTorch on a CPU or where a kernel fails."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class Update(NamedTuple):
 
 
 class Norm(NamedTuple):
-    """RMSNorm; or LayerNorm, if it has a shift."""
+    """The parameters of an RMSNorm, or of a LayerNorm if there is a shift."""
 
     scale: Tensor
     shift: Tensor | None
@@ -26,7 +26,7 @@ class Norm(NamedTuple):
 
 
 class Activation(NamedTuple):
-    """What a signal passes through before a convolution, in this order. Every step is optional."""
+    """The steps that a signal passes through before a convolution, in the order of the fields. Each is optional."""
 
     #: The previous convolution's bias [channels].
     bias: Tensor | None = None
@@ -38,7 +38,7 @@ class Activation(NamedTuple):
 
     @property
     def keeps_sum(self) -> bool:
-        """The new residual stream is a result of its own, unless it is the convolution's input itself."""
+        """True if the new residual stream differs from the convolution's input, and so is a separate result."""
         return self.residual is not None and (self.snake is not None or self.mish)
 
 
@@ -46,21 +46,21 @@ class Carry(NamedTuple):
     """A causal convolution's state. Both tails are [B, length, channels], in any layout."""
 
     tail: Tensor
-    #: This is filled with the last inputs before each row's end, which is at `frames * per_frame`.
+    #: `conv_input` fills this with the last inputs before each row's end, which is at `frames * per_frame`.
     next_tail: Tensor
     frames: Tensor
     per_frame: int
 
 
 def as_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Casts x if it has another type. `Tensor.to` takes microseconds even when it does nothing, which a small LLM feels."""
+    """Casts x only if it has another type. An idle `Tensor.to` takes microseconds, which slows a small LLM."""
     return x if x.dtype is dtype else x.to(dtype)
 
 
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     if not torch.jit.is_tracing():  # type: ignore[attr-defined]
         return torch.nn.functional.rms_norm(x, x.shape[-1:], weight, eps)
-    x = x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()  # ONNX export lacks the fused one
+    x = x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()  # ONNX export lacks the fused operation.
     return x if weight is None else x * weight
 
 
@@ -89,7 +89,7 @@ def add_norm(
 
 
 def swiglu(gate_and_up: Tensor, dtype: torch.dtype) -> Tensor:
-    """Maps [rows, 2 * width] to [rows, width]."""
+    """Returns silu(gate) * up, where gate and up are the two halves of [rows, 2 * width]."""
     gate, up = as_dtype(gate_and_up, torch.float32).chunk(2, 1)
     return as_dtype(silu(gate) * up, dtype)
 

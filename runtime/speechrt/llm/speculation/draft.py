@@ -21,6 +21,8 @@ RECORD_FILE, TENSORS_FILE = "draft.json", "draft.safetensors"
 
 @dataclass(frozen=True)
 class DraftConfig:
+    """The sizes and attention pattern of a draft, as its folder records them."""
+
     hidden: int
     heads: int
     kv_heads: int
@@ -31,12 +33,14 @@ class DraftConfig:
     vocab: int
     markov_rank: int
     block_size: int
-    #: The LLM's layers whose inputs it reads.
+    #: The LLM's layers whose inputs the draft reads.
     taps: list[int]
-    #: For each layer: how far it looks back, or None; and whether it is causal inside the block.
+    #: How many positions each layer looks back, or None for all of them.
     windows: list[int | None]
+    #: Whether each layer is causal inside the block.
     causal: list[bool]
-    #: Slot i predicts the token after its own position, and not the one at it.
+    #: If true, each position of a block predicts the next token, so that the anchor makes a proposal too.
+    #: Otherwise each mask predicts the token at its position.
     from_anchor: bool
 
     @property
@@ -56,22 +60,20 @@ def _linears(**shapes: tuple[int, int]) -> nn.ModuleDict:
 
 
 class _Layer(nn.Module):
-    """Its tensors have their published names."""
+    """One Qwen3 layer of the draft. Its tensors have their published names."""
 
     def __init__(self, config: DraftConfig) -> None:
         super().__init__()
-        dim, wide, inner, narrow = (
-            config.hidden,
-            config.intermediate,
-            *(n * config.head_dim for n in (config.heads, config.kv_heads)),
-        )
+        dim, mlp_dim = config.hidden, config.intermediate
+        q_dim, kv_dim = config.heads * config.head_dim, config.kv_heads * config.head_dim
         self._head_dim = config.head_dim
-        self.self_attn = _linears(q=(dim, inner), k=(dim, narrow), v=(dim, narrow), o=(inner, dim))
+        self.self_attn = _linears(q=(dim, q_dim), k=(dim, kv_dim), v=(dim, kv_dim), o=(q_dim, dim))
         self.self_attn.update({f"{name}_norm": nn.RMSNorm(config.head_dim, config.norm_eps) for name in "qk"})
-        self.mlp = _linears(gate=(dim, wide), up=(dim, wide), down=(wide, dim))
+        self.mlp = _linears(gate=(dim, mlp_dim), up=(dim, mlp_dim), down=(mlp_dim, dim))
         self.input_layernorm, self.post_attention_layernorm = (nn.RMSNorm(dim, config.norm_eps) for _ in range(2))
 
     def heads(self, name: str, x: Tensor, angles: Tensor) -> Tensor:
+        """Projects x to the heads of "q", "k" or "v". Queries and keys are also normalised and rotated."""
         x = self.self_attn[f"{name}_proj"](x).unflatten(2, (-1, self._head_dim)).transpose(1, 2)
         if name == "v":
             return x
@@ -84,16 +86,19 @@ class _Layer(nn.Module):
         # Query heads that share keys are laid out as more positions.
         queries = self.heads("q", h, angles).reshape(len(x), keys.shape[1], -1, self._head_dim)
         mask = mask.repeat(1, queries.shape[2] // x.shape[1], 1)[:, None]
-        mixed = scaled_dot_product_attention(queries, keys, values, mask).reshape(
-            len(x), -1, x.shape[1], self._head_dim
-        )
+        mixed = scaled_dot_product_attention(queries, keys, values, mask)
+        mixed = mixed.reshape(len(x), -1, x.shape[1], self._head_dim)
         x = x + self.self_attn["o_proj"](mixed.transpose(1, 2).flatten(2))
         h = self.post_attention_layernorm(x)
         return x + self.mlp["down_proj"](silu(self.mlp["gate_proj"](h)) * self.mlp["up_proj"](h))
 
 
 class Draft(nn.Module):
-    """On the speech vocabulary. The last embedding is the mask's, and the head's bias bans the ids that it lacks."""
+    """A draft model over the speech vocabulary, which proposes a block of tokens in one pass.
+
+    A block is an anchor, which is the latest token, followed by masks. The last embedding is the mask's. The head's
+    bias bans the ids that the draft's vocabulary lacks.
+    """
 
     frequencies: Tensor
 
@@ -125,33 +130,36 @@ class Draft(nn.Module):
         return draft.requires_grad_(False).to(device)
 
     def context(self, states: Tensor, positions: Tensor) -> Tensor:
-        """The tapped states [B, T, taps * hidden] as keys and values, [layers * 2, B, kv_heads, T, head_dim]."""
-        x, angles = self.hidden_norm(self.fc(states)), positions[:, None, :, None] * self.frequencies
+        """Turns the tapped states [B, T, taps * hidden] into keys and values [layers * 2, B, kv_heads, T, D]."""
+        x = self.hidden_norm(self.fc(states))
+        angles = positions[:, None, :, None] * self.frequencies
         layers = [layer for layer in self.layers if isinstance(layer, _Layer)]
         return torch.stack([layer.heads(name, x, angles) for layer in layers for name in "kv"])
 
-    def forward(self, tokens: Tensor, anchors: Tensor, context: Tensor, slots: int) -> Tensor:
-        """Logits [B, N, slots, vocab] before the Markov head, of blocks with `tokens` at `anchors` [B, N]."""
-        offsets, earlier = (torch.arange(size, device=tokens.device) for size in (slots, context.shape[3]))
+    def forward(self, tokens: Tensor, anchors: Tensor, context: Tensor, length: int) -> Tensor:
+        """Returns the logits [B, N, length, vocab] of N blocks per row, before the Markov head is added.
+
+        Each block starts with one of `tokens` [B, N], at the position that `anchors` [B, N] gives.
+        """
+        offsets, earlier = (torch.arange(size, device=tokens.device) for size in (length, context.shape[3]))
         x = self.embed_tokens(torch.where(offsets == 0, tokens[:, :, None], self.config.vocab).flatten(1))
         angles = (anchors[:, :, None] + offsets).flatten(1)[:, None, :, None] * self.frequencies
         places = torch.arange(x.shape[1], device=tokens.device)
-        behind = anchors[:, places // slots, None] - earlier
-        is_own = places // slots == places[:, None] // slots
-        for layer, own, window, causal in zip(
-            self.layers, context.split(2), self.config.windows, self.config.causal, strict=True
-        ):
+        behind = anchors[:, places // length, None] - earlier
+        in_same_block = places // length == places[:, None] // length
+        layers = zip(self.layers, context.split(2), self.config.windows, self.config.causal, strict=True)
+        for layer, layer_context, window, causal in layers:
             sees_past = (behind > 0) & (behind <= window) if window else behind > 0
-            sees_block = is_own & (places <= places[:, None]) if causal else is_own
-            x = layer(x, angles, own, torch.cat([sees_past, sees_block.expand(len(x), -1, -1)], 2))
-        return self.lm_head(self.norm(x)).unflatten(1, (-1, slots))
+            sees_block = in_same_block & (places <= places[:, None]) if causal else in_same_block
+            x = layer(x, angles, layer_context, torch.cat([sees_past, sees_block.expand(len(x), -1, -1)], 2))
+        return self.lm_head(self.norm(x)).unflatten(1, (-1, length))
 
     def markov(self, previous: Tensor) -> Tensor:
-        """What the token before a proposal adds to its logits."""
+        """Returns the term that the token before a proposal adds to the proposal's logits."""
         return nn.functional.embedding(previous, self.markov_w1) @ self.markov_w2.T
 
     def proposal_logits(self, tokens: Tensor, anchors: Tensor, context: Tensor, count: int) -> Tensor:
-        """[B, N, count, vocab]. If every layer is causal, later slots are left out."""
+        """Returns the logits [B, N, count, vocab] of each block's first proposals. A causal draft skips the rest."""
         first = int(not self.config.from_anchor)
-        slots = first + count if all(self.config.causal) else self.config.block_size
-        return self(tokens, anchors, context, slots)[:, :, first : first + count]
+        length = first + count if all(self.config.causal) else self.config.block_size
+        return self(tokens, anchors, context, length)[:, :, first : first + count]

@@ -1,4 +1,4 @@
-"""On `mini` and its trained draft, where proposals both stand and fail."""
+"""Tests the speculative decoder on `mini` and its trained draft, whose proposals are both accepted and rejected."""
 
 import pytest
 import torch
@@ -28,9 +28,10 @@ def prompts(mini):
     frontend = CosyVoiceFrontend(mini)
 
     def prompts(name, text, live=False, **options):
-        how = {"live": True, "granularity": "token"} if live else {}
-        request = Request("" if live else text, "tom", stream=True, normalize=False, **how, **options)
-        return drive(frontend, [Start(name, request), *[AppendText(name, text), EndText(name)] * live])
+        live_options = {"live": True, "granularity": "token"} if live else {}
+        request = Request("" if live else text, "tom", stream=True, normalize=False, **live_options, **options)
+        live_text = [AppendText(name, text), EndText(name)] if live else []
+        return drive(frontend, [Start(name, request), *live_text])
 
     return prompts
 
@@ -52,15 +53,17 @@ def stage_of(mini, count=None, device=CPU, sampling=None, kv_slots=None):
 def greedy(mini, prompts):
     requests = [prompts(str(n), text, live=n == 3, temperature=0) for n, text in enumerate([*TEXTS, TEXTS[2]])]
     plain = ModelLoader(mini, CPU, options=RunOptions(eager=True))
-    return requests, drive(LlmStage(plain.decoder(), plain.config), [m for own in requests for m in own])
+    return requests, drive(LlmStage(plain.decoder(), plain.config), [m for messages in requests for m in messages])
 
 
 @pytest.mark.parametrize(("count", "graphed"), [(0, False), (1, False), (7, False), (None, False), (4, True)])
 def test_greedy_output_is_the_same_while_requests_join_pause_and_leave(request, mini, prompts, greedy, count, graphed):
-    (requests, expected), graphs = greedy, request.getfixturevalue("gpu") if graphed else None
-    stage, out = stage_of(mini, count, CUDA if graphed else CPU), []
-    for own in (prompts(f"leaves {count}", TEXTS[0]), *requests):
-        out += stage.receive(own) + [message for _ in range(5) for message in stage.step()]
+    requests, expected = greedy
+    graphs = request.getfixturevalue("gpu") if graphed else None
+    stage = stage_of(mini, count, CUDA if graphed else CPU)
+    out = []
+    for messages in (prompts(f"leaves {count}", TEXTS[0]), *requests):
+        out += stage.receive(messages) + [message for _ in range(5) for message in stage.step()]
     out += drive(stage, [Cancel(f"leaves {count}")])
     assert all(tokens_of(out, str(n)) == tokens_of(expected, str(n)) != [] for n in range(4))
     assert not stage._decoder._slots.lengths and (not graphed or graphs.replayed > 2 * graphs.captured > 0)
@@ -75,7 +78,8 @@ def test_the_mean_acceptance_length_is_at_least_two(mini, prompts, sampling):
 
 
 def test_a_draft_that_gives_nan_changes_nothing_but_an_llm_that_does_fails(mini, greedy):
-    (requests, expected), stage = greedy, stage_of(mini, 4)
+    requests, expected = greedy
+    stage = stage_of(mini, 4)
     network = stage._decoder._network
     network.draft.fc.weight[0] = network.draft.lm_head.weight[3] = torch.nan
     assert tokens_of(drive(stage, requests[0]), "0") == tokens_of(expected, "0")

@@ -15,7 +15,7 @@ from tests.support import CPU, ROOT, assert_close
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_its_logits_are_those_of_speculators(seeded_model, tmp_path, variant):
-    """Recorded from speculators 0.9.0, at every seventh of the draft's speech ids."""
+    """The expected logits were recorded from speculators 0.9.0, at every seventh of the draft's speech ids."""
     expected, (states, ids, anchors) = load_file(ROOT / "tests/data/speculators.safetensors"), inputs()
     draft = Draft.load(converted_draft(write_draft(tmp_path / "draft", variant), seeded_model), CPU)
     context, known = draft.context(states, torch.arange(20)[None]), IDS[20:] - OFFSET
@@ -46,7 +46,8 @@ def test_its_logits_are_those_of_speculators(seeded_model, tmp_path, variant):
 def test_a_draft_that_does_not_fit_is_named(seeded_model, tmp_path, change, cause):
     folder = write_draft(tmp_path / "draft")
     fields, tensors = json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
-    change(fields, tensors := {name: tensor.clone() for name, tensor in tensors.items()})
+    tensors = {name: tensor.clone() for name, tensor in tensors.items()}
+    change(fields, tensors)
     (folder / "config.json").write_text(json.dumps(fields))
     save_file(tensors, folder / "model.safetensors")
     with pytest.raises(ModelError, match=cause):

@@ -1,4 +1,4 @@
-"""Sampled output keeps the target's distribution. The oracle is the plain sampler, one token at a time."""
+"""Tests that speculation keeps the target's distribution. The oracle is the plain sampler, one token at a time."""
 
 from types import SimpleNamespace
 
@@ -12,10 +12,11 @@ from tests.support import assert_close
 VOCAB, STOP, DRAWS, LENGTH = 6, 5, 40_000, 3
 RAS, PLAIN = RasConfig(0.8, 4, 3, 0.3), RasConfig(0.9, 4, 3, 0.3, penalty=1.5)
 RANDOM = torch.Generator().manual_seed(0)
-#: Logits by the token before.
+#: The target's logits, indexed by the previous token.
 TARGET = 1.5 * torch.randn(VOCAB, VOCAB, generator=RANDOM)
 DRAFT = TARGET + torch.randn(VOCAB, VOCAB, generator=RANDOM)
-START, OWED = torch.tensor([[-1, 2, 0]]).expand(DRAWS, -1), 2
+START = torch.tensor([[-1, 2, 0]]).expand(DRAWS, -1)
+MIN_TOKENS = 2
 
 
 def marks(history):
@@ -27,34 +28,45 @@ def noise(*shape):
 
 
 def plainly(config):
-    history, sampler, heat = START, RasSampler(config, STOP), torch.full((DRAWS,), 0.9)
+    history = START
+    sampler = RasSampler(config, STOP)
+    temperature = torch.full((DRAWS,), 0.9)
     for step in range(LENGTH):
-        seen, too_short = marks(history) if config.penalty else None, torch.full((DRAWS,), step < OWED)
-        token = sampler.on_device(TARGET[history[:, -1]], too_short, heat, history[:, -3:], noise(4 + VOCAB), seen)
+        seen = marks(history) if config.penalty else None
+        too_short = torch.full((DRAWS,), step < MIN_TOKENS)
+        token = sampler.on_device(
+            TARGET[history[:, -1]], too_short, temperature, history[:, -3:], noise(4 + VOCAB), seen
+        )
         history = torch.cat([history, token[:, None]], 1)
     return history[:, 3:]
 
 
 def speculatively(config, count):
-    """The real round, on two networks that are tables."""
+    """Samples with the real round, on a target and a draft that are look-up tables."""
     target = SimpleNamespace(states=lambda embeds, *_: (embeds, [embeds]), logits=lambda states: states @ TARGET)
     draft = SimpleNamespace(layers=[None], config=SimpleNamespace(taps=[0]), markov=lambda previous: DRAFT[previous])
     draft.context = lambda states, positions: torch.zeros(2, DRAWS, 1, positions.shape[1], 1)
     draft.proposal_logits = lambda *_: torch.zeros(DRAWS, 1, count, VOCAB)
     network = rounds.SpeculativeModel(target, draft, torch.eye(VOCAB), RasSampler(config, STOP))
-    history, made = torch.nn.functional.pad(START, (0, LENGTH * (count + 1)), value=-1), torch.zeros(DRAWS, dtype=int)
+    history = torch.nn.functional.pad(START, (0, LENGTH * (count + 1)), value=-1)
+    generated = torch.zeros(DRAWS, dtype=int)
     for _ in range(LENGTH):
-        state = history.gather(1, made[:, None] + torch.arange(3)), marks(history), 0 * made, OWED - made
+        state = rounds.RoundState(
+            temperature=torch.full((DRAWS,), 0.9),
+            recent=history.gather(1, generated[:, None] + torch.arange(3)),
+            counters=torch.stack([0 * generated, MIN_TOKENS - generated], 1),
+            seen=marks(history),
+        )
         cache = torch.zeros(2, DRAWS, 1, count + 1, 1)
-        tokens, accepted = network.round(*state, torch.full((DRAWS,), 0.9), noise(count + 1, VOCAB + 1), cache)
+        tokens, accepted = network.round(state, noise(count + 1, VOCAB + 1), cache)
         steps = torch.arange(count + 1)
-        history.scatter_(1, 3 + made[:, None] + steps, tokens.where(steps <= accepted[:, None], -1))
-        made += accepted + 1
+        history.scatter_(1, 3 + generated[:, None] + steps, tokens.where(steps <= accepted[:, None], -1))
+        generated += accepted + 1
     return history[:, 3 : 3 + LENGTH]
 
 
 def deviation(a, b):
-    """The two-sample chi-square of whole sequences, in standard deviations above its mean."""
+    """Returns the two-sample chi-square of whole sequences, in standard deviations above its mean."""
     a, b = (torch.bincount((x * VOCAB ** torch.arange(LENGTH)).sum(1), minlength=VOCAB**LENGTH) for x in (a, b))
     cells = a + b > 0
     return float((((a - b) ** 2 / (a + b))[cells].sum() - cells.sum()) / (2 * cells.sum()).sqrt())
@@ -73,9 +85,9 @@ def test_a_wrong_acceptance_rule_is_found(monkeypatch, mistake):
 
     def accept(proposals, target, drafted, noise):
         accepted, last = right(proposals, target, drafted * (0.7 if mistake == "is lenient" else 1), noise)
-        return accepted, draw(
-            target[torch.arange(DRAWS), accepted], noise[:, -1, :-1]
-        ) if "redraws" in mistake else last
+        if "redraws" in mistake:
+            last = draw(target[torch.arange(DRAWS), accepted], noise[:, -1, :-1])
+        return accepted, last
 
     monkeypatch.setattr(rounds, "accept", accept)
     if "nucleus" in mistake:

@@ -1,4 +1,4 @@
-"""On `mini`: tokens sampled with its draft are as likely, under the plain LLM, as that LLM's own would be."""
+"""Tests on `mini` that the plain LLM finds tokens sampled with a draft as likely as those that it samples itself."""
 
 from random import Random
 
@@ -24,7 +24,8 @@ def decoded(decoder, rows, sampler):
     while rows:
         for name, token in decoder.next_tokens(rows).items():
             spoken[name].append(token)
-        going = [row for row in rows if len(own := spoken[row.name]) < row.max_tokens and own[-1] < sampler.first_stop]
+        going = [row for row in rows if len(spoken[row.name]) < row.max_tokens]
+        going = [row for row in going if spoken[row.name][-1] < sampler.first_stop]
         for row in set(rows) - set(going):
             decoder.drop(row.name)
         rows = going
@@ -32,12 +33,16 @@ def decoded(decoder, rows, sampler):
 
 
 def deviation(temperature):
-    """The tokens' surprise less the entropy of their steps, in standard deviations. An impossible token is infinite."""
+    """Returns the tokens' surprise less the entropy of their steps, in standard deviations.
+
+    An impossible token makes the result infinite.
+    """
     mini, random, terms = converted("mini"), Random(0), []
     loader = ModelLoader(mini, CPU, options=RunOptions(draft=converted_draft("mini", mini)))
     prompts = PromptBuilder(TextTokenizer(mini.path / TOKENIZER_FILE), None, None, [])
     drafted = loader.decoder()
-    drafted.policy.choose, sampler = lambda rows: random.choice((1, 2, 4, 7)), drafted._sampler
+    drafted.policy.choose = lambda rows: random.choice((1, 2, 4, 7))
+    sampler = drafted._sampler
 
     def follow(batch, generated, logits):
         tokens = torch.tensor([spoken[row.name][len(past)] for row, past in zip(batch, generated, strict=True)])
@@ -57,7 +62,8 @@ def deviation(temperature):
             rows.append(TokenSequence(name, ids, 0, 200, temperature, generator))
         spoken = decoded(drafted, rows, sampler)
         assert decoded(plain, rows, sampler) == spoken
-    excess, variance = (terms := torch.cat(terms, 1)).sum(1)
+    terms = torch.cat(terms, 1)
+    excess, variance = terms.sum(1)
     print(f"{terms.shape[1]} tokens: {float(excess / variance.sqrt()):+.2f} standard deviations")
     return float(excess / variance.sqrt())
 
