@@ -1,4 +1,4 @@
-"""Step functions replayed from CUDA graphs."""
+"""Captures step functions as CUDA graphs and replays them."""
 
 from __future__ import annotations
 
@@ -22,26 +22,28 @@ Outputs = tuple[Tensor, ...]
 Step = Callable[..., Outputs]
 Row = TypeVar("Row")
 
-#: Rows of a batch. From 4 on, at most a third of a bucket is padding.
+#: The batch sizes that have graphs. Padding takes at most a third of a bucket.
 ROW_BUCKETS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _SWITCH = "SPEECHRT_CUDA_GRAPHS"
-#: After a capture has run out of memory, none is tried for this long.
+#: After a capture has run out of memory, no capture is tried for this long.
 _RETRY_SECONDS = 10.0
-# A capture flags the default random generator, which every replay touches, from whatever thread.
+# A capture marks the default random generator, which a replay on any thread touches, so the two must not overlap.
 _LOCK = threading.RLock()
 
 
 def bucket(size: int, buckets: Sequence[int]) -> int:
+    """Returns the smallest of the ascending `buckets` that holds `size`."""
     return next(candidate for candidate in buckets if candidate >= size)
 
 
 def buckets_down_from(size: int, buckets: Sequence[int]) -> list[int]:
+    """Returns the bucket that holds `size` and every smaller one, the largest first."""
     return [candidate for candidate in reversed(buckets) if candidate <= bucket(size, buckets)]
 
 
 @dataclass(frozen=True)
 class Concatenated:
-    """An input that is tensors on the device joined along an axis. They are joined straight into a graph's buffer."""
+    """An input made of device tensors that are joined along an axis, directly into a graph's input buffer."""
 
     parts: Sequence[Tensor]
     axis: int = 0
@@ -53,7 +55,7 @@ class Concatenated:
         return tuple(shape)
 
 
-#: A tensor may be on the host or on the device. A number is part of the graph.
+#: An argument of a step. A tensor may be on the host or the device. Each value of an integer has a separate graph.
 Input = Tensor | Concatenated | int
 
 
@@ -65,7 +67,7 @@ class _Graph:
 
 
 class CudaGraphRunner:
-    """Keeps one graph for each step and set of input shapes, which is captured at its first call.
+    """Runs steps from CUDA graphs. It keeps one graph per step and set of input shapes, captured at the first call.
 
     A step must not wait for the device or change its inputs, and running it twice must equal running it once. A new
     graph has to reproduce the eager result. If it does not, or cannot be captured, the steps run eagerly from then on.
@@ -79,9 +81,6 @@ class CudaGraphRunner:
         self._retry_at = 0.0
         if self.is_on:
             self._stream = torch.cuda.Stream(device)
-
-    def __len__(self) -> int:
-        return len(self._graphs)
 
     def close(self) -> None:
         with _LOCK:
@@ -100,7 +99,11 @@ class CudaGraphRunner:
         return buckets_down_from(max_batch, ROW_BUCKETS) if self.is_on else []
 
     def run(self, step: Step, *inputs: Input) -> Outputs:
-        """The step is known by its name. Keeping it would make a cycle with its owner, and hold their memory."""
+        """Replays the step's graph for these input shapes, or runs the step and captures that graph.
+
+        A graph is keyed by the step's name. A reference to the step would form a cycle with the object that it is a
+        method of, and keep the memory of both alive.
+        """
         if not self.is_on:
             return self.run_eagerly(step, *inputs)
         key = getattr(step, "__name__", None), *(x if isinstance(x, int) else tuple(x.shape) for x in inputs)
@@ -120,7 +123,7 @@ class CudaGraphRunner:
             log.warning("the %s runs without CUDA graphs, which is slower: %s", self._name, first_line(error))
             self.is_on = False
             self.close()
-            return step(*buffers)  # mends what a wrong replay wrote
+            return step(*buffers)  # This overwrites whatever a wrong replay wrote.
         return expected
 
     def run_eagerly(self, step: Step, *inputs: Input) -> Outputs:
@@ -132,7 +135,10 @@ class CudaGraphRunner:
         return value if isinstance(value, int) else upload(value, self._device)
 
     def _run_on_capture_stream(self, step: Step, buffers: list[Any]) -> Outputs:
-        """cuBLAS sets up a workspace for each stream at its first use, which must not land in the graphs' pool."""
+        """Runs the step eagerly on the capture stream.
+
+        cuBLAS allocates a workspace for each stream at its first use, and that must not land in the graphs' pool.
+        """
         self._stream.wait_stream(torch.cuda.current_stream())
         try:
             with torch.cuda.stream(self._stream):
@@ -141,8 +147,11 @@ class CudaGraphRunner:
             self._stream.synchronize()
 
     def _capture(self, step: Step, buffers: list[Any], expected: Outputs) -> _Graph:
-        """This does not use `torch.cuda.graph`, which waits for the whole device and empties the allocator's cache."""
-        if not self._graphs:  # a pool ends with its last graph
+        """Captures the step, and raises unless a first replay gives the `expected` outputs.
+
+        It avoids `torch.cuda.graph`, which waits for the whole device and empties the allocator's cache.
+        """
+        if not self._graphs:  # A pool is freed with its last graph.
             self._pool = torch.cuda.graph_pool_handle()
         graph = torch.cuda.CUDAGraph()
         with _LOCK:

@@ -1,9 +1,14 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
+from speechrt import Speech
 from speechrt.backends import cuda_graph as graphs_module
 from speechrt.backends.cuda_graph import Concatenated, CudaGraphRunner
-from tests.support import CUDA
+from speechrt.models.spec import model_family
+from speechrt_app.loading import LoadOptions, deploy
+from tests.support import CUDA, FEW_STEPS, SEEDED, VOX, assert_close
 
 pytestmark = pytest.mark.usefixtures("pretend_gpu")
 
@@ -46,7 +51,8 @@ def test_a_graph_that_fails_gives_way_to_the_eager_step(caplog, fault):
 def test_a_capture_that_runs_out_of_memory_is_tried_again_and_costs_no_other_graph(
     pretend_gpu, monkeypatch, earlier_graphs
 ):
-    graphs, now, is_short = CudaGraphRunner("flow", CUDA), [0.0], False
+    graphs = CudaGraphRunner("flow", CUDA)
+    now, is_short = [0.0], False
     monkeypatch.setattr(graphs_module, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
 
     def step(x):
@@ -58,7 +64,30 @@ def test_a_capture_that_runs_out_of_memory_is_tried_again_and_costs_no_other_gra
         graphs.run(step, torch.ones(1))
     is_short = True
     assert [graphs.run(step, torch.ones(2))[0].tolist() for _ in range(3)] == [[2, 2]] * 3
-    assert (len(graphs), pretend_gpu.counts["captures"]) == (earlier_graphs, earlier_graphs + 1)
+    assert (len(graphs._graphs), pretend_gpu.counts["captures"]) == (earlier_graphs, earlier_graphs + 1)
     now[0], is_short = 11, False
     assert [graphs.run(step, torch.ones(2))[0].tolist() for _ in range(2)] == [[2, 2]] * 2
-    assert graphs.is_on and len(graphs) == earlier_graphs + 1
+    assert graphs.is_on and len(graphs._graphs) == earlier_graphs + 1
+
+
+@pytest.mark.parametrize("name", [SEEDED, VOX])
+def test_an_engine_with_graphs_switched_off_captures_none_and_gives_the_same_speech(gpu, monkeypatch, tmp_path, name):
+    options = LoadOptions(name, backend="torch", precision="fp32", out=tmp_path / "out", cache_gib=0.5, steps=FEW_STEPS)
+    deployment = deploy(options)
+    bench_request = model_family(deployment.model.family).bench_request
+    request = replace(bench_request(deployment.model, 1.6, 1, 0), stream=True)
+
+    def streamed(switch):
+        monkeypatch.setenv("SPEECHRT_CUDA_GRAPHS", switch)
+        gpu.captured = gpu.replayed = 0
+        with deployment.engine(warm=True) as engine:
+            chunks = list(engine._core.submit(request))
+        assert len(chunks) > 1
+        return Speech.join(chunks).samples
+
+    actual = streamed("0")
+    assert (gpu.captured, gpu.replayed) == (0, 0)
+    expected = streamed("1")
+    assert gpu.captured > 0 and gpu.replayed > 0
+    assert abs(expected).max() > 0.01
+    assert_close(actual, expected, 1e-3)
