@@ -45,12 +45,15 @@ from speechrt.models.cosyvoice.vocoder.hift_fused import fuse_hift
 from speechrt.models.cosyvoice.vocoder.overlap import OverlapVocoder
 from speechrt.models.cosyvoice.vocoder.source import Excitation
 
-#: The LLM's slots on a GPU where no memory plan sets them, as in a build.
+#: The LLM has this many slots on a GPU when no memory plan sets them, as in a build.
 _DEFAULT_SLOTS = 4
 
 
 class ModelLoader:
-    """Nothing is read until it is asked for, so a Triton step loads its own network only."""
+    """Builds the networks of one model, on one device and in one precision.
+
+    No weights are read until a network is asked for, so a Triton step loads only the network that it runs.
+    """
 
     def __init__(
         self,
@@ -67,7 +70,10 @@ class ModelLoader:
 
         `llm_engine` is a folder that `trtllm-build` wrote.
         """
-        self.model, self.device, self.precision, self.llm_engine = model, device, precision, llm_engine
+        self.model = model
+        self.device = device
+        self.precision = precision
+        self.llm_engine = llm_engine
         self.config = _with_options(Config.from_dict(model.config), options)
         self.kernels = TWINS if options.eager else kernels_for(device)
         self.make_linear = linear_factory(precision.fp16_sites, precision.int8_sites, make_fp16=fp16_linear)
@@ -80,10 +86,8 @@ class ModelLoader:
         return self.model.network(lambda: Qwen2(self.config.llm), LLM_FILE, "decoder", self.device)
 
     def torch_estimator(self) -> Estimator:
-        estimator = self.model.network(
-            lambda: networks.estimator(self.config.flow), FLOW_FILE, "estimator", self.device
-        )
-        return estimator.in_precision(self.precision)
+        plain = self.model.network(lambda: networks.estimator(self.config.flow), FLOW_FILE, "estimator", self.device)
+        return plain.in_precision(self.precision)
 
     def torch_hift(self) -> Hift | CentredHift:
         return self.model.network(lambda: networks.hift(self.config.vocoder), VOCODER_FILE, "hift", self.device)
@@ -98,8 +102,9 @@ class ModelLoader:
         return self.model.network(lambda: networks.encoder(self.config.flow), FLOW_FILE, "encoder", self.device)
 
     def slot_shape(self) -> SlotShape:
-        """A draft's keys and values are further layers of the LLM's slots."""
-        config, draft = self.config.llm, self._draft and DraftConfig.find(self._draft)
+        """Returns the shape of one KV cache slot. A draft's keys and values are further layers of it."""
+        config = self.config.llm
+        draft = self._draft and DraftConfig.find(self._draft)
         layers = config.layers + (len(draft.windows) if draft else 0)
         dtype = cache_dtype(self.precision.fp16_sites)
         return SlotShape(layers, config.kv_heads, config.head_dim, MAX_LLM_TOKENS, dtype)
@@ -109,7 +114,8 @@ class ModelLoader:
         return FusedQwen2(plain, self.config.llm, self.device, self.make_linear, self.slot_shape().dtype, self.kernels)
 
     def llm(self) -> EagerModelRunner | SlotModelRunner:
-        config, runner = self.config.llm, self._runner("llm")
+        config = self.config.llm
+        runner = self._runner("llm")
         if runner is None and not self._eager:
             network = self.fused_llm()
             slots = SlotCache(replace(self.slot_shape(), layers=config.layers), self.device, self.kv_slots)
@@ -118,26 +124,29 @@ class ModelLoader:
         return EagerModelRunner(plain, self.embeddings(), config.layers, config.kv_width, self.device)
 
     def decoder(self, sampler: Sampler | None = None) -> TokenDecoder:
-        """Close it. It samples as the model was meant to, unless given another `sampler`."""
-        config, graphs = self.config.llm, CudaGraphRunner("LLM", self.device, not self._eager)
+        """Returns a decoder, which the caller must close. It samples as the config says, unless given a `sampler`."""
+        config = self.config.llm
+        graphs = CudaGraphRunner("LLM", self.device, not self._eager)
         sampler = sampler or RasSampler(config.sampling, config.speech_tokens)
         if self._draft is not None and isinstance(sampler, RasSampler) and not self._eager:
             return self._speculative_decoder(Draft.load(self._draft, self.device), sampler, graphs)
         if self.llm_engine is not None:
             return TrtLlmDecoder(self.llm_engine, self.embeddings(), sampler, config.speech_tokens, self.device)
-        backend = self.llm()
-        if not isinstance(backend, SlotModelRunner):
-            return EagerDecoder(backend, sampler)
+        llm = self.llm()
+        if not isinstance(llm, SlotModelRunner):
+            return EagerDecoder(llm, sampler)
         if graphs.is_on and isinstance(sampler, RasSampler):
-            return GraphDecoder(backend, sampler, backend.embed(torch.arange(config.speech_vocab)), graphs)
-        return EagerDecoder(backend, sampler, min(MAX_BATCH, self.kv_slots or MAX_BATCH))
+            return GraphDecoder(llm, sampler, llm.embed(torch.arange(config.speech_vocab)), graphs)
+        return EagerDecoder(llm, sampler, min(MAX_BATCH, self.kv_slots or MAX_BATCH))
 
     def _speculative_decoder(self, draft: Draft, sampler: RasSampler, graphs: CudaGraphRunner) -> SpeculativeDecoder:
-        config, embed, target = self.config.llm, self.embeddings(), self.fused_llm()
-        network = SpeculativeModel(target, draft, embed(torch.arange(config.speech_vocab)).to(self.device), sampler)
+        embed = self.embeddings()
+        target = self.fused_llm()
+        speech_embeds = embed(torch.arange(self.config.llm.speech_vocab)).to(self.device)
+        network = SpeculativeModel(target, draft, speech_embeds, sampler)
         slots = SlotCache(self.slot_shape(), self.device, self.kv_slots)
-        backend = SlotModelRunner(network, embed, slots, target.transformer.attention.has_free_length)
-        return SpeculativeDecoder(backend, network, graphs)
+        model_runner = SlotModelRunner(network, embed, slots, target.transformer.attention.has_free_length)
+        return SpeculativeDecoder(model_runner, network, graphs)
 
     def estimator(self) -> EstimatorNetwork:
         if runner := self._runner("estimator"):
@@ -150,15 +159,18 @@ class ModelLoader:
         return FusedEstimator(plain, self.precision, self.make_linear, self.kernels)
 
     def flow_solver(self, cache_bytes: int) -> FlowSolver:
-        config, estimator = self.config.flow, self.estimator()
-        cache = FlowCache(config, cache_bytes, self.precision, self.device)
+        estimator = self.estimator()
+        cache = FlowCache(self.config.flow, cache_bytes, self.precision, self.device)
         if not isinstance(estimator, FusedEstimator):
             return FlowSolver(estimator, self.time_embedding(), cache)
-        history = fastest_flow_attention(config, self.precision, self.device, self.kernels)
-        return FlowSolver(estimator, self.time_embedding(), cache, True, history, estimator.tails_dtype)
+        attention_class = fastest_flow_attention(self.config.flow, self.precision, self.device, self.kernels)
+        return FlowSolver(
+            estimator, self.time_embedding(), cache, attention_class, estimator.tails_dtype, uses_graphs=True
+        )
 
     def vocoder(self) -> CausalVocoder | OverlapVocoder:
-        config, runner, block_frames = self.config.vocoder, self._runner("hift"), self.config.flow.block_frames
+        config, block_frames = self.config.vocoder, self.config.flow.block_frames
+        runner = self._runner("hift")
         excitation = self.model.network(
             lambda: Excitation(config, self.config.sample_rate), VOCODER_FILE, "excitation", self.device
         ).with_float64_f0()
@@ -171,7 +183,8 @@ class ModelLoader:
             if self.kernels.is_fused or self.precision.has_fp16("vocoder"):
                 fuse_hift(hift, self.precision, self.kernels)
             pack_convolutions(hift)
-        return (CausalVocoder if config.is_causal else OverlapVocoder)(excitation, hift, block_frames, not self._eager)
+        vocoder_class = CausalVocoder if config.is_causal else OverlapVocoder
+        return vocoder_class(excitation, hift, block_frames, uses_graphs=not self._eager)
 
 
 def model_loader(context: StageContext, kv_slots: int | None = None) -> ModelLoader:
@@ -192,6 +205,5 @@ def _with_options(config: Config, options: RunOptions) -> Config:
     overrides: dict[str, Any] = options.sampling
     llm = replace(config.llm, sampling=replace(config.llm.sampling, **overrides))
     guidance = config.flow.guidance if options.guidance is None else options.guidance
-    return replace(
-        config, llm=llm, flow=replace(config.flow, steps=options.steps or config.flow.steps, guidance=guidance)
-    )
+    flow = replace(config.flow, steps=options.steps or config.flow.steps, guidance=guidance)
+    return replace(config, llm=llm, flow=flow)

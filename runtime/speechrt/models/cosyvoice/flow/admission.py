@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from speechrt.models.cosyvoice.flow.cache import BlockTable, FlowCache
 from speechrt.pipeline.scheduler import Playback
 
-#: A playing stream's next segment waits for room only while its listener has more audio in hand than this.
+#: A playing stream's next segment waits for room only while its listener has more audio buffered than this.
 _DUE_SECONDS = 2.0
 #: When nothing has been solved for this long, the cache is held by paused streams, and waiting for them is no use.
 STALL_SECONDS = 10.0
@@ -18,7 +18,7 @@ class BlockClaim:
     """The blocks that one segment holds and may still need."""
 
     voice_key: str
-    #: The most that its table can come to hold, those of the prompt included.
+    #: The table can grow to at most this many blocks, the prompt's included.
     most_blocks: int = 0
     #: This is None until the segment has its voice's blocks.
     table: BlockTable | None = None
@@ -29,11 +29,18 @@ class BlockClaim:
         return max(0, self.most_blocks - (len(self.table.blocks) if self.table else 0))
 
 
-class CacheAdmission:
-    """Reserves all that a segment can need before it starts. Playing streams go first, and then new ones in order.
+def _priority(entry: tuple[BlockClaim, tuple[Playback, float]]) -> tuple[bool, float]:
+    """Ranks playing streams first. A deadline alone would not, since a new stream has the earliest of all."""
+    _, (playback, _) = entry
+    return not playback.has_started, playback.deadline
 
-    A segment that could never fit does not wait. It takes the blocks that nobody has reserved, and solves again what it
-    cannot keep. So does one that waits while the cache's holders have all paused.
+
+class CacheAdmission:
+    """Reserves all the blocks that a segment can need before it starts.
+
+    Playing streams go first, and then new ones in their order of arrival. A segment that could never fit does not wait.
+    It takes the blocks that nobody has reserved, and solves again what it cannot keep. So does a segment that waits
+    while the cache's holders have all paused.
     """
 
     def __init__(self, cache: FlowCache) -> None:
@@ -63,13 +70,12 @@ class CacheAdmission:
         return max(0, self._cache.available_blocks() - sum(claim.missing_blocks for claim in self._reserved))
 
     def update(self, now: float) -> None:
-        """Lets those claims run whose turn has come."""
+        """Sets `may_run` on the claims whose turn has come."""
         if not self._unreserved:
             return
-        room, is_blocked = self.unreserved_blocks(), False
-        # A stream that has not started has the earliest deadline of all, so it is ranked by the first key.
-        line = sorted(self._unreserved.items(), key=lambda item: (not item[1][0].has_started, item[1][0].deadline))
-        for claim, (playback, since) in line:
+        room = self.unreserved_blocks()
+        is_blocked = False
+        for claim, (playback, since) in sorted(self._unreserved.items(), key=_priority):
             can_fit = claim.most_blocks <= self._cache.pool.capacity
             needed = claim.missing_blocks - (0 if claim.table else self._cache.blocks_in_use(claim.voice_key))
             is_due = playback.has_started and not claim.may_run and playback.deadline - now < _DUE_SECONDS
@@ -85,4 +91,5 @@ class CacheAdmission:
         del self._unreserved[claim]
         self._reserved.add(claim)
         # Holding the voice's blocks keeps them from being evicted.
-        claim.table, claim.may_run = claim.table or self._cache.find_prompt(claim.voice_key), True
+        claim.table = claim.table or self._cache.find_prompt(claim.voice_key)
+        claim.may_run = True

@@ -1,4 +1,4 @@
-"""Keys and values of solved frames, in pooled blocks, and the prompts that voices share."""
+"""The flow's paged KV cache, in which the streams of one voice share the blocks of its prompt."""
 
 from __future__ import annotations
 
@@ -23,25 +23,34 @@ def block_bytes(config: FlowConfig, precision: Precision) -> int:
 
 @dataclass
 class BlockTable:
-    """The cached start of one segment."""
+    """The cached start of one segment.
+
+    Its tensors are replaced and never written to, because the tables of one voice share them.
+    """
 
     blocks: list[int] = field(default_factory=list)
-    #: [steps, guidance_rows, position_kernel - 1, signal_width] at the end of those blocks. Replaced, never written to.
+    #: The causal convolutions' last inputs at the end of those blocks, as
+    #: [steps, guidance_rows, position_kernel - 1, signal_width].
     tails: Tensor | None = None
-    #: The state of an encoder that has one, for at least those blocks. Replaced, never written to.
+    #: The state of an encoder that has one, for at least those blocks.
     encoded: tuple[Tensor, ...] = ()
 
 
 class FlowCache:
-    """One model, schedule, guidance and precision fill a cache, so within it a voice's key is enough."""
+    """A pool of blocks that hold the keys and values of solved frames, at every Euler step.
+
+    A cache serves one model, schedule, guidance and precision, so a voice's key is enough to identify a prompt.
+    """
 
     def __init__(self, config: FlowConfig, budget_bytes: int, precision: Precision, device: torch.device) -> None:
-        self.config, self.precision, self.device = config, precision, device
+        self.config = config
+        self.precision = precision
+        self.device = device
         self.pool = BlockPool(min(budget_bytes // block_bytes(config, precision), _MAX_BLOCKS))
-        #: Takes what `PagedAttention` writes for frames that are not kept. Nothing reads it.
+        #: `PagedAttention` writes the frames that are not kept to this block. Nothing reads it.
         self.scratch_block = self.pool.capacity + 1
-        # Per layer, keys and values of [steps, tile, block_frames, head_dim]. A tile is one head of one guidance row of
-        # a block. Attention is much faster when each head's frames lie together.
+        # Each layer has keys and values of [steps, tile, block_frames, head_dim]. A tile is one head of one guidance
+        # row of a block. Attention is much faster when each head's frames lie together.
         self.block_tiles = tiles = config.guidance_rows * config.heads
         shape = (config.steps, (self.scratch_block + 1) * tiles, config.block_frames, config.head_dim)
         self.storage = [
@@ -53,7 +62,7 @@ class FlowCache:
         self._prompts: OrderedDict[str, BlockTable] = OrderedDict()  # least recently used first
 
     def allocate(self, count: int) -> list[int]:
-        """Up to `count` blocks, at the cost of prompts that no stream is using."""
+        """Returns up to `count` blocks. To find them, it evicts prompts that no stream is using."""
         for key, table in list(self._prompts.items()):
             if self.pool.num_free >= count:
                 break
@@ -75,14 +84,14 @@ class FlowCache:
         self._prompts[key] = self._share(table)
 
     def find_prompt(self, key: str) -> BlockTable | None:
-        """A table that starts with the voice's blocks. The caller releases them."""
+        """Returns a table that starts with the voice's blocks, if they are cached. The caller must release them."""
         if key not in self._prompts:
             return None
         self._prompts.move_to_end(key)
         return self._share(self._prompts[key])
 
     def gauges(self) -> dict[str, float]:
-        prompts = sum(len(table.blocks) for table in list(self._prompts.values()))  # from another thread
+        prompts = sum(len(table.blocks) for table in list(self._prompts.values()))  # the metrics' thread reads this
         free = self.pool.num_free
         return {"prompt_blocks": prompts, "stream_blocks": self.pool.capacity - free - prompts, "free_blocks": free}
 

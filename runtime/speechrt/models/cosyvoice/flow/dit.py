@@ -18,7 +18,7 @@ from speechrt.models.cosyvoice.flow.estimator import (
 
 
 class DitTimeEmbedding(TimeEmbedding):
-    """Its last rows are the final norm's scale, then shift."""
+    """The DiT's time embedding. Its last two rows are the final norm's scale and shift, in that order."""
 
     def __init__(self, config: FlowConfig) -> None:
         super().__init__(config, config.dim)
@@ -32,6 +32,8 @@ class DitTimeEmbedding(TimeEmbedding):
 
 
 class Dit(Estimator):
+    """A diffusion transformer, with two causal position convolutions before its blocks."""
+
     def __init__(self, config: FlowConfig) -> None:
         super().__init__(config)
         self.embed = nn.Linear(4 * config.mel_bins, config.dim)
@@ -44,9 +46,8 @@ class Dit(Estimator):
     def around(self, inputs: EstimatorInputs, blocks: Blocks) -> tuple[Tensor, Tensor]:
         signals = [self.embed(torch.cat([inputs.x, inputs.context], -1))]
         for conv, tail in zip(self.position, inputs.tails.chunk(2, -1), strict=True):
-            signals.append(
-                mish(in_weight_dtype(conv, torch.cat([tail, signals[-1]], 1).transpose(1, 2)).float()).transpose(1, 2)
-            )
+            padded = torch.cat([tail, signals[-1]], 1).transpose(1, 2)
+            signals.append(mish(in_weight_dtype(conv, padded).float()).transpose(1, 2))
         x = blocks(range(self.config.depth), (signals[0] + signals[2]).to(self._residual))
         x = modulate(x, inputs.modulation[-1], inputs.modulation[-2], self.config.norm_eps)
         return self.project(x), torch.cat(signals[:2], -1)

@@ -1,4 +1,4 @@
-"""From speech tokens and a voice to the estimator's context."""
+"""Turns speech tokens and a voice into the estimator's context."""
 
 from __future__ import annotations
 
@@ -25,16 +25,17 @@ class TokenSpan(NamedTuple):
     start: int
     stop: int
     voice: VoicePrompt
-    #: Only a stream has one.
+    #: Only a stream has a table, in which an encoder may keep its state.
     table: BlockTable | None
 
 
 class FlowEncoder(nn.Module):
-    """CosyVoice3's reads only the neighbouring tokens, so it needs no state."""
+    """CosyVoice3's flow encoder, and the base of CosyVoice2's. It reads only nearby tokens, so it has no state."""
 
     def __init__(self, config: FlowConfig) -> None:
         super().__init__()
-        self.config, width = config, config.conformer.dim if config.conformer else config.mel_bins
+        self.config = config
+        width = config.conformer.dim if config.conformer else config.mel_bins
         self.tokens = nn.Parameter(torch.empty(config.vocab, width))
         self.ahead = nn.Conv1d(width, config.lookahead_channels, config.lookahead_tokens + 1)
         self.behind = nn.Conv1d(config.lookahead_channels, width, _BEHIND_TOKENS + 1)
@@ -49,45 +50,44 @@ class FlowEncoder(nn.Module):
         speaker: Tensor,
         table: BlockTable | None = None,
     ) -> Tensor:
-        """[frames, 3 * mel_bins] for tokens[start:stop], where `tokens` begins with the prompt's.
+        """Returns the context [frames, 3 * mel_bins] of tokens[start:stop], where `tokens` begins with the prompt's.
 
-        Past the last token it looks ahead at zeros. A stream gives its `table`.
+        Past the last token, the look-ahead reads zeros. A stream passes its `table`.
         """
         ratio, lookahead = self.config.frames_per_token, self.config.lookahead_tokens
         first = max(0, start - _BEHIND_TOKENS)
         embeds = self.embed(upload(tokens[first : stop + lookahead], self.tokens.device)).T
         ahead = leaky_relu(self.ahead(pad(embeds, (0, stop + lookahead - first - embeds.shape[1]))))
-        features = embeds[:, start - first : stop - first] + self.behind(
-            pad(ahead, (first + _BEHIND_TOKENS - start, 0))
-        )
-        features = self.to_frames(features.T, start, table)
+        behind = self.behind(pad(ahead, (first + _BEHIND_TOKENS - start, 0)))
+        features = self.to_frames((embeds[:, start - first : stop - first] + behind).T, start, table)
 
         known = upload(prompt_mel[start * ratio : stop * ratio], features.device)
         voice = self.speaker(normalize(upload(speaker, features.device), dim=0)).expand(len(features), -1)
         return torch.cat([pad(known, (0, 0, 0, len(features) - len(known))), features, voice], 1)
 
-    def encode(self, pieces: Sequence[TokenSpan]) -> list[Tensor]:
-        """Gives each piece's context. On a GPU, the launches of a call for each would take longer than their work."""
+    def encode(self, spans: Sequence[TokenSpan]) -> list[Tensor]:
+        """Returns each span's context. A GPU takes them in one batch, since launches would cost more than the work."""
         if self.tokens.is_cuda and not self.config.conformer:
-            return self._encode_together(pieces)
+            return self._encode_together(spans)
         return [
             self(torch.tensor(tokens), start, stop, torch.from_numpy(voice.mel), torch.from_numpy(voice.speaker), table)
-            for tokens, start, stop, voice, table in pieces
+            for tokens, start, stop, voice, table in spans
         ]
 
-    def _encode_together(self, pieces: Sequence[TokenSpan]) -> list[Tensor]:
-        config, count = self.config, max(piece.stop - piece.start for piece in pieces)
-        ratio, lookahead, device = config.frames_per_token, config.lookahead_tokens, self.tokens.device
+    def _encode_together(self, spans: Sequence[TokenSpan]) -> list[Tensor]:
+        ratio, lookahead = self.config.frames_per_token, self.config.lookahead_tokens
+        count = max(span.stop - span.start for span in spans)
         # An id of -1 stands for the zeros before a segment's start and after its end.
-        ids = np.full((len(pieces), _BEHIND_TOKENS + count + lookahead), -1)
-        known = np.zeros((len(pieces), count * ratio, config.mel_bins), np.float32)
-        for row, (tokens, start, stop, voice, _) in enumerate(pieces):
+        ids = np.full((len(spans), _BEHIND_TOKENS + count + lookahead), -1)
+        known = np.zeros((len(spans), count * ratio, self.config.mel_bins), np.float32)
+        for row, (tokens, start, stop, voice, _) in enumerate(spans):
             first = max(0, start - _BEHIND_TOKENS)
             window, mel = tokens[first : stop + lookahead], voice.mel[start * ratio : stop * ratio]
             ids[row, first + _BEHIND_TOKENS - start :][: len(window)] = window
             known[row, : len(mel)] = mel
-        speakers = np.stack([piece.voice.speaker for piece in pieces])
-        device_ids, known_mel, speaker = (upload(torch.from_numpy(x), device) for x in (ids, known, speakers))
+        speakers = np.stack([span.voice.speaker for span in spans])
+        on_host = map(torch.from_numpy, (ids, known, speakers))
+        device_ids, known_mel, speaker = (upload(x, self.tokens.device) for x in on_host)
 
         exists = (device_ids >= 0)[:, :, None]
         embeds = self.tokens[device_ids.clamp(min=0)].where(exists, 0)
@@ -95,7 +95,7 @@ class FlowEncoder(nn.Module):
         features = embeds[:, _BEHIND_TOKENS : _BEHIND_TOKENS + count] + _convolve(self.behind, ahead)
         features = features[:, :, None].expand(-1, -1, ratio, -1).flatten(1, 2)
         contexts = torch.cat([known_mel, features, self.speaker(normalize(speaker))[:, None].expand_as(features)], 2)
-        return [context[: (piece.stop - piece.start) * ratio] for context, piece in zip(contexts, pieces, strict=True)]
+        return [context[: (span.stop - span.start) * ratio] for context, span in zip(contexts, spans, strict=True)]
 
     def embed(self, tokens: Tensor) -> Tensor:
         return self.tokens[tokens]

@@ -1,4 +1,4 @@
-"""The flow's estimator, which predicts the mel's velocity: its interface, and the blocks that both kinds share."""
+"""The flow's estimator, which predicts the mel's velocity: its interface, and the blocks of both DiT and UNet."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ from speechrt.layers.kernels.twins import Carry
 from speechrt.models.cosyvoice.config import FlowConfig
 from speechrt.models.cosyvoice.precision import Part, Precision
 
-#: The part that each of a block's projections belongs to.
+#: Each of a block's projections takes its precision from this part.
 PROJECTION_PARTS: dict[str, Part] = {"q": "qk", "k": "qk", "v": "values", "out": "values", "up": "ff", "down": "ff"}
 
 
 class EstimatorInputs(NamedTuple):
-    """B rows of T new frames, after S slots of history."""
+    """The inputs of one Euler step: B rows of T new frames, which follow S cached frames, padding included."""
 
     x: Tensor  # [B, T, mel_bins]
     context: Tensor  # [B, T, 3 * mel_bins]: prompt mel, token features, speaker
@@ -33,16 +33,22 @@ class EstimatorInputs(NamedTuple):
 
 
 class FlowAttention(Protocol):
-    """Keys and values of earlier frames, at one Euler step. All are [B, heads, frames, head_dim]."""
+    """Attention over the cached keys and values of earlier frames, at one Euler step.
+
+    All keys and values are [B, heads, frames, head_dim].
+    """
 
     def read(self, layer: int) -> tuple[Tensor, Tensor]:
-        """The S earlier slots."""
+        """Returns the keys and values of the S cached frames."""
 
     def write(self, layer: int, keys: Tensor, values: Tensor) -> None:
-        """Take the T new frames."""
+        """Stores the keys and values of the T new frames."""
 
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
-        """`write`, then attention of queries [B, T, heads * head_dim] over all S + T, in the queries' layout."""
+        """Stores the new frames as `write` does, and attends over all S + T frames.
+
+        The queries and the result are [B, T, heads * head_dim].
+        """
 
 
 #: The cosines and sines of `EstimatorInputs`, which are the same at every Euler step.
@@ -50,29 +56,30 @@ Rotary = tuple[Tensor, Tensor]
 
 
 class FusedFlowAttention(FlowAttention, Protocol):
-    """A history that takes over more of a block's work, so that one kernel can do it."""
+    """A `FlowAttention` that takes over more of a block's work, so that one kernel can do it."""
 
     def rotate_and_attend(self, layer: int, qk: Tensor, values: Tensor, rotary: Rotary | None, mask: Tensor) -> Tensor:
-        """`attend`, for queries and keys [B, T, 2, heads, head_dim] whose first head is still to be rotated.
+        """Rotates the first head of the queries and keys, and then does what `attend` does.
 
-        The values are [B, T, heads, head_dim]. It may change `qk`.
+        `qk` is [B, T, 2, heads, head_dim], and this call may change it. The values are [B, T, heads, head_dim].
         """
 
     def carry(self, channels: slice) -> Carry:
-        """Gives the state of the causal convolution that reads these channels of the tails."""
+        """Returns the state of the causal convolution that reads these channels of the tails."""
 
 
-#: -> (velocity [B, T, mel_bins], what the causal convolutions read [B, T, signal_width], or None after `carry`)
+#: An estimator returns the velocity [B, T, mel_bins] and the signals [B, T, signal_width] that its causal convolutions
+#: read. The signals are None if it has stored their tails through `carry`.
 EstimatorNetwork = Callable[[EstimatorInputs, FusedFlowAttention], tuple[Tensor, Tensor | None]]
-#: (consecutive layers, their input [B, T, dim]) -> their result
+#: This runs a range of consecutive blocks on their input [B, T, dim], and returns their result.
 Blocks = Callable[[range, Tensor], Tensor]
 
 
 class TimeEmbedding(nn.Module):
-    """All that depends on the time step or the position alone. It runs once, and stays out of the engines.
+    """Computes all that depends only on the time step or the position. It runs once, and stays out of the engines.
 
-    It maps times [steps] to [steps, modulation_rows, dim]. Each block has shift, scale and gate for attention, then for
-    its feed-forward. The estimator's own rows come last.
+    It maps times [steps] to [steps, modulation_rows, dim]. Each block has a shift, a scale and a gate for its
+    attention, and then three for its feed-forward. The rows for the rest of the estimator come last.
     """
 
     frequencies: Tensor
@@ -93,7 +100,7 @@ def modulate(x: Tensor, shift: Tensor, scale: Tensor, eps: float) -> Tensor:
 
 
 def in_weight_dtype(layer: nn.Module, x: Tensor) -> Tensor:
-    """In the type of the layer's weights."""
+    """Applies the layer to x in the type of the layer's weights."""
     x = x.to(layer.get_parameter("weight").dtype)
     if x.is_cpu and x.dtype == torch.float16:
         # Most CPUs have no FP16 units. This rounds as a GPU's do: operands and result, but not the sum.
@@ -104,52 +111,50 @@ def in_weight_dtype(layer: nn.Module, x: Tensor) -> Tensor:
 class _Block(nn.Module):
     def __init__(self, config: FlowConfig, index: int) -> None:
         super().__init__()
-        self.index, self.heads, self.head_dim, self.config = index, config.heads, config.head_dim, config
+        self.config = config
+        self.index = index
         self.q, self.k, self.v = (nn.Linear(config.dim, config.inner_dim, not config.unet_levels) for _ in range(3))
         self.out = nn.Linear(config.inner_dim, config.dim)
         self.up = nn.Linear(config.dim, config.ff_dim)
         self.down = nn.Linear(config.ff_dim, config.dim)
 
-    def forward(self, x: Tensor, inputs: EstimatorInputs, history: FlowAttention) -> Tensor:
-        shift, scale, gate, ff_shift, ff_scale, ff_gate = inputs.modulation[
-            6 * self.index : 6 * self.index + 6
-        ].unbind()
-        h = modulate(x, shift, scale, self.config.norm_eps)
+    def forward(self, x: Tensor, inputs: EstimatorInputs, attention: FlowAttention) -> Tensor:
+        config, first = self.config, 6 * self.index
+        shift, scale, gate, ff_shift, ff_scale, ff_gate = inputs.modulation[first : first + 6].unbind()
+        h = modulate(x, shift, scale, config.norm_eps)
         queries, keys = (self._rotate_first_head(in_weight_dtype(linear, h), inputs) for linear in (self.q, self.k))
-        keys, values = (split_heads(new, self.heads) for new in (keys, in_weight_dtype(self.v, h)))
-        x = (x + gate * in_weight_dtype(self.out, history.attend(self.index, queries, keys, values, inputs.mask))).to(
-            x.dtype
-        )
-        h = gelu(
-            in_weight_dtype(self.up, modulate(x, ff_shift, ff_scale, self.config.norm_eps)),
-            approximate=self.config.gelu,
-        )
+        keys, values = (split_heads(new, config.heads) for new in (keys, in_weight_dtype(self.v, h)))
+        mixed = attention.attend(self.index, queries, keys, values, inputs.mask)
+        x = (x + gate * in_weight_dtype(self.out, mixed)).to(x.dtype)
+        h = modulate(x, ff_shift, ff_scale, config.norm_eps)
+        h = gelu(in_weight_dtype(self.up, h), approximate=config.gelu)
         return (x + ff_gate * in_weight_dtype(self.down, h)).to(x.dtype)
 
     def _rotate_first_head(self, x: Tensor, inputs: EstimatorInputs) -> Tensor:
-        """The DiT was trained with only this head rotated. The converter has reordered its pairs to half-split."""
+        """Rotates only the first head, as the DiT was trained. The converter has reordered its pairs to half-split."""
         if self.config.unet_levels:
             return x
-        first = rotate(x[..., : self.head_dim], inputs.cos, inputs.sin).to(x.dtype)
-        return torch.cat([first, x[..., self.head_dim :]], -1)
+        first = rotate(x[..., : self.config.head_dim], inputs.cos, inputs.sin).to(x.dtype)
+        return torch.cat([first, x[..., self.config.head_dim :]], -1)
 
 
 class Estimator(nn.Module):
-    """An `EstimatorNetwork`. Subclasses add what lies around the blocks."""
+    """The plain `EstimatorNetwork`, and `FusedEstimator`'s eager twin. Subclasses add what surrounds the blocks."""
 
-    #: The convolutions that `mixed` rounds. They are all that tells a frame where it is, but for the DiT's rotary.
+    #: The `mixed` precision rounds these convolutions. Only they and the DiT's rotary embedding tell a frame its place.
     position: nn.ModuleList
 
     def __init__(self, config: FlowConfig) -> None:
         super().__init__()
-        self.config, self._residual = config, torch.float32
+        self.config = config
+        self._residual = torch.float32
 
     def add_blocks(self) -> None:
-        """Not in `__init__`: seeded weights are drawn in the order in which layers are added."""
+        """Adds the blocks. A subclass chooses when, since seeded weights are drawn in the order of the layers."""
         self.blocks = nn.ModuleList(_Block(self.config, index) for index in range(self.config.depth))
 
     def around(self, inputs: EstimatorInputs, blocks: Blocks) -> tuple[Tensor, Tensor]:
-        """The whole network, given its blocks."""
+        """Runs the whole network, and calls `blocks` for its transformer blocks."""
         raise NotImplementedError
 
     def in_precision(self, precision: Precision) -> Estimator:
@@ -161,10 +166,10 @@ class Estimator(nn.Module):
                 block.get_submodule(name).to(precision.dtype(part, layer))
         return self
 
-    def forward(self, inputs: EstimatorInputs, history: FlowAttention) -> tuple[Tensor, Tensor]:
+    def forward(self, inputs: EstimatorInputs, attention: FlowAttention) -> tuple[Tensor, Tensor]:
         def blocks(layers: range, x: Tensor) -> Tensor:
             for layer in layers:
-                x = self.blocks[layer](x, inputs, history)
+                x = self.blocks[layer](x, inputs, attention)
             return x
 
         return self.around(inputs, blocks)

@@ -1,4 +1,4 @@
-"""One batch's view of the flow cache."""
+"""One batch's attention over the flow cache."""
 
 from __future__ import annotations
 
@@ -22,12 +22,12 @@ def block_table(blocks: Sequence[Sequence[int]], width: int) -> Tensor:
 
 
 def per_row(per_span: Tensor, rows: int) -> Tensor:
-    """A span's rows are adjacent: its conditional row, and then its unconditional one if there is guidance."""
+    """Repeats each span's entry for its rows, which are adjacent: the conditional one, then any unconditional one."""
     return torch.stack([per_span] * rows, 1).flatten(0, 1)
 
 
 def attention_mask(counts: Tensor, past_frames: int, new_frames: int) -> Tensor:
-    """Gives [rows, new_frames, past_frames + new_frames] from `PagedAttention`'s counts, repeated for each row."""
+    """Returns the mask [rows, new_frames, past_frames + new_frames] for `PagedAttention`'s counts of each row."""
     starts, lengths, reach, _ = counts.T[:, :, None].unbind()
     frames = torch.arange(new_frames, device=counts.device)
     visible = torch.minimum((frames // reach + 1) * reach, lengths)
@@ -36,10 +36,14 @@ def attention_mask(counts: Tensor, past_frames: int, new_frames: int) -> Tensor:
 
 
 class PagedAttention:
-    """A `FusedFlowAttention` over the pool, which gathers a padded copy. Set `step` before each estimator call."""
+    """A `FusedFlowAttention` that gathers a padded copy of each span's blocks from the pool.
 
-    #: True if blocks that a row does not have cost nothing.
+    The caller sets `step` before each call of the estimator.
+    """
+
+    #: True if the padding in the block table costs no time.
     has_free_width = False
+    #: False if the attention finds what a frame may see from the counts, and needs no mask.
     reads_mask = True
 
     def __init__(
@@ -47,11 +51,15 @@ class PagedAttention:
     ) -> None:
         """`table` has each span's cached blocks and then its fresh ones, with room for all the new frames at its end.
 
-        `counts` has each span's frames: those before it, its own, those of a mask's block, and those to keep.
-        `tails` is [steps, rows, position_kernel - 1, signal_width]. Without `writes`, no span keeps a frame.
+        `counts` has four numbers of frames for each span: the cached ones before it, its new ones, those in one block
+        of its mask, and those to keep. `tails` is [steps, rows, position_kernel - 1, signal_width]. Without `writes`,
+        no span keeps a frame.
         """
-        self.step, self.tails, self.next_tails = 0, tails, torch.empty_like(tails)
-        self._cache, self._table, self._counts, self._writes = cache, table, counts, writes
+        self.step = 0
+        self.tails, self.next_tails = tails, torch.empty_like(tails)
+        self._cache = cache
+        self._table, self._counts = table, counts
+        self._writes = writes
         self._block_frames = size = cache.config.block_frames
         self._new_frames, self._new_blocks = new_frames, -(-new_frames // size)
         self.past_frames = (table.shape[1] - self._new_blocks) * size
@@ -75,7 +83,7 @@ class PagedAttention:
 
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
         self.write(layer, keys, values)
-        # Gathering with room for the new frames copies the history once; a concatenation would copy it twice.
+        # Gathering with room for the new frames copies the cached frames once; a concatenation would copy it twice.
         joined = self._gather(layer, self._past_and_room, buffer="any layer")
         all_keys, all_values = (tensor[:, :, : self.past_frames + keys.shape[2]] for tensor in joined)
         all_keys[:, :, self.past_frames :] = keys
@@ -86,9 +94,10 @@ class PagedAttention:
         if rotary is not None:
             if self._signed_rotary is None:
                 # With the first half's sines negated, a roll by half a head is all that the rotation needs.
-                cos, sin = (part[:, :, None] for part in rotary)
+                cos, sin = (wave[:, :, None] for wave in rotary)
                 self._signed_rotary = torch.cat([cos, cos], 3), torch.cat([-sin, sin], 3)
-            first_heads, (cos, sin) = qk[:, :, :, 0], self._signed_rotary
+            cos, sin = self._signed_rotary
+            first_heads = qk[:, :, :, 0]
             torch.addcmul(first_heads * cos, first_heads.roll(qk.shape[4] // 2, 3), sin, out=first_heads)
         return self.attend(layer, qk[:, :, 0].flatten(2), qk[:, :, 1].transpose(1, 2), values.transpose(1, 2), mask)
 
@@ -96,7 +105,7 @@ class PagedAttention:
         return Carry(self.tails[self.step, ..., channels], self.next_tails[self.step, ..., channels], self._kept, 1)
 
     def carry_all(self, signals: Tensor) -> None:
-        """Keeps the tails of an estimator that has returned what its convolutions read."""
+        """Stores the next tails, for an estimator that has returned the signals that its convolutions read."""
         self.next_tails[self.step] = torch.cat([self.tails[self.step], signals], 1).gather(1, self._tail_frames)
 
     @cached_property
@@ -121,7 +130,8 @@ class PagedAttention:
     @cached_property
     def _targets(self) -> Tensor:
         """The frame of the pool for each row, head and new frame. Frames that are not kept go to the scratch block."""
-        size, frames = self._block_frames, torch.arange(self._new_frames, device=self._table.device)
+        size = self._block_frames
+        frames = torch.arange(self._new_frames, device=self._table.device)
         blocks = self._table.gather(1, (self._counts[:, :1] + frames) // size)
         tiles = self._tiles(blocks.where(frames < self._counts[:, 3:], self._cache.scratch_block))
         return (tiles * size + frames % size).flatten()
@@ -133,10 +143,14 @@ class PagedAttention:
         return tiles.view(-1, self._cache.config.heads, blocks.shape[1])
 
     def _gather(self, layer: int, tiles: Tensor, buffer: object) -> list[Tensor]:
-        """Two of [B, heads, frames, head_dim], in buffers that the steps reuse: new memory costs more than the copy."""
+        """Returns the keys and values in these tiles, each as [B, heads, frames, head_dim].
+
+        They lie in buffers that the steps reuse, because new memory costs more than the copy.
+        """
+        count = tiles.numel()
         gathered = []
         for index, stored in enumerate(self._cache.storage[layer]):
-            key, count = (buffer, index, stored.dtype), tiles.numel()
+            key = buffer, index, stored.dtype
             if key not in self._buffers or len(self._buffers[key]) < count:
                 self._buffers[key] = stored.new_empty(count, *stored.shape[2:])
             out = torch.index_select(stored[self.step], 0, tiles.flatten(), out=self._buffers[key][:count])

@@ -1,4 +1,4 @@
-"""Attention over each span's own history, with no padding. `PagedAttention` is the eager twin."""
+"""Attention over each span's cached frames, with no padding. `PagedAttention` is the eager twin."""
 
 from __future__ import annotations
 
@@ -18,12 +18,15 @@ from speechrt.models.cosyvoice.precision import Precision
 
 
 class SpanwiseAttention(PagedAttention):
-    """For a CPU, where copying one layer of one span into the processor's cache is faster than reading it in place."""
+    """Attention for a CPU, which takes one span at a time.
+
+    There, copying one layer of one span into the processor's cache is faster than reading it in place.
+    """
 
     reads_mask = False
 
     def write(self, layer: int, keys: Tensor, values: Tensor) -> None:
-        """A block at a time: its tiles are adjacent."""
+        """Stores the new frames one block at a time, since a block's tiles are adjacent."""
         for rows, frames, tiles in self._fresh:
             for stored, new in zip(self._cache.storage[layer], (keys, values), strict=True):
                 piece = new[rows, :, frames]
@@ -31,7 +34,7 @@ class SpanwiseAttention(PagedAttention):
 
     @cached_property
     def _fresh(self) -> list[tuple[slice, slice, slice]]:
-        """Each block to keep: its rows and frames among the new ones, and its tiles in the pool."""
+        """The rows and frames among the new ones, and the tiles in the pool, of each block to keep."""
         size, count = self._block_frames, self._cache.block_tiles
         return [
             (self._rows(span), slice(index * size, (index + 1) * size), slice(block * count, (block + 1) * count))
@@ -41,7 +44,7 @@ class SpanwiseAttention(PagedAttention):
 
     @cached_property
     def _spans(self) -> list[tuple[int, int, Tensor | None]]:
-        """Each one's start, length and mask. Attention would turn a mask of booleans into these terms at every call."""
+        """Each span's start, length and additive mask. A boolean mask would be converted to that at every call."""
         spans = []
         for counts in self._counts:
             start, length, reach, _ = counts.tolist()
@@ -51,14 +54,16 @@ class SpanwiseAttention(PagedAttention):
 
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
         self.write(layer, keys, values)
-        mixed, size = values.new_zeros(queries.shape), self._block_frames
-        for span, (start, length, own_mask) in enumerate(self._spans):
-            rows, end = self._rows(span), start + length
-            joined = self._gather(layer, self._past_and_room[rows, :, : -(-end // size)], buffer="any layer")
+        mixed = values.new_zeros(queries.shape)
+        for span, (start, length, span_mask) in enumerate(self._spans):
+            rows = self._rows(span)
+            end = start + length
+            tiles = self._past_and_room[rows, :, : -(-end // self._block_frames)]
+            joined = self._gather(layer, tiles, buffer="any layer")
             for tensor, new in zip(joined, (keys, values), strict=True):
                 tensor[:, :, start:end] = new[rows, :, :length]
-            own_keys, own_values = (tensor[:, :, :end] for tensor in joined)
-            mixed[rows, :length] = attend(queries[rows, :length], own_keys, own_values, own_mask, keys.shape[1])
+            span_keys, span_values = (tensor[:, :, :end] for tensor in joined)
+            mixed[rows, :length] = attend(queries[rows, :length], span_keys, span_values, span_mask, keys.shape[1])
         return mixed
 
     def _rows(self, span: int) -> slice:
@@ -67,7 +72,7 @@ class SpanwiseAttention(PagedAttention):
 
 
 class KernelAttention(PagedAttention):
-    """For a GPU: one kernel rotates the new frames, stores them, and follows each row's blocks through the pool."""
+    """Attention for a GPU: one kernel rotates the new frames, stores them, and reads each row's blocks in place."""
 
     has_free_width = True
     reads_mask = False
@@ -85,6 +90,7 @@ class KernelAttention(PagedAttention):
 def fastest_flow_attention(
     config: FlowConfig, precision: Precision, device: torch.device, kernels: Kernels
 ) -> type[PagedAttention]:
+    """Returns the attention class for this device. The kernel is chosen only if it passes its check."""
     if kernels.is_fused and passes("flow's attention", partial(check_kernel, config, precision, device)):
         return KernelAttention
     return SpanwiseAttention if device.type == "cpu" else PagedAttention
@@ -93,8 +99,10 @@ def fastest_flow_attention(
 @torch.inference_mode()
 def check_kernel(config: FlowConfig, precision: Precision, device: torch.device) -> None:
     """Raises unless the kernel gives the twin's result and cache on a ragged batch, for each pair of types."""
-    config, size, generator = replace(config, steps=1), config.block_frames, torch.Generator(device)
-    cache, rows = FlowCache(config, 3 * block_bytes(config, precision), precision, device), 2 * config.guidance_rows
+    config = replace(config, steps=1)
+    size, rows = config.block_frames, 2 * config.guidance_rows
+    generator = torch.Generator(device)
+    cache = FlowCache(config, 3 * block_bytes(config, precision), precision, device)
     table = block_table([[2, 1], [3]], 4).to(device)
     counts = torch.tensor([[2 * size, size - 1, size, 0], [0, 2 * size, size, size]], device=device)
 
@@ -105,13 +113,14 @@ def check_kernel(config: FlowConfig, precision: Precision, device: torch.device)
     rotary = None if config.unet_levels else (angles.cos(), angles.sin())
     fresh = slice(3 * cache.block_tiles, 4 * cache.block_tiles)
     for types, layer in {precision.cache_dtypes(layer): layer for layer in range(config.depth)}.items():
-        # The views have the strides that the estimator's products give.
+        # The views have the strides that the estimator's linear layers give.
         projected = drawn(types[0], 3 if types[0] == types[1] else 2, config.heads, config.head_dim)
         values = projected[:, :, 2] if types[0] == types[1] else drawn(types[1], config.heads, config.head_dim)
-        pool, results = [stored.normal_(generator=generator)[0] for stored in cache.storage[layer]], []
-        for kind in (KernelAttention, PagedAttention):  # the twin comes last, since it rotates in place
-            history = kind(cache, table, counts, 2 * size, tails=torch.empty(0, device=device))
-            mixed = history.rotate_and_attend(layer, projected[:, :, :2], values, rotary, history.mask())
+        pool = [stored.normal_(generator=generator)[0] for stored in cache.storage[layer]]
+        results = []
+        for attention_class in (KernelAttention, PagedAttention):  # the twin comes last, since it rotates in place
+            attention = attention_class(cache, table, counts, 2 * size, tails=torch.empty(0, device=device))
+            mixed = attention.rotate_and_attend(layer, projected[:, :, :2], values, rotary, attention.mask())
             results.append([mixed, *(stored[fresh].clone() for stored in pool)])
         for actual, expected in zip(*results, strict=True):
             require_close(actual, expected, TOLERANCES[torch.float16 if torch.float16 in types else torch.float32])

@@ -1,4 +1,4 @@
-"""The guided Euler solve of new frames on top of cached ones."""
+"""Solves new mel frames on top of cached ones, with Euler steps and classifier-free guidance."""
 
 from __future__ import annotations
 
@@ -21,32 +21,32 @@ _NOISE_FRAMES = 15_000
 BATCHED_BLOCKS = 2
 #: A longer span, such as a new voice's prompt, has a graph to itself, of one of these lengths in blocks.
 _LONG_SPAN_BLOCKS = (3, 4, 6, 8, 12, 16, 24, 32)
-#: The blocks of history that a graph gathers when the attention kernel is not in use. Warm-up captures the first three.
+#: Without the attention kernel, a graph gathers one of these numbers of past blocks. Warm-up captures the first three.
 _GATHERED_WIDTHS = (4, 8, 16, 32, 64)
-#: The most blocks of history that one call copies, over all its spans.
+#: One call copies at most this many past blocks, over all its spans.
 MAX_GATHERED_BLOCKS = 256
 
 
 @dataclass(frozen=True)
 class Span:
-    """Frames that directly follow those in `table`."""
+    """The frames to solve for one segment, which directly follow those in `table`."""
 
     table: BlockTable
     context: Tensor  # [frames, 3 * mel_bins]
-    #: A frame sees its own block and earlier ones; otherwise it sees every frame.
+    #: If true, a frame sees only the block that it is in and earlier ones. Otherwise it sees every frame.
     chunked: bool
-    #: Add the whole blocks to `table`, as far as the pool has room, and up to `most_kept`.
+    #: If true, the solve adds the span's whole blocks to `table`, as far as the pool has room, and up to `most_kept`.
     keep: bool
     most_kept: int = MAX_SEGMENT_FRAMES
 
 
 def time_steps(steps: int) -> Tensor:
-    """[steps + 1] times from 0 to 1."""
+    """Returns the [steps + 1] times of the cosine schedule, from 0 to 1."""
     return 1 - torch.cos(torch.linspace(0, 1, steps + 1) * 0.5 * torch.pi)
 
 
 def fixed_noise(mel_bins: int) -> Tensor:
-    """[frames, mel_bins]. Every segment starts from the same noise, which is what makes frames cacheable."""
+    """Returns the noise [frames, mel_bins]. Every segment starts from the same noise, which makes frames cacheable."""
     noise = torch.randn(mel_bins, _NOISE_FRAMES, generator=torch.Generator().manual_seed(0))
     return noise.T[:MAX_SEGMENT_FRAMES].contiguous()
 
@@ -59,14 +59,16 @@ class FlowSolver:
         estimator: EstimatorNetwork,
         time_embedding: TimeEmbedding,
         cache: FlowCache,
-        uses_graphs: bool = False,
-        history: type[PagedAttention] = PagedAttention,
+        attention_class: type[PagedAttention] = PagedAttention,
         tails_dtype: torch.dtype = torch.float32,
+        uses_graphs: bool = False,
     ) -> None:
-        self.cache, self.estimator = cache, estimator
+        self.cache = cache
+        self.estimator = self._original_estimator = estimator
         self.config = config = cache.config
         self.graphs = CudaGraphRunner("flow", cache.device, uses_graphs)
-        self._device, self._history, self._recordable = cache.device, history, estimator
+        self._device = cache.device
+        self._attention_class = attention_class
         times = time_steps(config.steps)
         self._step_sizes = times.diff().tolist()
         self._modulation = time_embedding(times[:-1]).to(self._device)
@@ -76,30 +78,31 @@ class FlowSolver:
         self._no_tails = torch.zeros(tails, dtype=tails_dtype, device=self._device)
         self._no_context = torch.zeros(MAX_SEGMENT_FRAMES, 3 * config.mel_bins, device=self._device)
         widest = -(-MAX_SEGMENT_FRAMES // config.block_frames)
-        self._widths = [*(() if history.has_free_width else _GATHERED_WIDTHS), widest]
-        self._span_blocks = (*range(1, BATCHED_BLOCKS + 1), *(_LONG_SPAN_BLOCKS if history.has_free_width else ()))
-        #: Solves that did not come from a graph.
+        has_free_width = attention_class.has_free_width
+        self._widths = [widest] if has_free_width else [*_GATHERED_WIDTHS, widest]
+        self._span_blocks = (*range(1, BATCHED_BLOCKS + 1), *(_LONG_SPAN_BLOCKS if has_free_width else ()))
+        #: This counts the solves that did not come from a graph.
         self.eager_solves = 0
 
     @property
     def is_graphed(self) -> bool:
-        """False while a build has put another estimator in place, since a replay would skip that one's Python."""
-        return self.graphs.is_on and self.estimator is self._recordable
+        """True if solves replay graphs. False while a build has replaced the estimator, which a replay would skip."""
+        return self.graphs.is_on and self.estimator is self._original_estimator
 
     def most_spans(self, past_blocks: int) -> int:
-        """Gives the spans that one call may take, if the longest history has that many blocks."""
-        gathers_all = self._history is PagedAttention
+        """Returns how many spans one call may take, if the longest block table among them has `past_blocks` blocks."""
+        gathers_all = self._attention_class is PagedAttention
         return max(1, MAX_GATHERED_BLOCKS // max(1, past_blocks)) if gathers_all else ROW_BUCKETS[-1]
 
     def graph_shapes(self, max_batch: int) -> list[tuple[int, int]]:
-        """Gives the spans and the blocks of each graph, the largest first."""
+        """Returns each graph's number of spans and blocks per span, with the largest graph first."""
         batches = buckets_down_from(max_batch, ROW_BUCKETS)
         shapes = [(n, blocks) for blocks in self._span_blocks for n in (batches if blocks <= BATCHED_BLOCKS else [1])]
         return sorted(shapes, key=math.prod, reverse=True)
 
     @torch.inference_mode()
     def solve(self, spans: Sequence[Span]) -> list[Tensor]:
-        """Gives the mel [frames, mel_bins] of each span, on the host. If it raises, the spans are as they were."""
+        """Returns each span's mel [frames, mel_bins], on the host. If it raises, the spans are unchanged."""
         size = self.config.block_frames
         fresh = [self.cache.allocate(min(len(s.context) // size, s.most_kept) if s.keep else 0) for s in spans]
         try:
@@ -119,31 +122,33 @@ class FlowSolver:
         """Captures the graphs on made-up spans, which follow a block that is really cached."""
         if self._device.type != "cuda":
             return
-        size, generator, seed = self.config.block_frames, torch.Generator(self._device), BlockTable()
+        generator = torch.Generator(self._device)
+        seed = BlockTable()
 
         def made_up(table: BlockTable, blocks: int, keep: bool = False) -> Span:
-            context = self._no_context.new_empty(blocks * size, self._no_context.shape[1])
+            context = self._no_context.new_empty(blocks * self.config.block_frames, self._no_context.shape[1])
             return Span(table, context.normal_(generator=generator), chunked=True, keep=keep)
 
         self.solve([made_up(seed, 1, keep=True)])
         for count, blocks in self.graph_shapes(max_batch) if self.graphs.is_on else ():
             for width in reversed(self._widths[:3]):
-                past = seed.blocks * (1 if self._history.has_free_width else width)
+                past = seed.blocks * (1 if self._attention_class.has_free_width else width)
                 self.solve([made_up(replace(seed, blocks=list(past)), blocks) for _ in range(count)])
         self.cache.pool.release(seed.blocks)
 
     def change(self, step: int, velocity: Tensor) -> Tensor:
-        """Gives what one Euler step adds to each span's mel, from the velocities of its rows."""
+        """Returns what one Euler step adds to each span's mel, given the velocities of its rows."""
         if guidance := self.config.guidance:
             velocity = (1 + guidance) * velocity[0::2] - guidance * velocity[1::2]
         return self._step_sizes[step] * velocity
 
     def _run(self, spans: Sequence[Span], fresh: list[list[int]]) -> Outputs:
-        """Pads the batch to the shape of a graph, if there is one for it."""
-        size, count = self.config.block_frames, len(spans)
-        frames, width = max(len(span.context) for span in spans), max(1, *(len(span.table.blocks) for span in spans))
+        """Returns the batch's mel and next tails. It pads the batch to the shape of a graph, if one fits."""
+        size = self.config.block_frames
+        frames = max(len(span.context) for span in spans)
+        width = max(1, *(len(span.table.blocks) for span in spans))
         blocks = -(-frames // size)
-        most_blocks = self._span_blocks[-1] if count == 1 else BATCHED_BLOCKS
+        most_blocks = self._span_blocks[-1] if len(spans) == 1 else BATCHED_BLOCKS
         if self.is_graphed and blocks <= most_blocks and width <= self._widths[-1]:
             run, writes = self.graphs.run, True
             spans = self.graphs.pad(spans, Span(BlockTable(), self._no_context[:1], chunked=True, keep=False))
@@ -158,32 +163,30 @@ class FlowSolver:
             (len(s.table.blocks) * size, len(s.context), size if s.chunked else len(s.context), len(new) * size)
             for s, new in zip(spans, fresh, strict=True)
         ]
-        return run(
-            self._integrate,
-            Concatenated(
-                [part for span in spans for part in (span.context, self._no_context[: frames - len(span.context)])]
-            ),
-            Concatenated([self._no_tails if span.table.tails is None else span.table.tails for span in spans], axis=1),
-            block_table([span.table.blocks + new for span, new in zip(spans, fresh, strict=True)], width + blocks),
-            torch.tensor(counts),
-            writes,
-        )
+        contexts = [part for span in spans for part in (span.context, self._no_context[: frames - len(span.context)])]
+        tails = [self._no_tails if span.table.tails is None else span.table.tails for span in spans]
+        table = block_table([span.table.blocks + new for span, new in zip(spans, fresh, strict=True)], width + blocks)
+        inputs = Concatenated(contexts), Concatenated(tails, axis=1), table, torch.tensor(counts)
+        return run(self._integrate, *inputs, writes)
 
     def _integrate(self, context: Tensor, tails: Tensor, table: Tensor, counts: Tensor, writes: bool) -> Outputs:
-        rows, context = self.config.guidance_rows, context.unflatten(0, (len(counts), -1))
-        history = self._history(self.cache, table, counts, context.shape[1], tails, writes)
+        """Runs all the Euler steps. This is the function that a graph captures."""
+        rows = self.config.guidance_rows
+        context = context.unflatten(0, (len(counts), -1))
+        attention = self._attention_class(self.cache, table, counts, context.shape[1], tails, writes)
         if rows > 1:
             context = torch.stack([context, torch.zeros_like(context)], 1).flatten(0, 1)
-        positions = history.row_counts[:, :1] + torch.arange(context.shape[1], device=self._device)
+        positions = attention.row_counts[:, :1] + torch.arange(context.shape[1], device=self._device)
         angles = positions[:, :, None] * self._frequencies
-        cos, sin, mask = angles.cos(), angles.sin(), history.mask()
+        cos, sin = angles.cos(), angles.sin()
+        mask = attention.mask()
 
         x = self._noise[positions[::rows].clamp(max=len(self._noise) - 1)]
         for step in range(self.config.steps):
-            history.step = step
+            attention.step = step
             inputs = EstimatorInputs(per_row(x, rows), context, self._modulation[step], cos, sin, mask, tails[step])
-            velocity, signals = self.estimator(inputs, history)
+            velocity, signals = self.estimator(inputs, attention)
             if signals is not None:
-                history.carry_all(signals)
+                attention.carry_all(signals)
             x = x + self.change(step, velocity)
-        return x, history.next_tails
+        return x, attention.next_tails

@@ -1,4 +1,4 @@
-"""Speech tokens to mel. A stream is solved block by block, on top of its voice's cached prompt."""
+"""The stage that turns speech tokens into mel."""
 
 from __future__ import annotations
 
@@ -24,13 +24,13 @@ from speechrt.request import Conditioning
 MAX_BATCH = 16
 # A segment's first block may hold as little as one generated token. So short a chunk would run dry at once.
 _MIN_FIRST_FRAMES = 24
-#: On a GPU a solve of one stream takes a third of the time of sixteen, so streams wait this long for each other.
+#: On a GPU, a solve of one stream takes a third of the time of sixteen, so streams wait this long for each other.
 _BATCH_WAIT_SECONDS = 0.15
 
 
 @dataclass
 class _Segment:
-    """Counts are in tokens, from the start of the prompt."""
+    """One segment's tokens and progress. `solved` and `sent` count tokens from the start of the prompt."""
 
     tokens: list[int]
     solved: int
@@ -59,12 +59,17 @@ class _Job:
     is_prompt: bool
 
     @property
-    def piece(self) -> TokenSpan:
+    def token_span(self) -> TokenSpan:
         begin, tokens = self.request.begin, self.request.segments[0].tokens
         return TokenSpan(tokens, self.start, self.stop, self.request.prompt, self.table if begin.stream else None)
 
 
 class FlowStage(Stage[_Request]):
+    """Solves a stream block by block, on top of its voice's cached prompt.
+
+    A request that is not streamed is solved one whole segment at a time, and keeps no blocks.
+    """
+
     name = "flow"
 
     def __init__(self, encoder: FlowEncoder, solver: FlowSolver, tokens_per_second: float) -> None:
@@ -134,7 +139,7 @@ class FlowStage(Stage[_Request]):
                 jobs.append(job)
         for group in self._groups(jobs):
             for job, mel in zip(group, together_or_alone(self._solve, group), strict=True):
-                out += self._give_up(job.request, mel) if isinstance(mel, Exception) else self._record(job, mel)
+                out += self._record(job, mel)
         return out + [message for request in batch for message in self._emit(request)]
 
     def _claim_cache(self, request: _Request) -> None:
@@ -142,12 +147,13 @@ class FlowStage(Stage[_Request]):
             self._admission.add(request.segments[0].claim, self.playback(request.begin.request_id), self.clock())
 
     def _next_stop(self, request: _Request) -> int:
-        """Gives the token up to which the first segment can be solved now."""
-        segment, size = request.segments[0], self._config.block_tokens
+        """Returns the token up to which the request's first segment can be solved with the tokens known so far."""
+        segment = request.segments[0]
         known = len(segment.tokens) if segment.ended else self._config.settled_tokens(len(segment.tokens))
         if not request.begin.stream:
             return known
-        # One block of new audio at a time: chunks do not depend on timing, and streams take turns.
+        # A stream solves one new block at a time, so that its chunks do not depend on timing and streams take turns.
+        size = self._config.block_tokens
         stop = (segment.solved // size + 1) * size
         is_first = segment.solved == len(request.prompt.tokens)
         is_too_short = (stop - segment.solved) * self._config.frames_per_token < _MIN_FIRST_FRAMES
@@ -156,11 +162,12 @@ class FlowStage(Stage[_Request]):
         return min(stop, known) if segment.ended or stop <= known else segment.solved
 
     def _plan(self, request: _Request, prompts_in_batch: set[str]) -> _Job | None:
-        """Gives the request's next solve, if it needs one now."""
+        """Returns the request's next solve, if it has one. It waits if the batch already solves its voice's prompt."""
         segment, voice = request.segments[0], request.begin.voice
-        claim, stop, is_prompt = segment.claim, self._next_stop(request), False
         if segment.ended and segment.solved == len(segment.tokens):
             return None
+        claim = segment.claim
+        stop, is_prompt = self._next_stop(request), False
         if claim.table is None and request.begin.stream:
             if voice.key in prompts_in_batch:
                 return None
@@ -173,9 +180,10 @@ class FlowStage(Stage[_Request]):
         return _Job(request, claim.table, start, stop, is_prompt) if is_prompt or stop > segment.solved else None
 
     def _groups(self, jobs: list[_Job]) -> list[list[_Job]]:
-        """With graphs, streams are grouped by the graph that they fit, so that a long span holds up no short one."""
+        """Splits the jobs into calls. Streams are grouped by the graph they fit, so a long span delays no short one."""
         by_blocks: dict[int, list[_Job]] = defaultdict(list)
-        groups, others = list[list[_Job]](), list[_Job]()
+        groups: list[list[_Job]] = []
+        others: list[_Job] = []
         for job in jobs:
             blocks = -(-(job.stop - job.start) // self._config.block_tokens)
             if not (self._solver.is_graphed and job.request.begin.stream):
@@ -193,9 +201,9 @@ class FlowStage(Stage[_Request]):
         return [jobs[first : first + most] for first in range(0, len(jobs), most)]
 
     def _solve(self, jobs: list[_Job]) -> list[Tensor]:
-        pieces = [job.piece for job in jobs]
-        spans, unreserved = [], self._admission.unreserved_blocks()
-        for job, context in zip(jobs, self._encoder.encode(pieces), strict=True):
+        unreserved = self._admission.unreserved_blocks()
+        spans = []
+        for job, context in zip(jobs, self._encoder.encode([job.token_span for job in jobs]), strict=True):
             segment, is_stream = job.request.segments[0], job.request.begin.stream
             is_last = segment.ended and job.stop == len(segment.tokens)
             span = Span(job.table, context, chunked=is_stream, keep=is_stream and not is_last)
@@ -208,12 +216,13 @@ class FlowStage(Stage[_Request]):
         self._admission.last_solve_at = self.clock()
         return mels
 
-    def _give_up(self, request: _Request, error: Exception) -> list[Message]:
-        self.release(request)
-        return [self.failure(request.begin.request_id, error)]
-
-    def _record(self, job: _Job, mel: Tensor) -> list[Message]:
-        segment, begin, ratio = job.request.segments[0], job.request.begin, self._config.frames_per_token
+    def _record(self, job: _Job, mel: Tensor | Exception) -> list[Message]:
+        """Queues a job's mel for sending, or caches its prompt. Returns the request's failure, if there is one."""
+        segment, begin = job.request.segments[0], job.request.begin
+        if isinstance(mel, Exception):
+            self.release(job.request)
+            return [self.failure(begin.request_id, mel)]
+        ratio = self._config.frames_per_token
         prompt_frames = max(0, min(job.stop, len(job.request.prompt.tokens)) - job.start) * ratio
         self._frames["solved_prompt_frames"] += prompt_frames
         self._frames["solved_generated_frames"] += len(mel) - prompt_frames
@@ -238,7 +247,8 @@ class FlowStage(Stage[_Request]):
             return []
         mel = np.concatenate([np.zeros((0, self._config.mel_bins), np.float32), *segment.unsent])
         tokens = np.array(segment.tokens[segment.sent : segment.solved], np.int64)
-        segment.sent, segment.unsent = segment.solved, []
+        segment.sent = segment.solved
+        segment.unsent = []
         self._frames["generated_frames"] += frames
         if is_last:
             self._admission.release(request.segments.popleft().claim)

@@ -11,7 +11,11 @@ from speechrt.models.cosyvoice.flow.estimator import Blocks, Estimator, Estimato
 
 
 class UnetTimeEmbedding(TimeEmbedding):
-    """A block's norms become a modulation that is the same at every step. Each level then has a row, which it adds."""
+    """The UNet's time embedding.
+
+    A block's norms become a modulation that is the same at every step. The last rows have one row for each level, which
+    that level adds to its signal.
+    """
 
     def __init__(self, config: FlowConfig) -> None:
         super().__init__(config, 4 * config.dim)
@@ -27,12 +31,16 @@ class UnetTimeEmbedding(TimeEmbedding):
 
 
 def level_inputs(config: FlowConfig) -> list[int]:
-    """The last level also reads the first one's result."""
+    """Returns each level's input channels. The last level also reads the first one's result."""
     return [4 * config.mel_bins, *[config.dim] * (config.unet_levels - 2), 2 * config.dim]
 
 
 class Unet(Estimator):
-    """`position` has each level's two causal convolutions and its shortcut, then those called down, up and final."""
+    """A UNet whose levels are each a residual convolution and a group of transformer blocks.
+
+    `position` holds each level's two causal convolutions and its shortcut, and then the convolutions called down, up
+    and final.
+    """
 
     def __init__(self, config: FlowConfig) -> None:
         super().__init__(config)
@@ -44,8 +52,9 @@ class Unet(Estimator):
         self.project = nn.Conv1d(dim, config.mel_bins, 1)
 
     def around(self, inputs: EstimatorInputs, blocks: Blocks) -> tuple[Tensor, Tensor]:
-        config, signals = self.config, list[Tensor]()
-        bins, levels, per_level = config.mel_bins, config.unet_levels, config.depth // config.unet_levels
+        config, bins = self.config, self.config.mel_bins
+        levels, per_level = config.unet_levels, config.depth // config.unet_levels
+        signals: list[Tensor] = []
 
         def convolve(index: int, x: Tensor) -> Tensor:
             return in_weight_dtype(self.position[index], x.transpose(1, 2)).transpose(1, 2).float()

@@ -1,4 +1,4 @@
-"""The vocoder's convolution stack: mel and excitation to samples."""
+"""The vocoder's convolution stack, which turns mel and excitation into samples."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from torch.nn.functional import conv1d, leaky_relu, pad
 from speechrt.layers.conv_state import CausalConv, CentredPadding, ConvState
 from speechrt.models.cosyvoice.config import VocoderConfig
 
-#: For rows of up to T frames, with `margin` = fft_size / 2:
-#: (mel [B, bins, T + lookahead], source [B, T * frame_samples + 2 * margin], frames [B], is_first [B], tails [B, size])
-#: -> (samples [B, T * frame_samples + margin], tails). Source and samples both start `margin` before the chunk.
-#: A row's last `margin` samples hold only if the utterance ends there.
+#: CosyVoice3's network takes rows of up to T frames. With `margin` = fft_size / 2, its arguments are
+#: mel [B, bins, T + lookahead], source [B, T * frame_samples + 2 * margin], frames [B], is_first [B] and the packed
+#: tails [B, size]. It returns samples [B, T * frame_samples + margin] and the next tails. Source and samples both start
+#: `margin` before the chunk. A row's last `margin` samples are valid only if the utterance ends there.
 HiftNetwork = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
-#: CosyVoice2's, which has no state and takes rows of one length:
-#: (mel [B, bins, T], source [B, T * frame_samples + 2 * margin]) -> (samples [B, T * frame_samples],)
+#: CosyVoice2's network has no state, and takes rows of one length: mel [B, bins, T] and
+#: source [B, T * frame_samples + 2 * margin]. It returns a tuple that holds the samples [B, T * frame_samples].
 CentredHiftNetwork = Callable[[Tensor, Tensor], tuple[Tensor, ...]]
 
 
@@ -30,9 +30,9 @@ class _Unit(nn.Module):
         self.alpha = nn.Parameter(torch.empty(channels))
         self.conv = CausalConv(channels, channels, kernel, dilation=dilation)
 
-    def forward(self, x: Tensor, tails: ConvState, per_frame: int) -> Tensor:
+    def forward(self, x: Tensor, conv_state: ConvState, per_frame: int) -> Tensor:
         alpha = self.alpha[:, None]
-        return self.conv.after(tails, x + torch.sin(x * alpha).square() * (1 / (alpha + 1e-9)), per_frame)
+        return self.conv.after(conv_state, x + torch.sin(x * alpha).square() * (1 / (alpha + 1e-9)), per_frame)
 
 
 class _ResBlock(nn.Module):
@@ -41,9 +41,9 @@ class _ResBlock(nn.Module):
         self.dilated = nn.ModuleList(_Unit(channels, kernel, dilation) for dilation in dilations)
         self.plain = nn.ModuleList(_Unit(channels, kernel, 1) for _ in dilations)
 
-    def forward(self, x: Tensor, tails: ConvState, per_frame: int) -> Tensor:
+    def forward(self, x: Tensor, conv_state: ConvState, per_frame: int) -> Tensor:
         for dilated, plain in zip(self.dilated, self.plain, strict=True):
-            x = x + plain(dilated(x, tails, per_frame), tails, per_frame)
+            x = x + plain(dilated(x, conv_state, per_frame), conv_state, per_frame)
         return x
 
 
@@ -57,12 +57,10 @@ class _Level(nn.Module):
         self.per_frame = math.prod(config.upsample_rates[: index + 1])
         self.stride = math.prod(config.upsample_rates[index + 1 :])
         self.is_last = index == len(config.upsample_rates) - 1
-        sizes = config.channels >> index, channels, config.upsample_kernels[index]
-        self.up = (
-            nn.Conv1d(*sizes)
-            if config.is_causal
-            else nn.ConvTranspose1d(*sizes, self.rate, (sizes[2] - self.rate) // 2)
-        )
+        kernel = config.upsample_kernels[index]
+        sizes = config.channels >> index, channels, kernel
+        padding = (kernel - self.rate) // 2
+        self.up = nn.Conv1d(*sizes) if config.is_causal else nn.ConvTranspose1d(*sizes, self.rate, padding)
         self.source = nn.Conv1d(config.fft_size + 2, channels, 1 if self.is_last else 2 * self.stride, self.stride)
         self.source_block = _ResBlock(channels, config.source_kernels[index], config.source_dilations[index])
         self.blocks = nn.ModuleList(
@@ -70,27 +68,27 @@ class _Level(nn.Module):
             for kernel, dilations in zip(config.block_kernels, config.block_dilations, strict=True)
         )
 
-    def forward(self, x: Tensor, spectrum: Tensor, is_first: Tensor, tails: ConvState) -> Tensor:
+    def forward(self, x: Tensor, spectrum: Tensor, is_first: Tensor, conv_state: ConvState) -> Tensor:
         x = x[..., None].expand(-1, -1, -1, self.rate).flatten(2)
-        x = self.up(tails.prepend(x, self.up.kernel_size[0] - 1 + self.is_last, self.per_frame))
+        x = self.up(conv_state.prepend(x, self.up.kernel_size[0] - 1 + self.is_last, self.per_frame))
         if self.is_last:
             # A centred spectrum has one more column than the mel gives. An utterance fills it by reflection; a later
             # chunk has just recomputed the previous one's last column, so both kinds of row have the same shape.
             x = torch.cat([torch.where(is_first[:, None, None], x[:, :, 2:3], x[:, :, :1]), x[:, :, 1:]], 2)
-        return self._mix(x, tails.prepend(spectrum, self.stride - 1, self.per_frame * self.stride), tails)
+        return self._mix(x, conv_state.prepend(spectrum, self.stride - 1, self.per_frame * self.stride), conv_state)
 
     def centred(self, x: Tensor, spectrum: Tensor) -> Tensor:
         x = self.up(x)
         x = torch.cat([x[:, :, 1:2], x], 2) if self.is_last else x
         return self._mix(x, pad(spectrum, (self.stride // 2, self.stride // 2)), CentredPadding())
 
-    def _mix(self, x: Tensor, spectrum: Tensor, tails: ConvState) -> Tensor:
-        x = x + self.source_block(self.source(spectrum), tails, self.per_frame)
-        return torch.stack([block(x, tails, self.per_frame) for block in self.blocks]).mean(0)
+    def _mix(self, x: Tensor, spectrum: Tensor, conv_state: ConvState) -> Tensor:
+        x = x + self.source_block(self.source(spectrum), conv_state, self.per_frame)
+        return torch.stack([block(x, conv_state, self.per_frame) for block in self.blocks]).mean(0)
 
 
 class _Generator(nn.Module):
-    """Both Fourier transforms are convolutions, so they stream and export like the rest."""
+    """The layers of both HiFT networks. The Fourier transforms are convolutions, so they stream and export too."""
 
     analysis: Tensor
     synthesis: Tensor
@@ -105,10 +103,13 @@ class _Generator(nn.Module):
             for name, kernel in zip(("analysis", "synthesis"), _fourier_kernels(config), strict=True):
                 self.register_buffer(name, kernel.float(), persistent=False)
 
-    def _columns(self, x: Tensor, tails: ConvState) -> Tensor:
-        """The channel of ones overlap-adds the squared window, which differs at both ends of an utterance."""
+    def _columns(self, x: Tensor, conv_state: ConvState) -> Tensor:
+        """Returns the output's spectrum as real parts, imaginary parts and a channel of ones.
+
+        The channel of ones overlap-adds the squared window, which differs at both ends of an utterance.
+        """
         per_frame = self.config.frame_samples // self.config.hop
-        log_magnitude, angle = self.last.after(tails, leaky_relu(x), per_frame).chunk(2, 1)
+        log_magnitude, angle = self.last.after(conv_state, leaky_relu(x), per_frame).chunk(2, 1)
         magnitude, phase = log_magnitude.exp().clamp(max=100), angle.sin()
         return torch.cat([magnitude * phase.cos(), magnitude * phase.sin(), torch.ones_like(phase[:, :1])], 1)
 
@@ -119,42 +120,44 @@ class _Generator(nn.Module):
 
 
 class Hift(_Generator):
-    """A `HiftNetwork`."""
+    """CosyVoice3's causal generator, as a `HiftNetwork`."""
 
     def forward(
         self, mel: Tensor, source: Tensor, frames: Tensor, is_first: Tensor, packed: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        config, tails = self.config, ConvState(packed, frames)
+        config = self.config
+        conv_state = ConvState(packed, frames)
         per_frame = config.frame_samples // config.hop
         spectrum = conv1d(source[:, None], self.analysis, stride=config.hop)
         x = self.first(mel)
         for level in self.levels:
-            x = level(leaky_relu(x, config.slope), spectrum, is_first, tails)
-        columns = self._columns(x, tails)
+            x = level(leaky_relu(x, config.slope), spectrum, is_first, conv_state)
+        columns = self._columns(x, conv_state)
         is_real = torch.arange(columns.shape[2], device=mel.device) <= frames[:, None, None] * per_frame
         overlap = config.fft_size // config.hop
-        columns = tails.prepend(pad(torch.where(is_real, columns, 0), (0, overlap // 2 - 1)), overlap - 1, per_frame)
-        return self._samples(columns), tails.pack()
+        columns = pad(torch.where(is_real, columns, 0), (0, overlap // 2 - 1))
+        return self._samples(conv_state.prepend(columns, overlap - 1, per_frame)), conv_state.pack()
 
 
 class CentredHift(_Generator):
-    """A `CentredHiftNetwork`."""
+    """CosyVoice2's generator, whose convolutions look to both sides, as a `CentredHiftNetwork`."""
 
     def forward(self, mel: Tensor, source: Tensor) -> tuple[Tensor]:
-        config, half = self.config, self.config.fft_size // self.config.hop // 2
+        config = self.config
         spectrum = conv1d(source[:, None], self.analysis, stride=config.hop)
         x = self.first(pad(mel, (config.lookahead_frames, config.lookahead_frames)))
         for level in self.levels:
             assert isinstance(level, _Level)
             x = level.centred(leaky_relu(x, config.slope), spectrum)
-        return (self._samples(pad(self._columns(x, CentredPadding()), (half - 1, half - 1))),)
+        side = config.fft_size // config.hop // 2 - 1
+        return (self._samples(pad(self._columns(x, CentredPadding()), (side, side))),)
 
 
 def reach_frames(config: VocoderConfig) -> int:
-    """How far to each side a sample of `CentredHift` looks, at most."""
-    frames, per_frame = float(config.lookahead_frames + 1), 1
-    for index, rate in enumerate(config.upsample_rates):
-        per_frame *= rate
+    """Returns the most frames to each side on which a sample of `CentredHift` depends."""
+    frames = float(config.lookahead_frames + 1)
+    for index in range(len(config.upsample_rates)):
+        per_frame = math.prod(config.upsample_rates[: index + 1])
         kernels = [*config.block_kernels, config.source_kernels[index]]
         blocks = list(map(_block_steps, kernels, [*config.block_dilations, config.source_dilations[index]]))
         frames += (config.upsample_kernels[index] + max(blocks[:-1]) + blocks[-1]) / 2 / per_frame
@@ -166,7 +169,7 @@ def _block_steps(kernel: int, dilations: list[int]) -> int:
 
 
 def tail_size(config: VocoderConfig) -> int:
-    """The length of `Hift`'s packed state."""
+    """Returns the length of `Hift`'s packed state."""
     size = 0
     for index, kernel in enumerate(config.upsample_kernels):
         is_last = index == len(config.upsample_rates) - 1
@@ -179,7 +182,11 @@ def tail_size(config: VocoderConfig) -> int:
 
 
 def _fourier_kernels(config: VocoderConfig) -> tuple[Tensor, Tensor]:
-    """Samples to real and imaginary parts; and those, with a channel of ones, to `hop` samples and their envelope."""
+    """Returns the convolution kernels for analysis and for synthesis.
+
+    The first maps samples to real and imaginary parts. The second maps those, with a channel of ones, to `hop` samples
+    and their envelope.
+    """
     size, hop = config.fft_size, config.hop
     window = torch.hann_window(size, dtype=torch.float64)
     forward = torch.fft.rfft(torch.diag(window)).T
@@ -187,7 +194,7 @@ def _fourier_kernels(config: VocoderConfig) -> tuple[Tensor, Tensor]:
     inverse = torch.fft.irfft(torch.cat([bins, 1j * bins]), size) * window
 
     def overlap_add(pieces: Tensor) -> Tensor:
-        """[channels, size] -> [hop, channels, size / hop]: the newest column gives its first samples."""
+        """Rearranges [channels, size] as [hop, channels, size / hop], so the newest column gives its first samples."""
         return pieces.unflatten(1, (-1, hop)).flip(1).permute(2, 0, 1)
 
     signal, envelope = pad(inverse, (0, 0, 0, 1)), pad(window[None] ** 2, (0, 0, len(inverse), 0))

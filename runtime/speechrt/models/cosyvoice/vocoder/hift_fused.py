@@ -26,15 +26,16 @@ class _FusedResBlock(nn.Module):
         self._convolutions = [FrameConvolution(unit.conv) for unit in units]
         self._kernels = kernels
 
-    def forward(self, x: Tensor, tails: ConvState, per_frame: int) -> Tensor:
+    def forward(self, x: Tensor, conv_state: ConvState, per_frame: int) -> Tensor:
         signal = residual = x.mT.contiguous()
         bias = None
         for index, (snake, convolution) in enumerate(zip(self._snakes, self._convolutions, strict=True)):
             # A pair's result joins the residual stream in the kernel that starts the next pair.
             activation = Activation(bias, residual if index and index % 2 == 0 else None, snake)
-            padding = tails.padding(signal, convolution.reach, per_frame)
+            padding = conv_state.padding(signal, convolution.reach, per_frame)
             padded, total, _ = self._kernels.conv_input(signal, activation, convolution.dtype, *padding)
-            signal, bias, residual = convolution(padded), convolution.bias, residual if total is None else total
+            signal, bias = convolution(padded), convolution.bias
+            residual = residual if total is None else total
         return self._kernels.conv_input(signal, Activation(bias, residual), torch.float32, None, (0, 0))[0].mT
 
 
@@ -47,12 +48,12 @@ class _Upsampling(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         y = in_weight_dtype(self.plain, x)
-        # The blocks read it frame by frame.
+        # The blocks read the result frame by frame.
         return y.mT.to(torch.float32, memory_format=torch.contiguous_format).mT
 
 
 def rounded_parts(hift: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
-    """Gives the site of each part that may be FP16, its parent, and its name there.
+    """Yields the site of each part that may be FP16, its parent, and its name there.
 
     The first and last convolutions and both Fourier transforms stay FP32. They are small, and the last ones make
     exponents and phases.
@@ -65,7 +66,7 @@ def rounded_parts(hift: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
 
 
 def fuse_hift(hift: nn.Module, precision: Precision, kernels: Kernels) -> None:
-    """Replaces the parts of `hift` in place."""
+    """Replaces the upsampling convolutions and residual blocks of `hift` with their fused forms, in place."""
     for site, parent, name in rounded_parts(hift):
         part = parent.get_submodule(name)
         for layer in part.modules():

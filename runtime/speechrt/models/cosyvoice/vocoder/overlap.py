@@ -1,4 +1,4 @@
-"""Mel to audio with a vocoder that is not causal: each piece repeats the end of the last, and they are cross-faded."""
+"""Streams a vocoder that is not causal: each piece repeats the end of the one before, and the two are cross-faded."""
 
 from __future__ import annotations
 
@@ -22,20 +22,24 @@ OVERLAP_FRAMES = 8
 
 @dataclass
 class OverlapState:
+    """One segment's progress. Its tensors are on the device."""
+
     mel: Tensor  # [frames, bins]: the overlap, then what is not yet decoded
-    #: Of the overlap; empty before the first piece.
+    #: The source and the samples are those of the overlap. Both are empty before the first piece.
     source: Tensor
     samples: Tensor
     returned_frames: int = 0
 
 
 class OverlapVocoder:
-    """As `Vocoder`, but the audio depends on where the mel is cut. Rows of one length are batched."""
+    """CosyVoice2's `Vocoder`, whose audio depends on where the mel is cut. It batches only rows of equal length."""
 
     def __init__(
         self, excitation: Excitation, hift: CentredHiftNetwork, block_frames: int, uses_graphs: bool = False
     ) -> None:
-        self.excitation, self.hift, self.config = excitation, hift, excitation.config
+        self.excitation = excitation
+        self.hift = hift
+        self.config = excitation.config
         self.device = excitation.noise.device
         self._overlap = OVERLAP_FRAMES * self.config.frame_samples
         self._fade = torch.hamming_window(2 * self._overlap, periodic=False, device=self.device).view(2, -1)
@@ -48,7 +52,8 @@ class OverlapVocoder:
 
     @torch.inference_mode()
     def feed(self, states: Sequence[OverlapState], mels: Sequence[Tensor], ends: Sequence[bool]) -> list[Tensor]:
-        waves, by_length = [state.samples[:0] for state in states], defaultdict(list)
+        waves = [state.samples[:0] for state in states]
+        by_length = defaultdict(list)
         for row, (state, mel) in enumerate(zip(states, mels, strict=True)):
             state.mel = torch.cat([state.mel, upload(mel, self.device)])
             if len(state.mel) >= (1 if ends[row] else 2 * OVERLAP_FRAMES):
@@ -61,14 +66,20 @@ class OverlapVocoder:
         return list(torch.cat(waves).cpu().split([len(wave) for wave in waves]))
 
     def decode(self, mel: Tensor, source: Tensor) -> Tensor:
-        """A long mel goes in windows, each with all that its samples look at, so the result is the same."""
-        frames, size, margin = mel.shape[2], self.config.frame_samples, self.config.fft_size // 2
+        """Returns the samples for a batch of mel and source.
+
+        A long mel is decoded in windows. Each has all the frames on which its samples depend, so the result is the
+        same.
+        """
+        frames = mel.shape[2]
+        size, margin = self.config.frame_samples, self.config.fft_size // 2
         source = pad(source, (margin, margin), mode="reflect")
         if frames in self.graph_frames and self.graphs.is_on:
             padded = (Concatenated(self.graphs.pad(signal.split(1), signal[:1])) for signal in (mel, source))
             return self.graphs.run(self.hift, *padded)[0][: len(mel)].clone()
         reach = reach_frames(self.config) if frames > MAX_DECODE_FRAMES else 0
-        pieces, step = [], MAX_DECODE_FRAMES - 2 * reach
+        step = MAX_DECODE_FRAMES - 2 * reach
+        pieces = []
         for start in range(0, frames, step):
             first, last = max(0, start - reach), min(frames, start + step + reach)
             (samples,) = self.hift(mel[:, :, first:last], source[:, first * size : last * size + 2 * margin])
@@ -76,7 +87,7 @@ class OverlapVocoder:
         return torch.cat(pieces, 1)
 
     def _source(self, mel: Tensor, states: list[OverlapState]) -> Tensor:
-        """Phase starts again with each piece, as upstream's does."""
+        """Returns the source, which keeps the overlap's. Its phase starts again with each piece, as upstream's does."""
         f0 = self.excitation.f0(pad(mel, (1, 1)), CentredPadding())
         starts = upload(torch.tensor([state.returned_frames for state in states]), self.device)
         source, _ = self.excitation(f0, f0.new_zeros(len(f0), self.config.harmonics, dtype=torch.float64), starts)

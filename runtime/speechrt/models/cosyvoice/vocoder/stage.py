@@ -1,4 +1,4 @@
-"""Mel to audio, for a batch of requests."""
+"""The stage that turns mel into audio."""
 
 from __future__ import annotations
 
@@ -30,6 +30,8 @@ _Request = AudioRequest[Mel, _Carried]
 
 
 class VocoderStage(AudioStage[Mel, _Carried]):
+    """Stretches each request's next piece of mel to its speed, and decodes pieces of similar length together."""
+
     name = "vocoder"
     piece_type = Mel
 
@@ -45,7 +47,8 @@ class VocoderStage(AudioStage[Mel, _Carried]):
 
     def warm_up(self) -> None:
         """Decodes made-up mel at the level of speech, in every shape that has a graph, the largest first."""
-        vocoder, generator = self._vocoder, torch.Generator().manual_seed(0)
+        vocoder = self._vocoder
+        generator = torch.Generator().manual_seed(0)
         for rows in buckets_down_from(self.max_batch, ROW_BUCKETS) if vocoder.device.type == "cuda" else ():
             for frames in reversed(vocoder.graph_frames):
                 mels = torch.randn(rows, frames, vocoder.config.mel_bins, generator=generator) - 5
@@ -63,7 +66,7 @@ class VocoderStage(AudioStage[Mel, _Carried]):
         return out
 
     def _feed(self, rows: list[tuple[_Request, Tensor, bool]]) -> list[Tensor]:
-        """On copies of the states, so that a failure leaves them as they were."""
+        """Feeds the vocoder copies of the states, so that a failure leaves the requests unchanged."""
         requests, mels, ends = zip(*rows, strict=True)
         states = [replace(request.carried.vocoder_state) for request in requests]
         waves = self._vocoder.feed(states, mels, ends)

@@ -29,7 +29,7 @@ def stage_of(loader, blocks):
 
 
 def stream(loader, name, *lengths, prompt=0):
-    """Gives a stream's `Begin`, then its tokens ten at a time as the LLM sends them, and then its `Done`."""
+    """Returns a stream's `Begin`, then its tokens ten at a time as the LLM sends them, and then its `Done`."""
     messages = [Begin(name, made_up_voice(loader.config.flow, prompt), stream=True, token_seconds=0.1)]
     for length in lengths:
         for first in range(0, length, 10):
@@ -38,7 +38,8 @@ def stream(loader, name, *lengths, prompt=0):
     return [*messages, Done(name)]
 
 
-def speakers(out):
+def chunk_order(out):
+    """Returns the stream's name for each chunk of mel, in the order in which they were sent."""
     return "".join(message.request_id for message in out if isinstance(message, Mel))
 
 
@@ -48,20 +49,20 @@ def recomputed_frames(stage):
 
 def test_new_streams_wait_in_order_for_the_blocks_that_a_playing_one_may_still_need(loader):
     (stage, _), playing = stage_of(loader, 6), stream(loader, "a", 50)
-    assert speakers(drive(stage, playing[:4])) == "a" and stage.gauges()["free_blocks"] == 4
-    # The second would fit, but must not starve the first.
-    assert speakers(drive(stage, stream(loader, "b", 50) + stream(loader, "c", 30))) == ""
+    assert chunk_order(drive(stage, playing[:4])) == "a" and stage.gauges()["free_blocks"] == 4
+    # Stream c would fit, but it must not starve b, which came first.
+    assert chunk_order(drive(stage, stream(loader, "b", 50) + stream(loader, "c", 30))) == ""
     assert stage.gauges()["waiting_for_cache"] == 2
-    assert speakers(drive(stage, playing[4:])).startswith("aaabc") and not recomputed_frames(stage)
+    assert chunk_order(drive(stage, playing[4:])).startswith("aaabc") and not recomputed_frames(stage)
     assert stage.gauges()["requests"] == stage.gauges()["stream_blocks"] == 0
 
 
 @pytest.mark.parametrize("relief", ["ends early", "is cancelled"])
 def test_a_reservation_is_given_back_when_its_stream(loader, relief):
     stage, _ = stage_of(loader, 6)
-    assert speakers(drive(stage, stream(loader, "a", 70)[:4] + stream(loader, "b", 30))) == "a"
+    assert chunk_order(drive(stage, stream(loader, "a", 70)[:4] + stream(loader, "b", 30))) == "a"
     message = Tokens("a", np.arange(3), True) if relief == "ends early" else Cancel("a")
-    assert speakers(drive(stage, [message])).count("b") == 2
+    assert chunk_order(drive(stage, [message])).count("b") == 2
 
 
 def test_streams_of_one_voice_reserve_its_prompt_once(loader):
@@ -75,24 +76,24 @@ def test_a_stream_that_could_never_fit_runs_at_once_and_takes_no_reserved_block(
     drive(stage, playing[:4])
     out = drive(stage, (long := stream(loader, "b", 100))[:-3])
     assert stage.gauges()["stream_blocks"] == 2 + 2 and (by_long := recomputed_frames(stage))
-    assert speakers(drive(stage, playing[4:])) == "aaa" and recomputed_frames(stage) == by_long
+    assert chunk_order(drive(stage, playing[4:])) == "aaa" and recomputed_frames(stage) == by_long
     assert_close(mel_of(out + drive(stage, long[-3:])), mel_of(drive(stage_of(loader, 20)[0], long)), 2e-4)
 
 
 def test_a_playing_streams_next_segment_goes_before_new_streams_and_does_not_run_dry(loader):
     (stage, clock), other = stage_of(loader, 8), stream(loader, "a", 50)
     drive(stage, other[:4])
-    assert speakers(drive(stage, stream(loader, "b", 40, 70))) == "bbb"
-    assert speakers(drive(stage, stream(loader, "c", 20))) == ""
-    clock.now = 2.5  # it has 1.5 s in hand
-    assert speakers(stage.expire() + drive(stage, [])).startswith("b" * 6) and not recomputed_frames(stage)
+    assert chunk_order(drive(stage, stream(loader, "b", 40, 70))) == "bbb"
+    assert chunk_order(drive(stage, stream(loader, "c", 20))) == ""
+    clock.now = 2.5  # the listener has 1.5 s buffered
+    assert chunk_order(stage.expire() + drive(stage, [])).startswith("b" * 6) and not recomputed_frames(stage)
 
 
 def test_nobody_waits_for_ever_for_a_stream_that_has_paused(loader):
     stage, clock = stage_of(loader, 6)
-    assert speakers(drive(stage, stream(loader, "a", 70)[:4] + stream(loader, "b", 30))) == "a"
+    assert chunk_order(drive(stage, stream(loader, "a", 70)[:4] + stream(loader, "b", 30))) == "a"
     clock.now = STALL_SECONDS + 1
-    assert speakers(stage.expire() + drive(stage, [])) == "bb"
+    assert chunk_order(stage.expire() + drive(stage, [])) == "bb"
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -19,14 +19,12 @@ def config(loader):
 
 
 def uncached(loader, voice, tokens, chunked=True):
-    """All frames in one solve, with no cache."""
+    """Returns the generated mel from one solve of all frames, with no cache."""
     tokens = torch.from_numpy(np.concatenate([voice.tensors["tokens"], tokens]))
-    context = loader.flow_encoder()(
-        tokens, 0, len(tokens), torch.from_numpy(voice.tensors["mel"]), torch.from_numpy(voice.tensors["speaker"])
-    )
-    return loader.flow_solver(0).solve([Span(BlockTable(), context, chunked, keep=False)])[0][
-        len(voice.tensors["mel"]) :
-    ]
+    mel, speaker = (torch.from_numpy(voice.tensors[name]) for name in ("mel", "speaker"))
+    context = loader.flow_encoder()(tokens, 0, len(tokens), mel, speaker)
+    (solved,) = loader.flow_solver(0).solve([Span(BlockTable(), context, chunked, keep=False)])
+    return solved[len(mel) :]
 
 
 @pytest.mark.parametrize(("count", "blocks"), [(0, 0), (10, 0), (74, 2), (75, 2), (76, 2), (77, 2), (78, 3)])
@@ -129,7 +127,7 @@ def test_an_estimator_error_returns_the_blocks(loader, config):
 @pytest.mark.parametrize("guidance", [0.0, 2.0])
 def test_one_step_at_any_guidance_is_the_noise_plus_one_guided_velocity(seeded_model, guidance):
     solver = ModelLoader(seeded_model, CPU, options=RunOptions(steps=1, guidance=guidance)).flow_solver(0)
-    solver.estimator = lambda inputs, history: (
+    solver.estimator = lambda inputs, attention: (
         inputs.context[..., :80] + 1,
         inputs.tails.new_zeros(2 if guidance else 1, 4, inputs.tails.shape[2]),
     )

@@ -63,7 +63,7 @@ def test_a_late_chunk_is_the_same_work_as_an_early_one(loader):
     assert sizes[1:] == [sizes[1]] * 5
 
 
-def test_mel_that_came_before_a_failure_is_still_heard(loader):
+def test_mel_that_came_before_a_failure_still_becomes_audio(loader):
     pieces = [Mel("a", mel(20, seed).numpy(), np.zeros(10, np.int64), False) for seed in range(2)]
     messages = [Begin("a", None, stream=True), *pieces, Failed("a", "internal", "the flow failed")]
     out = drive(VocoderStage(loader.vocoder(), 24_000), messages)

@@ -29,8 +29,8 @@ def vocoder(reference_deployment, vectors):
 def test_f0_and_source(vocoder, vectors):
     device = vocoder.excitation.noise.device
     zero = torch.zeros(1, dtype=torch.int64, device=device)
-    sides, tails = ((0, 3), ConvState(None, zero)) if vocoder.config.is_causal else ((1, 1), CentredPadding())
-    f0 = vocoder.excitation.f0(pad(vectors["flow.offline.mel"], sides).to(device), tails)
+    sides, conv_state = ((0, 3), ConvState(None, zero)) if vocoder.config.is_causal else ((1, 1), CentredPadding())
+    f0 = vocoder.excitation.f0(pad(vectors["flow.offline.mel"], sides).to(device), conv_state)
     assert_close(f0.cpu(), vectors["hift.f0"], 3e-3)
     source, _ = vocoder.excitation(f0, f0.new_zeros(1, 9).double(), zero)
     assert_close(source.cpu(), vectors["hift.source"][0], 5e-3)
