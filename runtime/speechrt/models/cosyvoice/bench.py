@@ -1,4 +1,4 @@
-"""The work that the benchmark's requests need. Attention and prefill are left out, so it is a lower bound."""
+"""The benchmark's requests, and the work that they need."""
 
 from __future__ import annotations
 
@@ -24,10 +24,9 @@ from speechrt.request import BENCH_TEXT, Request
 
 
 def bench_work(context: StageContext, load: BenchLoad) -> list[StageWork]:
-    """Of the LLM, the flow and the vocoder."""
+    """Returns the work of the LLM, the flow and the vocoder: a lower bound, without attention and prefill."""
     loader = model_loader(context)
-    config, precision = loader.config, context.manifest.precision
-    flow = config.flow
+    config, flow = loader.config, loader.config.flow
     tokens, prompt = (round(length * config.tokens_per_second) for length in (load.seconds, load.prompt_seconds))
     frames = (prompt - flow.settled_tokens(prompt) + tokens) * flow.frames_per_token
     with torch.device("meta"):
@@ -38,19 +37,19 @@ def bench_work(context: StageContext, load: BenchLoad) -> list[StageWork]:
 
     flow_type = torch.int8 if loader.precision.has_int8("estimator") else float_type("estimator")
     llm_type = torch.bfloat16 if context.llm_engine else float_type("llm")
-    is_quantised = precision in ("int8", "fp8") if context.llm_engine else loader.precision.has_int8("llm")
+    is_quantised = (
+        context.manifest.precision in ("int8", "fp8") if context.llm_engine else loader.precision.has_int8("llm")
+    )
     llm_bytes = llm_weights * (1 if is_quantised else llm_type.itemsize)
     llm_calls = load.segments * tokens / min(load.streams, ROW_BUCKETS[-1] if context.manifest.gpu else MAX_BATCH)
-    flow_calls = (
-        load.segments * flow.steps * math.ceil(frames / flow.block_frames) / min(load.streams, flow_stage.MAX_BATCH)
-    )
+    blocks = math.ceil(frames / flow.block_frames)
+    flow_calls = load.segments * flow.steps * blocks / min(load.streams, flow_stage.MAX_BATCH)
     flow_rows = load.segments * frames * flow.steps * flow.guidance_rows
+    vocoder_flops = load.segments * _vocoder_flops(config.vocoder, tokens * flow.frames_per_token)
     return [
         StageWork(2 * llm_weights * load.segments * tokens, llm_bytes * llm_calls, llm_type),
         StageWork(2 * flow_weights * flow_rows, flow_weights * flow_type.itemsize * flow_calls, flow_type),
-        StageWork(
-            load.segments * _vocoder_flops(config.vocoder, tokens * flow.frames_per_token), 0, float_type("vocoder")
-        ),
+        StageWork(vocoder_flops, 0, float_type("vocoder")),
     ]
 
 
@@ -70,8 +69,11 @@ def _vocoder_flops(config: VocoderConfig, frames: int) -> int:
 
 
 def bench_request(model: ModelFolder, seconds: float, prompt_seconds: float, seed: int) -> Request:
-    config, random = Config.from_dict(model.config), np.random.default_rng(0)
-    flow, count = config.flow, round(prompt_seconds * config.tokens_per_second)
+    """Returns a streamed request for exactly `seconds` of speech, in a made-up voice of `prompt_seconds`."""
+    config = Config.from_dict(model.config)
+    flow = config.flow
+    random = np.random.default_rng(0)
+    count = round(prompt_seconds * config.tokens_per_second)
     voice = VoicePrompt(
         random.integers(flow.vocab, size=count),
         random.normal(-5, 1, (count * flow.frames_per_token, flow.mel_bins)).astype(np.float32),

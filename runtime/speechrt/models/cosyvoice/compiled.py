@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
 import torch
 from torch import Tensor
 
@@ -15,6 +18,8 @@ HIFT_INPUTS = ("mel", "source", "frames", "is_first", "tails")
 HIFT_OUTPUTS = ("samples", "next_tails")
 ESTIMATOR_OUTPUTS = ("velocity", "signals")
 
+NetworkConfig = TypeVar("NetworkConfig")
+
 
 def estimator_inputs(config: FlowConfig) -> list[str]:
     return [name for name in EstimatorInputs._fields if not (config.unet_levels and name in ("cos", "sin"))]
@@ -25,68 +30,71 @@ def hift_inputs(config: VocoderConfig) -> tuple[str, ...]:
 
 
 def cache_names(age: str, layer: int) -> tuple[str, str]:
-    """Each layer has tensors of its own: all of them stacked could pass TensorRT's limit on a tensor's size."""
+    """Returns the tensor names of a layer's "past" or "new" keys and values.
+
+    Each layer has separate tensors, because a stack of all layers could pass TensorRT's limit on a tensor's size.
+    """
     return f"{age}_keys_{layer}", f"{age}_values_{layer}"
 
 
-class CompiledLlm:
-    def __init__(self, runner: Runner, config: LlmConfig) -> None:
-        self._runner, self._config = runner, config
+@dataclass(eq=False)
+class _CompiledNetwork(Generic[NetworkConfig]):
+    """A runner, and the config from which a call sizes the outputs that the runner fills."""
+
+    runner: Runner
+    config: NetworkConfig
+
+
+class CompiledLlm(_CompiledNetwork[LlmConfig]):
+    """A compiled `Qwen2`, as an `LlmNetwork`."""
 
     def __call__(
         self, embeds: Tensor, positions: Tensor, mask: Tensor, last: Tensor, past: Tensor
     ) -> tuple[Tensor, Tensor]:
         rows, tokens = positions.shape
-        outputs = (
-            past.new_empty(rows, self._config.speech_vocab),
-            past.new_empty(len(past), rows, tokens, past.shape[3]),
-        )
+        logits = past.new_empty(rows, self.config.speech_vocab)
+        new = past.new_empty(len(past), rows, tokens, past.shape[3])
         inputs = dict(zip(LLM_INPUTS, (embeds, positions, mask, last, past), strict=True))
-        self._runner.run(inputs, dict(zip(LLM_OUTPUTS, outputs, strict=True)))
-        return outputs
+        self.runner.run(inputs, dict(zip(LLM_OUTPUTS, (logits, new), strict=True)))
+        return logits, new
 
 
-class CompiledEstimator:
-    def __init__(self, runner: Runner, config: FlowConfig) -> None:
-        self._runner, self._config = runner, config
+class CompiledEstimator(_CompiledNetwork[FlowConfig]):
+    """A compiled `Estimator`. It takes a copy of every layer's past keys and values, and stores the new ones after."""
 
-    def __call__(self, inputs: EstimatorInputs, history: FlowAttention) -> tuple[Tensor, Tensor]:
-        config, shape = self._config, inputs.x.shape[:2]
-        results = inputs.x.new_empty(*shape, config.mel_bins), inputs.x.new_empty(*shape, config.signal_width)
+    def __call__(self, inputs: EstimatorInputs, attention: FlowAttention) -> tuple[Tensor, Tensor]:
+        config = self.config
+        rows, frames = inputs.x.shape[:2]
+        velocity, signals = (inputs.x.new_empty(rows, frames, size) for size in (config.mel_bins, config.signal_width))
         feed = {name: getattr(inputs, name) for name in estimator_inputs(config)}
-        outputs = dict(zip(ESTIMATOR_OUTPUTS, results, strict=True))
+        outputs = dict(zip(ESTIMATOR_OUTPUTS, (velocity, signals), strict=True))
         for layer in range(config.depth):
-            for past_name, new_name, past in zip(
-                cache_names("past", layer), cache_names("new", layer), history.read(layer), strict=True
-            ):
-                feed[past_name], outputs[new_name] = (
-                    past,
-                    past.new_empty(shape[0], config.heads, shape[1], config.head_dim),
-                )
-        self._runner.run(feed, outputs)
+            names = cache_names("past", layer), cache_names("new", layer)
+            for past_name, new_name, past in zip(*names, attention.read(layer), strict=True):
+                feed[past_name] = past
+                outputs[new_name] = past.new_empty(rows, config.heads, frames, config.head_dim)
+        self.runner.run(feed, outputs)
         for layer in range(config.depth):
-            history.write(layer, *(outputs[name] for name in cache_names("new", layer)))
-        return results
+            attention.write(layer, *(outputs[name] for name in cache_names("new", layer)))
+        return velocity, signals
 
 
-class CompiledHift:
-    def __init__(self, runner: Runner, config: VocoderConfig) -> None:
-        self._runner, self._config = runner, config
+class CompiledHift(_CompiledNetwork[VocoderConfig]):
+    """A compiled `Hift`, as a `HiftNetwork`."""
 
     def __call__(
         self, mel: Tensor, source: Tensor, frames: Tensor, is_first: Tensor, tails: Tensor
     ) -> tuple[Tensor, Tensor]:
-        outputs = source.new_empty(len(source), source.shape[1] - self._config.fft_size // 2), torch.empty_like(tails)
+        outputs = source.new_empty(len(source), source.shape[1] - self.config.fft_size // 2), torch.empty_like(tails)
         inputs = dict(zip(HIFT_INPUTS, (mel, source, frames, is_first, tails), strict=True))
-        self._runner.run(inputs, dict(zip(HIFT_OUTPUTS, outputs, strict=True)))
+        self.runner.run(inputs, dict(zip(HIFT_OUTPUTS, outputs, strict=True)))
         return outputs
 
 
-class CompiledCentredHift:
-    def __init__(self, runner: Runner, config: VocoderConfig) -> None:
-        self._runner, self._config = runner, config
+class CompiledCentredHift(_CompiledNetwork[VocoderConfig]):
+    """A compiled `CentredHift`, as a `CentredHiftNetwork`."""
 
     def __call__(self, mel: Tensor, source: Tensor) -> tuple[Tensor]:
-        samples = source.new_empty(len(source), source.shape[1] - self._config.fft_size)
-        self._runner.run(dict(zip(hift_inputs(self._config), (mel, source), strict=True)), {HIFT_OUTPUTS[0]: samples})
+        samples = source.new_empty(len(source), source.shape[1] - self.config.fft_size)
+        self.runner.run(dict(zip(hift_inputs(self.config), (mel, source), strict=True)), {HIFT_OUTPUTS[0]: samples})
         return (samples,)

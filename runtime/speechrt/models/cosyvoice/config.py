@@ -1,4 +1,4 @@
-"""Every size and id of a CosyVoice model, as the converter stores them. Fields with a default have CosyVoice3's."""
+"""The sizes and ids of a CosyVoice model, as the converter stores them. The fields' defaults are CosyVoice3's."""
 
 from __future__ import annotations
 
@@ -15,16 +15,18 @@ VOCODER_FILE = "vocoder.safetensors"
 SPEECH_TOKENIZER_FILE = "speech_tokenizer.onnx"
 SPEAKER_ENCODER_FILE = "speaker_encoder.onnx"
 
-#: A segment's limit, prompt included: 30 s of prompt and 60 s of speech.
+#: A segment has at most this many frames, which allows for 30 s of prompt and 60 s of speech.
 MAX_SEGMENT_FRAMES = 4500
-#: The LLM's longest sequence: that much speech, with a transcript of up to 1,024 tokens and a text of up to 1,125.
+#: The LLM's longest sequence holds that much speech, a transcript of up to 1,024 tokens and a text of up to 1,125.
 MAX_LLM_TOKENS = 4608
-#: The conditional row, and the unconditional one.
+#: Classifier-free guidance solves a conditional row and an unconditional one.
 GUIDANCE_ROWS = 2
 
 
 @dataclass(frozen=True)
 class LlmConfig:
+    """The LLM's sizes, special ids and sampling defaults."""
+
     hidden: int
     layers: int
     heads: int
@@ -34,7 +36,7 @@ class LlmConfig:
     norm_eps: float
     rope_theta: float
     text_vocab: int
-    #: Rows of the head. The first `speech_tokens` are sounds, and any later id stops decoding.
+    #: The head has this many rows. The first `speech_tokens` are sounds, and any later id stops decoding.
     speech_vocab: int
     speech_tokens: int
     start_id: int
@@ -53,6 +55,8 @@ class LlmConfig:
 
 @dataclass(frozen=True)
 class ConformerConfig:
+    """The sizes of CosyVoice2's flow encoder."""
+
     dim: int
     heads: int
     ff_dim: int
@@ -62,6 +66,8 @@ class ConformerConfig:
 
 @dataclass(frozen=True)
 class FlowConfig:
+    """The sizes of the flow's encoder and estimator, and the solver's steps and guidance."""
+
     vocab: int
     mel_bins: int
     speaker_dim: int
@@ -80,7 +86,7 @@ class FlowConfig:
     steps: int
     guidance: float
     conformer: ConformerConfig | None = None
-    #: A UNet's groups of blocks, each after a residual convolution. With none, the estimator is a DiT.
+    #: A UNet has this many groups of blocks, each after a residual convolution. With none, the estimator is a DiT.
     unet_levels: int = 0
 
     @property
@@ -89,7 +95,7 @@ class FlowConfig:
 
     @property
     def gelu(self) -> Literal["none", "tanh"]:
-        """Its approximation."""
+        """The approximation of GELU that the feed-forward layers use."""
         return "none" if self.unet_levels else "tanh"
 
     @property
@@ -103,7 +109,7 @@ class FlowConfig:
 
     @property
     def guidance_rows(self) -> int:
-        """The estimator's rows for each span. Without guidance, nothing reads the unconditional one."""
+        """The number of estimator rows for each span. Without guidance, the unconditional row is not needed."""
         return GUIDANCE_ROWS if self.guidance else 1
 
     @property
@@ -115,12 +121,14 @@ class FlowConfig:
         return self.heads * self.head_dim
 
     def settled_tokens(self, known_tokens: int) -> int:
-        """How many of the known tokens lie in blocks whose look-ahead is known too."""
+        """Returns how many of the known tokens lie in whole blocks whose look-ahead is known too."""
         return max(0, known_tokens - self.lookahead_tokens) // self.block_tokens * self.block_tokens
 
 
 @dataclass(frozen=True)
 class VocoderConfig:
+    """The sizes of HiFT and of its excitation. CosyVoice3's vocoder is causal, and CosyVoice2's is not."""
+
     mel_bins: int
     channels: int
     lookahead_frames: int
@@ -148,6 +156,8 @@ class VocoderConfig:
 
 @dataclass(frozen=True)
 class Config:
+    """The whole config of a converted model. Its fields and their order enter the model's hash."""
+
     sample_rate: int
     mel: MelConfig
     llm: LlmConfig
@@ -166,9 +176,9 @@ class Config:
         )
 
     def to_dict(self) -> dict[str, Any]:
-        """Without defaults, so that a field that is added later changes no model's hash."""
+        """Returns the config without the fields that have their default, so that adding a field changes no hash."""
         data = asdict(self)
-        del data["llm"]["sampling"]["penalty"]  # only ever a caller's choice
+        del data["llm"]["sampling"]["penalty"]  # only a caller sets it, never a checkpoint
         for name in ("llm", "flow", "vocoder"):
             for field in fields(getattr(self, name)):
                 if data[name][field.name] == field.default:

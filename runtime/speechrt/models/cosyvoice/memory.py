@@ -1,4 +1,4 @@
-"""What CosyVoice's stages take on a GPU, from the model's sizes. The tests hold the stages to it at full size."""
+"""Estimates the GPU memory of CosyVoice's stages from the model's sizes. The tests check it at full size."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ from speechrt.models.cosyvoice.flow.solver import MAX_GATHERED_BLOCKS
 from speechrt.models.cosyvoice.llm.qwen2 import Qwen2
 from speechrt.models.cosyvoice.loader import model_loader
 
-#: The FP32 signals of a network's widest layer that are alive at once, in the graphs' pool and in an eager call.
+#: This many FP32 signals of a network's widest layer are alive at once, in the graphs' pool and in an eager call.
 _LIVE_SIGNALS = 12
 
 
 def memory_needs(context: StageContext) -> MemoryNeeds:
-    """Weights count as FP32, which is what they are while they load, and in any part that the audit promoted."""
+    """Returns the estimate. Weights count as FP32, which they are while they load and wherever the audit promoted."""
     loader = model_loader(context)
-    config, slot = loader.config, loader.slot_shape().nbytes
+    config = loader.config
     with torch.device("meta"):
         modules: list[nn.Module] = [Qwen2(config.llm), networks.hift(config.vocoder)]
         modules += [networks.encoder(config.flow), networks.estimator(config.flow)]
@@ -33,10 +33,12 @@ def memory_needs(context: StageContext) -> MemoryNeeds:
     weights += sum(context.model.files.get(name, 0) for name in (SPEECH_TOKENIZER_FILE, SPEAKER_ENCODER_FILE))
 
     workspace = 4 * _LIVE_SIGNALS * _signal_elements(config)
-    # A compiled estimator takes a copy of every layer's history. Without its kernel, PyTorch copies one layer's.
+    # A compiled estimator takes a copy of every layer's past keys and values. Without the attention kernel, the PyTorch
+    # one copies one layer's.
     copied_layers = 1 if context.manifest.backend == "torch" else config.flow.depth
     layer_bytes = block_bytes(config.flow, loader.precision) // (config.flow.steps * config.flow.depth)
     workspace += MAX_GATHERED_BLOCKS * copied_layers * layer_bytes
+    slot = loader.slot_shape().nbytes
     if context.options.draft or (context.llm_engine is None and context.manifest.backend != "onnx"):
         return MemoryNeeds(weights, workspace, slot, has_flow_cache=True)
     return MemoryNeeds(weights, workspace + MAX_BATCH * slot, 0, has_flow_cache=True)
@@ -48,6 +50,5 @@ def _signal_elements(config: Config) -> int:
     rates = vocoder.upsample_rates
     per_frame = max(math.prod(rates[: level + 1]) * (vocoder.channels >> (level + 1)) for level in range(len(rates)))
     per_frame = max(per_frame, vocoder.frame_samples * vocoder.harmonics)
-    return MAX_BATCH_TOKENS * llm.intermediate // 2 + MAX_SEGMENT_FRAMES * (
-        flow.guidance_rows * flow.ff_dim + per_frame
-    )
+    llm_elements = MAX_BATCH_TOKENS * llm.intermediate // 2
+    return llm_elements + MAX_SEGMENT_FRAMES * (flow.guidance_rows * flow.ff_dim + per_frame)

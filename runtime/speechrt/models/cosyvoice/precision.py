@@ -1,4 +1,4 @@
-"""Which parts of the networks round to FP16, and which products are INT8. Every network and the cache follow it."""
+"""Says which parts of the networks are FP16 and which linear layers are INT8. The networks and caches follow it."""
 
 from __future__ import annotations
 
@@ -8,46 +8,52 @@ from typing import Literal
 
 import torch
 
-#: position: the DiT's two position convolutions, or all the UNet's but its last.
-#: residual: the stream between blocks. The rest are per block.
-#: qk: the query and key projections, and the cached keys. scores, softmax: their results.
-#: values: the value and output projections, the cached values and their product with the attention weights.
-#: ff: both feed-forward projections. fused: one TensorRT attention kernel takes the place of scores and softmax.
-#: split: on a GPU, promoted query and key projections run as a `SplitFp16Linear`, which loses almost nothing.
+#: The parts of the estimator that a site can name. All but the first two are per block.
+#: - position: the DiT's two position convolutions, or all of the UNet's convolutions but its last.
+#: - residual: the stream between blocks.
+#: - qk: the query and key projections, and the cached keys.
+#: - scores, softmax: the attention scores, and their softmax.
+#: - values: the value and output projections, the cached values and their product with the attention weights.
+#: - ff: both feed-forward projections.
+#: - fused: one TensorRT attention kernel takes the place of scores and softmax.
+#: - split: on a GPU, promoted query and key projections run as a `SplitFp16Linear`, which loses almost nothing.
 Part = Literal["position", "residual", "qk", "scores", "softmax", "values", "ff", "fused", "split"]
 Network = Literal["llm", "estimator", "vocoder"]
-#: What `mixed` has in FP16 in a block, unless the audit promotes it.
+#: The `mixed` precision has these parts of a block in FP16, unless the audit promotes them.
 MIXED_BLOCK_PARTS: tuple[Part, ...] = ("qk", "values", "ff")
 
 
 def site(part: Part, layer: int | None = None) -> str:
-    """As manifests store it."""
+    """Returns the name under which manifests store a part of the estimator."""
     return part if layer is None else f"blocks.{layer}.{part}"
 
 
-def linear_site(network: Network, layer: int, product: str) -> str:
-    """Of one product of a fused network, as manifests store it."""
-    return f"{network}.{layer}.{product}"
+def linear_site(network: Network, layer: int, name: str) -> str:
+    """Returns the name under which manifests store one linear layer of a fused network."""
+    return f"{network}.{layer}.{name}"
 
 
 @dataclass(frozen=True)
 class Precision:
-    """With no sites, FP32. Norms, activations, rotary and each network's ends always compute in FP32."""
+    """The sites that have less precision than FP32.
+
+    Norms, activations, rotary embeddings and each network's ends always compute in FP32.
+    """
 
     fp16_sites: frozenset[str] = frozenset()
-    #: Only for the fused PyTorch networks, on a CPU.
+    #: Only the fused PyTorch networks use these, on a CPU.
     int8_sites: frozenset[str] = frozenset()
 
     @classmethod
     def mixed(cls, depth: int) -> Precision:
-        """The estimator's sites, before the audit."""
+        """Returns the estimator's FP16 sites before the audit has promoted any."""
         return cls().lowered([site("position"), *(site(p, layer) for layer in range(depth) for p in MIXED_BLOCK_PARTS)])
 
     def is_fp16(self, part: Part, layer: int | None = None) -> bool:
         return site(part, layer) in self.fp16_sites
 
     def has_fp16(self, network: Network) -> bool:
-        """The estimator's sites are those that do not start with another network's name."""
+        """True if the network has an FP16 site. The estimator's are those without another network's name in front."""
         prefixes = {name.partition(".")[0] for name in self.fp16_sites}
         return bool(prefixes - {"llm", "vocoder"}) if network == "estimator" else network in prefixes
 
@@ -58,13 +64,15 @@ class Precision:
         return torch.float16 if self.is_fp16(part, layer) else torch.float32
 
     def cache_dtypes(self, layer: int) -> tuple[torch.dtype, torch.dtype]:
-        """Of keys, and of values."""
+        """Returns the types of a layer's cached keys and cached values."""
         return self.dtype("qk", layer), self.dtype("values", layer)
 
     def promoted(self, sites: Iterable[str]) -> Precision:
+        """Returns a copy in which these sites are not FP16."""
         return replace(self, fp16_sites=self.fp16_sites.difference(sites))
 
     def lowered(self, sites: Iterable[str]) -> Precision:
+        """Returns a copy in which these sites are FP16."""
         return replace(self, fp16_sites=self.fp16_sites.union(sites))
 
 

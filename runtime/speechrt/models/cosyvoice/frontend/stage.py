@@ -29,24 +29,30 @@ CAPABILITIES = Capabilities(
 
 
 def encoder_name(model: ModelFolder) -> str:
-    """The same for a model and its fine-tunes, which share their speech tokens."""
+    """Returns the voice encoder's name. It is the same for a model and its fine-tunes, which share speech tokens."""
     return f"{model.family} {model.files[SPEECH_TOKENIZER_FILE]}"
 
 
 class CosyVoiceFrontend(FrontendStage):
+    """The front end stage, with CosyVoice's voice encoder and prompt formatter."""
+
     def __init__(self, model: ModelFolder) -> None:
-        config = Config.from_dict(model.config)
-        self._config, self._voice_encoder, flow = config, VoiceEncoder(model.path, config), config.flow
-        mel, speaker = np.zeros((0, flow.mel_bins), np.float32), np.zeros(flow.speaker_dim, np.float32)
+        self._config = config = Config.from_dict(model.config)
+        self._voice_encoder = VoiceEncoder(model.path, config)
+        mel, speaker = np.zeros((0, config.flow.mel_bins), np.float32), np.zeros(config.flow.speaker_dim, np.float32)
         self.no_voice = VoicePrompt(np.zeros(0, np.int64), mel, speaker).as_conditioning("no voice")
         super().__init__(model, CAPABILITIES, self._voice_encoder, encoder_name(model), config.tokens_per_second)
 
     def formatter(self, request: Request, mode: str, voice: Conditioning, transcript: str | None) -> CosyVoiceFormatter:
         if voice is self.no_voice:
             self.warn_unprompted(request, "give a reference clip")
-        style = request.markup, self._config.llm.has_system_prompt
         prompts = PromptBuilder(
-            self._tokenizer, transcript, request.instruct, VoicePrompt.of(voice).tokens.tolist(), *style
+            self._tokenizer,
+            transcript,
+            request.instruct,
+            voice_tokens=VoicePrompt.of(voice).tokens.tolist(),
+            markup=request.markup,
+            has_system_prompt=self._config.llm.has_system_prompt,
         )
         return CosyVoiceFormatter(prompts, self._config, request.exact_tokens)
 

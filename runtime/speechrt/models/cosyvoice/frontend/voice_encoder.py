@@ -1,4 +1,4 @@
-"""A reference clip to speech tokens, mel and a speaker vector."""
+"""Encodes a reference clip as speech tokens, a mel spectrogram and a speaker embedding."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ from speechrt.voices.cache import CACHE_BYTES, CachingEncoder
 
 
 class SpeakerEncoder:
+    """Computes a clip's speaker embedding with the checkpoint's ONNX model."""
+
     def __init__(self, folder: Path) -> None:
         self._session = _open(folder / SPEAKER_ENCODER_FILE)
 
@@ -29,37 +31,41 @@ class SpeakerEncoder:
 
 
 class VoiceEncoder(CachingEncoder):
+    """Encodes a voice's clip as a `VoicePrompt`, whose tokens and mel are cut to the same duration."""
+
     def __init__(self, folder: Path, config: Config, budget_bytes: int = CACHE_BYTES) -> None:
         super().__init__(budget_bytes)
-        self._folder, self._config = folder, config
+        self._folder = folder
+        self._config = config
 
     def speech_tokens(self, samples_16k: torch.Tensor) -> NDArray[np.int64]:
         features = whisper_log_mel(samples_16k).T[None].contiguous().numpy()
         return _run(self._tokenizer, features, np.array([features.shape[2]], np.int32)).astype(np.int64)
 
     def tokens_of(self, samples: NDArray[np.float32], rate: int) -> NDArray[np.int64]:
-        """Of up to 30 s."""
+        """Returns the speech tokens of up to 30 s of audio."""
         return self.speech_tokens(resample(torch.from_numpy(samples), rate, ENCODER_RATE))
 
     def _encode(self, voice: Voice, key: str) -> Conditioning:
-        config, samples = self._config, torch.from_numpy(voice.samples)
-        narrow = resample(samples, voice.sample_rate, ENCODER_RATE)
-        tokens, speaker = self.speech_tokens(narrow), self._speaker.encode(narrow.numpy(), ENCODER_RATE)
+        config = self._config
+        samples = torch.from_numpy(voice.samples)
+        samples_16k = resample(samples, voice.sample_rate, ENCODER_RATE)
+        tokens = self.speech_tokens(samples_16k)
+        speaker = self._speaker_encoder.encode(samples_16k.numpy(), ENCODER_RATE)
         if len(speaker) != config.flow.speaker_dim or not 0 <= tokens.min() <= tokens.max() < config.flow.vocab:
             raise ModelError("the speech tokenizer or speaker encoder is not this checkpoint's; restore the originals")
         mel = log_mel(resample(samples, voice.sample_rate, config.sample_rate), config.sample_rate, config.mel)
         count = min(len(mel) // config.flow.frames_per_token, len(tokens))
-        return VoicePrompt(
-            tokens[:count], mel[: count * config.flow.frames_per_token].numpy().copy(), speaker
-        ).as_conditioning(key)
+        mel = mel[: count * config.flow.frames_per_token]
+        return VoicePrompt(tokens[:count], mel.numpy().copy(), speaker).as_conditioning(key)
 
     @cached_property
     def _tokenizer(self) -> Any:
-        """Opened for the first clip: the published one takes a gigabyte."""
+        """The speech tokenizer. It is opened only for the first clip, because the published one takes a gigabyte."""
         return _open(self._folder / SPEECH_TOKENIZER_FILE)
 
     @cached_property
-    def _speaker(self) -> SpeakerEncoder:
+    def _speaker_encoder(self) -> SpeakerEncoder:
         return SpeakerEncoder(self._folder)
 
 
@@ -70,6 +76,6 @@ def _open(path: Path) -> Any:
 
 
 def _run(session: Any, *inputs: NDArray[Any]) -> NDArray[Any]:
-    """By position, because the names differ between exports."""
+    """Returns the first output, flattened. The inputs go by position, since their names differ between exports."""
     feed = {declared.name: value for declared, value in zip(session.get_inputs(), inputs, strict=True)}
     return session.run(None, feed)[0].reshape(-1)

@@ -1,4 +1,4 @@
-"""The language model: a Qwen2 decoder with a head of speech-vocabulary size."""
+"""The language model: a Qwen2 transformer whose head covers the speech vocabulary."""
 
 from __future__ import annotations
 
@@ -10,7 +10,10 @@ from speechrt.models.cosyvoice.config import LlmConfig
 
 
 class Embeddings(nn.Module):
-    """One id space: speech ids first, then text ids shifted by `speech_vocab`. It stays in host memory."""
+    """The speech and text embeddings, which stay in host memory.
+
+    They share one id space: the speech ids come first, and the text ids follow, shifted by `speech_vocab`.
+    """
 
     def __init__(self, config: LlmConfig) -> None:
         super().__init__()
@@ -24,7 +27,7 @@ class Embeddings(nn.Module):
 
 
 class _RmsNorm(nn.Module):
-    """`nn.RMSNorm` does not export to ONNX."""
+    """An RMS norm that exports to ONNX, which `nn.RMSNorm` does not."""
 
     def __init__(self, config: LlmConfig) -> None:
         super().__init__()
@@ -38,7 +41,8 @@ class _RmsNorm(nn.Module):
 class _Layer(nn.Module):
     def __init__(self, config: LlmConfig) -> None:
         super().__init__()
-        self.head_dim, self.kv_heads, self.group = config.head_dim, config.kv_heads, config.heads // config.kv_heads
+        self.head_dim, self.kv_heads = config.head_dim, config.kv_heads
+        self.group = config.heads // config.kv_heads
         self.attention_norm = _RmsNorm(config)
         self.q = nn.Linear(config.hidden, config.heads * config.head_dim)
         self.k = nn.Linear(config.hidden, config.kv_width)
@@ -63,7 +67,7 @@ class _Layer(nn.Module):
 
 
 class Qwen2(nn.Module):
-    """An `LlmNetwork`."""
+    """The plain `LlmNetwork`, which takes its past keys and values as an input. It is `FusedQwen2`'s eager twin."""
 
     def __init__(self, config: LlmConfig) -> None:
         super().__init__()
@@ -78,7 +82,8 @@ class Qwen2(nn.Module):
         self, embeds: Tensor, positions: Tensor, mask: Tensor, last: Tensor, past: Tensor
     ) -> tuple[Tensor, Tensor]:
         angles = positions[:, :, None, None] * self.frequencies
-        x, cos, sin = embeds, angles.cos(), angles.sin()
+        cos, sin = angles.cos(), angles.sin()
+        x = embeds
         new: list[Tensor] = []
         for index, layer in enumerate(self.layers):
             x, keys, values = layer(x, cos, sin, mask, past[2 * index], past[2 * index + 1])

@@ -15,37 +15,41 @@ from speechrt.models.cosyvoice.llm.qwen2 import Qwen2
 from speechrt.models.cosyvoice.precision import linear_site
 
 
-def _fused(plain: nn.Module, index: int, device: torch.device, make: LinearFactory) -> LayerWeights:
+def _layer_weights(plain: nn.Module, index: int, device: torch.device, make_linear: LinearFactory) -> LayerWeights:
     def joined(*names: str) -> Tensor:
         return torch.cat([plain.get_parameter(name).to(device) for name in names])
 
-    def product(name: str, *layers: str, has_bias: bool = False) -> Linear:
+    def linear(name: str, *layers: str, has_bias: bool = False) -> Linear:
         bias = joined(*(f"{layer}.bias" for layer in layers)) if has_bias else None
-        return make(linear_site("llm", index, name), joined(*(f"{layer}.weight" for layer in layers)), bias)
+        return make_linear(linear_site("llm", index, name), joined(*(f"{layer}.weight" for layer in layers)), bias)
 
-    attention = product("qkv", "q", "k", "v", has_bias=True), product("out", "out")
-    norms = joined("attention_norm.weight"), joined("mlp_norm.weight")
-    return LayerWeights(*norms, *attention, product("up", "gate", "up"), product("down", "down"))
+    qkv, out = linear("qkv", "q", "k", "v", has_bias=True), linear("out", "out")
+    attention_norm, mlp_norm = joined("attention_norm.weight"), joined("mlp_norm.weight")
+    gate_up, down = linear("up", "gate", "up"), linear("down", "down")
+    return LayerWeights(attention_norm, mlp_norm, qkv, out, gate_up, down)
 
 
 class FusedQwen2:
-    """An `InPlaceNetwork` and a `TappedNetwork`. It copies the weights, so `plain` may be mapped from a file."""
+    """The LLM as an `InPlaceNetwork` and a `TappedNetwork`.
+
+    It copies the weights, so `plain` may be mapped from a file.
+    """
 
     def __init__(
         self,
         plain: Qwen2,
         config: LlmConfig,
         device: torch.device,
-        make: LinearFactory,
+        make_linear: LinearFactory,
         cache_dtype: torch.dtype = torch.float32,
         kernels: Kernels = TWINS,
     ) -> None:
         self._config = config
-        layers = [_fused(layer, index, device, make) for index, layer in enumerate(plain.layers)]
+        layers = [_layer_weights(layer, index, device, make_linear) for index, layer in enumerate(plain.layers)]
         self.transformer = Transformer(config, layers, plain.frequencies.to(device), cache_dtype, kernels)
         self._norm, head = (layer.weight.to(device, copy=True) for layer in (plain.norm, plain.head))
         bias = plain.head.bias.to(device, copy=True) if config.has_head_bias else None
-        self._head = make(linear_site("llm", config.layers, "head"), head, bias)
+        self._head = make_linear(linear_site("llm", config.layers, "head"), head, bias)
 
     def __call__(self, embeds: Tensor, positions: Tensor, last: Tensor | None, cache: Tensor) -> Tensor:
         return self.logits(states_at(self.states(embeds, positions, cache, [])[0], last))

@@ -1,4 +1,4 @@
-"""Segments to speech tokens. Requests join and leave the batch at every token."""
+"""The stage that generates each segment's speech tokens."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ from speechrt.pipeline.scheduler import LEAD_SECONDS
 from speechrt.pipeline.stage import Stage, non_finite
 
 _MAX_SILENT_RUN = 5
-#: On a GPU, a stream's next segment starts only when its listener has less than this in hand. Most segments then run
-#: to their end without a pause, and so hold a slot and flow blocks for a moment, not for as long as they play.
+#: On a GPU, a stream's next segment starts only when its listener has less audio than this buffered. Most segments then
+#: run to their end without a pause, and so hold a slot and flow blocks for a moment, not for as long as they play.
 _SEGMENT_LEAD_SECONDS = 10
 
 
@@ -39,16 +39,18 @@ class SilenceFilter:
 
 @dataclass
 class _Progress:
-    """Of the segment being decoded."""
+    """The state of the segment that is being decoded."""
 
     silence: SilenceFilter
-    decoding: TokenSequence | None = None
-    #: In this turn. Only live text at token level has more than one.
+    sequence: TokenSequence | None = None
+    #: The tokens generated in this turn. Only live text at token level has more than one turn.
     generated: list[int] = field(default_factory=list)
-    #: The ids that earlier turns read and generated.
-    history: list[int] = field(default_factory=list)
+    #: The ids before this turn's generated tokens: all that the turns have read, and what earlier turns generated.
+    context_ids: list[int] = field(default_factory=list)
+    #: The last tokens that earlier turns generated, which the sampler counts as recent.
     earlier: tuple[int, ...] = ()
     unsent: list[int] = field(default_factory=list)
+    #: The number of tokens that the silence filter has let through.
     passed: int = 0
 
 
@@ -57,20 +59,26 @@ class _Request:
     begin: Begin
     generator: torch.Generator
     progress: _Progress
-    #: A voice conversion has its tokens already.
+    #: A voice conversion's segments arrive as `Tokens`, which the stage only passes on.
     segments: deque[Prefill | Tokens] = field(default_factory=deque)
     sent_tokens: int = 0
     played_tokens: int = 0
 
 
 class LlmStage(Stage[_Request]):
+    """Generates speech tokens with continuous batching: requests join and leave the batch at every token.
+
+    A request pauses when it is too far ahead of what its listener has played.
+    """
+
     name = "llm"
 
     def __init__(self, decoder: TokenDecoder, config: Config) -> None:
         super().__init__(decoder.max_batch)
         self._decoder = decoder
         self._llm, self._flow = config.llm, config.flow
-        # Weights that fit no cache leave the arithmetic units idle, which the flow can use. A small LLM only contends.
+        # An LLM whose weights fit no processor cache waits for memory, so the flow can use the cores at the same time.
+        # A small LLM would only compete with the flow for them.
         self.has_dedicated_thread = config.llm.layers * config.llm.hidden * config.llm.intermediate > 1 << 24
         self._lead_tokens = LEAD_SECONDS * config.tokens_per_second
         is_gpu = decoder.device.type == "cuda"
@@ -88,7 +96,7 @@ class LlmStage(Stage[_Request]):
             state.played_tokens = max(state.played_tokens, message.played_tokens)
 
     def can_run(self, state: _Request) -> bool:
-        starts_segment = state.begin.stream and not state.progress.history
+        starts_segment = state.begin.stream and not state.progress.context_ids
         most_lead = self._segment_lead_tokens if starts_segment else self._lead_tokens
         return bool(state.segments) and state.sent_tokens - state.played_tokens < most_lead
 
@@ -99,8 +107,8 @@ class LlmStage(Stage[_Request]):
         self._decoder.drop(state.begin.request_id)
 
     def gauges(self) -> dict[str, float]:
-        own = self._decoder.policy.gauges() if isinstance(self._decoder, SpeculativeDecoder) else {}
-        return super().gauges() | own
+        speculation = self._decoder.policy.gauges() if isinstance(self._decoder, SpeculativeDecoder) else {}
+        return super().gauges() | speculation
 
     def warm_up(self) -> None:
         self._decoder.warm_up(self.max_batch)
@@ -118,22 +126,23 @@ class LlmStage(Stage[_Request]):
 
     def _next_tokens(self, rows: list[tuple[_Request, Prefill]]) -> list[int | Exception | None]:
         try:
-            tokens = self._decoder.next_tokens([self._decoding(*row) for row in rows])
+            tokens = self._decoder.next_tokens([self._sequence(*row) for row in rows])
         except Exception:
             for row in rows:
-                self._read_again(*row)
+                self._restart_sequence(*row)
             raise
         if tokens:
             self.count_batch(len(tokens))
         return [tokens.get(request.begin.request_id) for request, _ in rows]
 
-    def _read_again(self, request: _Request, segment: Prefill) -> None:
-        """After a step that failed halfway, the cache is rebuilt from the tokens that were taken."""
-        progress, done = request.progress, len(request.progress.generated)
+    def _restart_sequence(self, request: _Request, segment: Prefill) -> None:
+        """Drops the cache after a step that failed halfway. The next step rebuilds it from the tokens so far."""
+        progress = request.progress
+        done = len(progress.generated)
         self.release(request)
-        progress.decoding = replace(
-            self._decoding(request, segment),
-            prompt_ids=progress.history + progress.generated,
+        progress.sequence = replace(
+            self._sequence(request, segment),
+            prompt_ids=progress.context_ids + progress.generated,
             min_tokens=max(0, segment.min_tokens - done),
             max_tokens=segment.max_tokens - done,
             earlier=(*progress.earlier, *progress.generated),
@@ -144,23 +153,31 @@ class LlmStage(Stage[_Request]):
         request.sent_tokens += message.voiced_tokens()
         return message
 
-    def _decoding(self, request: _Request, segment: Prefill) -> TokenSequence:
+    def _sequence(self, request: _Request, segment: Prefill) -> TokenSequence:
+        """Returns the current turn's sequence, and starts it if the turn is new."""
         begin, progress = request.begin, request.progress
-        if progress.decoding is None:
+        if progress.sequence is None:
             # Before the last turn's text, upstream reads the latest speech token a second time.
-            progress.history += ([] if segment.pauses else progress.history[-1:]) + segment.prompt_ids.tolist()
-            limits, sampling = (segment.min_tokens, segment.max_tokens), (begin.temperature, request.generator)
-            progress.decoding = TokenSequence(
-                begin.request_id, list(progress.history), *limits, *sampling, progress.earlier
+            progress.context_ids += ([] if segment.pauses else progress.context_ids[-1:]) + segment.prompt_ids.tolist()
+            progress.sequence = TokenSequence(
+                begin.request_id,
+                list(progress.context_ids),
+                min_tokens=segment.min_tokens,
+                max_tokens=segment.max_tokens,
+                temperature=begin.temperature,
+                generator=request.generator,
+                earlier=progress.earlier,
             )
-        return progress.decoding
+        return progress.sequence
 
     def _pause(self, request: _Request) -> None:
+        """Ends a turn of live text. The decoder keeps its cache, so that the next turn reads only the new ids."""
         progress = request.progress
-        progress.history += progress.generated
+        progress.context_ids += progress.generated
         progress.earlier = (*progress.earlier, *progress.generated)[-self._llm.sampling.window :]
-        progress.decoding, progress.generated = None, []
-        self._decoder.drop(request.begin.request_id, keep=len(progress.history) - 1)
+        progress.sequence = None
+        progress.generated = []
+        self._decoder.drop(request.begin.request_id, keep=len(progress.context_ids) - 1)
         request.segments.popleft()
 
     def _advance(self, request: _Request, segment: Prefill, token: int | Exception) -> list[Message]:
@@ -185,7 +202,8 @@ class LlmStage(Stage[_Request]):
         return [self._send(request)] if request.begin.stream and progress.unsent and settles_block else []
 
     def _send(self, request: _Request, ends_segment: bool = False, truncated: bool = False) -> Tokens:
-        tokens, request.progress.unsent = np.array(request.progress.unsent, np.int64), []
+        tokens = np.array(request.progress.unsent, np.int64)
+        request.progress.unsent = []
         request.sent_tokens += len(tokens)
         segment = request.segments[0] if request.segments and not ends_segment else None
         most_left = segment.max_tokens - len(request.progress.generated) if isinstance(segment, Prefill) else 0

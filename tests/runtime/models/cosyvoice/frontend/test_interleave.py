@@ -31,16 +31,14 @@ def interleaver(config, transcript, speech):
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"{len(case['speech'])} {len(case['text'])}")
 def test_it_gives_upstreams_tokens_and_reads_each_id_once(seeded_model, case, eager):
     loader = ModelLoader(seeded_model, CPU, options=RunOptions(eager=eager))
-    stage, turns = (
-        LlmStage(loader.decoder(), loader.config),
-        interleaver(loader.config.llm, case["transcript"], case["speech"]),
-    )
+    stage = LlmStage(loader.decoder(), loader.config)
+    turns = interleaver(loader.config.llm, case["transcript"], case["speech"])
     backend, read = stage._decoder._backend, []
     extend = backend.extend
     backend.extend = lambda ids: read.extend(ids["a"]) or extend(ids)
     out = drive(stage, [Begin("a", made_up_voice(loader.config.flow, 0), True, temperature=0)])
     for token in case["text"]:
-        out += drive(stage, [Prefill("a", np.array(ids), count, count, True) for ids, count in turns.add([token])])
+        out += drive(stage, [Prefill("a", np.array(ids), *limits) for ids, *limits in turns.add([token])])
     out += drive(stage, [Prefill("a", np.array(turns.last_ids()), 20, 20), Done("a")])
     assert tokens_of(out) == case["tokens"] and len(read) == case["positions"]
 
@@ -58,8 +56,8 @@ def test_without_speech_enough_for_the_transcript_only_the_new_text_is_read(load
     config = loader.config.llm
     turns = interleaver(config, [5] * 10 if speech else [], range(speech))
     assert turns.add([6] * 4) == []
-    ((ids, count),) = turns.add([6])
-    assert (ids[4:], count) == ([config.speech_vocab + 6] * 5, 15)
+    ((ids, least, most, pauses),) = turns.add([6])
+    assert (ids[4:], least, most, pauses) == ([config.speech_vocab + 6] * 5, 15, 15, True)
 
 
 @pytest.mark.parametrize(

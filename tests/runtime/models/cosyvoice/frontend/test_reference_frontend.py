@@ -10,9 +10,8 @@ from speechrt.models.cosyvoice.config import Config
 from speechrt.models.cosyvoice.frontend.formatter import CosyVoiceFormatter
 from speechrt.models.cosyvoice.frontend.prompt import PromptBuilder
 from speechrt.models.cosyvoice.frontend.voice_encoder import VoiceEncoder
-from speechrt.pipeline import segmenter
+from speechrt.pipeline.segmenter import Segmenter
 from speechrt.request import Request
-from speechrt.text.normalize import normalize
 from speechrt.text.tokenizer import TOKENIZER_FILE, TextTokenizer
 from tests.support import assert_close
 
@@ -61,10 +60,9 @@ def test_tokenizer(reference_model, text_cases, config):
 
 def test_normalising_and_splitting(reference_model, config, text_cases, monkeypatch):
     # The cases were recorded without wetext.
-    monkeypatch.setattr(segmenter, "normalize", lambda *call: normalize(*call, lambda text, _: text))
+    monkeypatch.setattr("speechrt.text.normalize._verbalize", lambda text, language: text)
     prompts = PromptBuilder(TextTokenizer(reference_model.path / TOKENIZER_FILE), None, None, [], markup=True)
-    splitter = segmenter.Segmenter(
-        Request("any", markup=True), CosyVoiceFormatter(prompts, config, None), prompts.tokenizer, print
-    )
+    formatter = CosyVoiceFormatter(prompts, config, None)
+    splitter = Segmenter(Request("any", markup=True), formatter, prompts.tokenizer, print)
     for case in text_cases["normalize"]:
         assert splitter.split(case["text"]) == case["segments"]

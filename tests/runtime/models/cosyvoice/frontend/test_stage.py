@@ -24,7 +24,7 @@ def clip(seed, transcript=None):
 
 
 def texts(stage, out):
-    """The text of each segment's prefill."""
+    """Returns the text of each segment's prefill."""
     shift = stage._config.llm.speech_vocab
     prefills = [m.prompt_ids[m.prompt_ids >= shift] - shift for m in out if isinstance(m, Prefill)]
     return [stage._tokenizer._tokenizer.decode(ids.tolist(), skip_special_tokens=False) for ids in prefills]
@@ -74,7 +74,7 @@ def test_markdown_is_not_read_unless_normalising_is_off(stage):
     cleaned, verbatim = (
         texts(stage, drive(stage, [Start(str(on), Request(text, clip(0), normalize=on))])) for on in (True, False)
     )
-    assert [own.rpartition(MARKER)[2] for own in cleaned + verbatim] == ["Hi.", "A big [breath] day.", text]
+    assert [prompt.rpartition(MARKER)[2] for prompt in cleaned + verbatim] == ["Hi.", "A big [breath] day.", text]
 
 
 @pytest.mark.parametrize("instruct", [None, "Whisper."])

@@ -18,10 +18,8 @@ TRANSCRIPT = "The morning train left the station before the rain began."
 @pytest.mark.parametrize("mode", MODES)
 def test_plain_and_upstream_syntax_build_the_recorded_prompt(reference_model, vectors, text_cases, mode):
     tokenizer, tokens = TextTokenizer(reference_model.path / TOKENIZER_FILE), vectors["prompt.tokens"][0].tolist()
-    transcript, instruct = (
-        None if mode == "cross_lingual" else TRANSCRIPT,
-        "请用四川话表达。" if mode == "instruct" else None,
-    )
+    transcript = None if mode == "cross_lingual" else TRANSCRIPT
+    instruct = "请用四川话表达。" if mode == "instruct" else None
     loader = ModelLoader(reference_model, CPU)
     builder = partial(PromptBuilder, tokenizer, has_system_prompt=loader.config.llm.has_system_prompt)
     plain = builder(transcript, instruct, tokens).build(text_cases["inputs"]["zero_shot"]["text"])
@@ -46,7 +44,10 @@ def test_log_probabilities_of_all_modes_in_one_batch(reference_deployment, vecto
 
 @pytest.mark.parametrize("mode", MODES)
 def test_sampling_gives_upstreams_tokens_from_upstreams_random_numbers(reference_deployment, vectors, mode):
-    """torch.multinomial is an exponential race too. Upstream draws for the nucleus, then only if it must."""
+    """Replays upstream's draws, which is possible because torch.multinomial is an exponential race too.
+
+    Upstream draws once for the nucleus, and a second time only if that token is a recent one.
+    """
     loader, prompt = model_loader(reference_deployment), recorded_prompt(vectors, mode)
     config, backend, generator = loader.config.llm, loader.llm(), torch.Generator().manual_seed(0)
     ras, tokens = config.sampling, []

@@ -12,19 +12,20 @@ STOP = 6562
 
 
 class ScriptedLlm:
-    """Strongly prefers `script(step)`, and token 100 + step after it."""
+    """An LLM that strongly prefers `token_at(step)`, and has token 100 + step as its second choice."""
 
     device = CPU
 
-    def __init__(self, formatter):
-        self.formatter, self.steps = formatter, {}
+    def __init__(self, token_at):
+        self.token_at = token_at
+        self.steps = {}
 
     def extend(self, new_ids):
         logits = torch.zeros(len(new_ids), 6761)
         for row, name in enumerate(new_ids):
             step = self.steps[name] = self.steps.get(name, -1) + 1
             logits[row, 100 + step % 100] = 50
-            logits[row, self.formatter(step)] = 100
+            logits[row, self.token_at(step)] = 100
         return logits
 
     def truncate(self, name, length):
@@ -69,8 +70,8 @@ def test_tokens_leave_when_they_complete_a_block_with_its_look_ahead(loader):
 
 
 def test_long_silence_is_kept_from_the_flow(loader):
-    formatter = [7, *[1, 2] * 4, 8, 28, STOP]
-    out = drive(stage_on(ScriptedLlm(formatter.__getitem__), loader.config), request(loader))
+    tokens = [7, *[1, 2] * 4, 8, 28, STOP]
+    out = drive(stage_on(ScriptedLlm(tokens.__getitem__), loader.config), request(loader))
     assert tokens_of(out) == [7, 1, 2, 1, 2, 1, 8, 28]
 
 
