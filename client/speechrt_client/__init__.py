@@ -1,4 +1,4 @@
-"""Clients of a speechrt Triton server. They import no torch. The names below are the public API."""
+"""Clients of a speechrt Triton server. They do not import torch. The names below are the public API."""
 
 from speechrt_client.grpc_client import GrpcClient
 from speechrt_client.http_client import HttpClient

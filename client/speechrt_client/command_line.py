@@ -15,12 +15,14 @@ from speechrt.voices.advice import warnings_about
 
 
 class Parser(argparse.ArgumentParser):
+    """An argument parser that raises `InputError`, so that a bad flag is reported like any other bad input."""
+
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}; see `{self.prog} --help`")
 
 
 def exit_code(command: Callable[[], None]) -> int:
-    """2 for bad input and 1 for a failure, each with one line and no traceback."""
+    """Runs a command and returns its exit code: 2 for bad input, 1 for a failure. Errors print as one line."""
     try:
         command()
     except SpeechError as error:
@@ -85,8 +87,9 @@ def check_output(path: Path, *others: Path | None) -> None:
 
 
 def warn_about_voice(options: Options) -> None:
-    for warning in warnings_about(voice) if isinstance(voice := options["voice"], Voice) else []:
-        print("warning:", warning, file=sys.stderr)
+    if isinstance(voice := options["voice"], Voice):
+        for warning in warnings_about(voice):
+            print("warning:", warning, file=sys.stderr)
 
 
 def warn_if_truncated(truncated: bool) -> None:

@@ -3,43 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from speechrt.audio.decode import MAX_SAMPLES
-from speechrt.errors import (
-    BusyError,
-    DeadlineError,
-    InputError,
-    SpeechError,
-    SynthesisError,
-    UnavailableError,
-)
+from speechrt.errors import InputError
 from speechrt.request import Request, Voice
 from speechrt.speech import Speech
+from speechrt_client.wire_errors import error_message as error_message
+from speechrt_client.wire_errors import unreachable as unreachable
 
 Tensors = Mapping[str, NDArray[Any]]
 
 OFFLINE_SUFFIX = "_offline"
-#: Where `serve --offline` keeps the streaming model, for the gateway.
+#: The suffix of the streaming model under `serve --offline`, where the gateway still needs one.
 STREAM_SUFFIX = "_stream"
-#: A gRPC stream drops status codes, so the message itself says what kind of error it is.
-_PREFIXES: dict[type[Exception], str] = {
-    InputError: "invalid request: ",
-    BusyError: "busy: ",
-    UnavailableError: "unavailable: ",
-    DeadlineError: "deadline exceeded: ",
-}
 MAX_ID_CHARACTERS = 256
-#: Of one request to Triton's ports.
+#: The largest request that Triton's ports accept.
 MAX_MESSAGE_BYTES = 64 << 20
 _MAX_TEXT_BYTES, _MAX_FIELD_BYTES = 16 << 20, 1 << 16
-#: Of speech at its natural speed. The server makes 30 s beyond the last receipt.
-_RECEIPT_EVERY_SECONDS = 4
 _DEFAULT_REFERENCE_RATE = 16_000
-#: Fields of `Request` that travel as one value under their own name.
+#: Fields of `Request` that each travel as a scalar tensor of the same name.
 _OPTIONS = {
     "instruct": object,
     "seed": np.int64,
@@ -55,7 +41,7 @@ _CLIPS = ("reference_wav", "source_wav")
 
 
 def request_to_tensors(request: Request) -> Tensors:
-    values: dict[str, tuple[Any, Any]] = {name: (getattr(request, name), kind) for name, kind in _OPTIONS.items()}
+    values: dict[str, tuple[Any, Any]] = {name: (getattr(request, name), dtype) for name, dtype in _OPTIONS.items()}
     values |= {"target_text": (request.text, object), "plain_text": (not request.markup, np.bool_)}
     tensors: dict[str, NDArray[Any]] = {}
     if isinstance(request.voice, Voice):
@@ -71,96 +57,11 @@ def request_to_tensors(request: Request) -> Tensors:
         values |= {"live": (True, np.bool_), "granularity": (request.granularity, object)}
     if not request.stream:
         values["whole_segments"] = True, np.bool_
-    return tensors | _tensors(values)
+    return tensors | scalars_to_tensors(values)
 
 
-class MoreText(NamedTuple):
-    """For a live request, as a Triton request of its own."""
-
-    #: The live request's id.
-    continues: str
-    text: str
-    is_last: bool
-
-    def to_tensors(self) -> Tensors:
-        return _tensors(
-            {
-                "continues": (self.continues, object),
-                "target_text": (self.text, object),
-                "live": (not self.is_last, np.bool_),
-            }
-        )
-
-
-class Receipt(NamedTuple):
-    """For a paced request, as a Triton request of its own."""
-
-    continues: str
-    #: Read so far.
-    chunks: int
-
-    def to_tensors(self) -> Tensors:
-        return _tensors(
-            {"continues": (self.continues, object), "target_text": ("", object), "chunks_read": (self.chunks, np.int64)}
-        )
-
-
-class Stop(NamedTuple):
-    """Cancels a paced or live request. At gRPC's own cancel, Triton 2.51 leaks memory and at times a socket."""
-
-    continues: str
-
-    def to_tensors(self) -> Tensors:
-        return _tensors({"continues": (self.continues, object), "target_text": ("", object), "stop": (True, np.bool_)})
-
-
-Continuation = MoreText | Receipt | Stop
-#: How long a client lets its stream end in order, before it cancels it.
-CLOSING_SECONDS = 2.0
-
-
-class Receipts:
-    """Counts the chunks of one paced request as they are read."""
-
-    def __init__(self, request_id: str, request: Request) -> None:
-        self._id, self._speed = request_id, request.speed
-        self._chunks, self._seconds = 0, 0.0
-
-    def after(self, chunk: Speech) -> Receipt | None:
-        self._chunks, self._seconds = self._chunks + 1, self._seconds + chunk.seconds * self._speed
-        if self._seconds < _RECEIPT_EVERY_SECONDS:
-            return None
-        self._seconds = 0.0
-        return Receipt(self._id, self._chunks)
-
-
-def continuation(tensors: Tensors) -> Continuation:
-    values = _values(tensors)
-    if values.get("stop"):
-        return Stop(values["continues"])
-    if "chunks_read" in values:
-        return Receipt(values["continues"], values["chunks_read"])
-    return MoreText(values["continues"], values["target_text"], not values.get("live"))
-
-
-class Caller(NamedTuple):
-    """What a streaming caller says of itself, beside its request."""
-
-    #: It sends receipts.
-    paced: bool = False
-    #: The request is the next part of speech that was admitted.
-    goes_on: bool = False
-
-    def to_tensors(self) -> Tensors:
-        return _tensors({name: (value or None, np.bool_) for name, value in self._asdict().items()})
-
-    @classmethod
-    def from_tensors(cls, tensors: Tensors) -> Caller:
-        return cls(*(name in tensors and bool(tensors[name].item()) for name in cls._fields))
-
-
-def bounded(tensors: Tensors) -> Tensors:
-    """Refuses, before any work on it, what is too large to be valid."""
+def check_sizes(tensors: Tensors) -> Tensors:
+    """Returns `tensors`, or refuses one that is too large to be valid before any work is done on it."""
     for name, tensor in tensors.items():
         if name in _CLIPS and tensor.size > MAX_SAMPLES:
             raise InputError(f"{name} has over {MAX_SAMPLES} samples; send a shorter clip")
@@ -171,8 +72,8 @@ def bounded(tensors: Tensors) -> Tensors:
 
 
 def request_from_tensors(tensors: Tensors, stream: bool) -> Request:
-    """It keeps no view of the tensors, whose memory Triton reclaims."""
-    values = _values(tensors)
+    """Returns a request that keeps no view of the tensors, since Triton reclaims their memory."""
+    values = scalars_from_tensors(tensors)
     voice = values.get("voice") or None
     if "reference_wav" in tensors:
         if voice:
@@ -194,7 +95,7 @@ def request_from_tensors(tensors: Tensors, stream: bool) -> Request:
 
 
 def speech_to_tensors(speech: Speech) -> Tensors:
-    """`waveform` comes first, because upstream's HTTP client takes the first output."""
+    """Returns a response's tensors. `waveform` comes first, because upstream's HTTP client takes the first output."""
     tensors = {
         "waveform": speech.samples,
         "sample_rate": np.array([speech.sample_rate], np.int32),
@@ -206,13 +107,13 @@ def speech_to_tensors(speech: Speech) -> Tensors:
 
 
 def speech_from_tensors(output: Callable[[str], Any]) -> Speech:
-    """`output` gives a response's tensor by name, or None."""
-    tokens, mel = (None if (tensor := output(name)) is None else tensor[0].copy() for name in ("speech_tokens", "mel"))
+    """Returns a response's speech. `output` looks up a tensor by name, and gives None for one that is absent."""
+    tokens, mel = (None if tensor is None else tensor[0].copy() for tensor in map(output, ("speech_tokens", "mel")))
     return Speech(output("waveform")[0].copy(), output("sample_rate").item(), tokens, mel, output("truncated").item())
 
 
 def triton_inputs(protocol: Any, tensors: Tensors) -> list[Any]:
-    """For `tritonclient.grpc` or `tritonclient.http`."""
+    """Wraps tensors as inputs of `protocol`, which is the module `tritonclient.http` or `tritonclient.grpc`."""
     from tritonclient.utils import np_to_triton_dtype
 
     return [
@@ -221,39 +122,17 @@ def triton_inputs(protocol: Any, tensors: Tensors) -> list[Any]:
     ]
 
 
-def error_message(error: Exception) -> str:
-    """What `server_error` reads."""
-    cause = str(error) if isinstance(error, SpeechError) else f"the server failed with {type(error).__name__}"
-    return _PREFIXES.get(type(error), "") + cause
-
-
-def server_error(url: str, message: str) -> SpeechError:
-    for kind in (InputError, BusyError, UnavailableError, DeadlineError):
-        if message.startswith(_PREFIXES[kind]):
-            return kind(message.removeprefix(_PREFIXES[kind]))
-    return SynthesisError(f"the request to {url} failed: {' '.join(message.split())}")
-
-
-def cut_off(url: str) -> SpeechError:
-    return UnavailableError(f"the server at {url} went away before the audio was whole; send the request again")
-
-
-def unreachable(url: str, protocol: str) -> SpeechError:
-    return UnavailableError(
-        f"no {protocol} server answers at {url}; check the port, and that `speechrt serve` is running"
-    )
-
-
-def _tensors(values: Mapping[str, tuple[Any, Any]]) -> dict[str, NDArray[Any]]:
-    """From (value, type) by name. None is left out."""
+def scalars_to_tensors(values: Mapping[str, tuple[Any, Any]]) -> dict[str, NDArray[Any]]:
+    """Returns a [1, 1] tensor for each name's (value, dtype), and leaves out the values that are None."""
     return {
-        name: np.array([[value.encode() if kind is object else value]], kind)
-        for name, (value, kind) in values.items()
+        name: np.array([[value.encode() if dtype is object else value]], dtype)
+        for name, (value, dtype) in values.items()
         if value is not None
     }
 
 
-def _values(tensors: Tensors) -> dict[str, Any]:
+def scalars_from_tensors(tensors: Tensors) -> dict[str, Any]:
+    """Returns the value of every tensor but the clips, with text decoded."""
     if any(len(tensor) != 1 for tensor in tensors.values()):
         raise InputError("the batch dimension must be 1; send each utterance as a request of its own")
     return {name: _value(name, tensor) for name, tensor in tensors.items() if name not in _CLIPS}

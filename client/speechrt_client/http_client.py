@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from speechrt.request import Options, Request
 from speechrt.speech import Speech
-from speechrt_client import contract
+from speechrt_client import contract, wire_errors
 from speechrt_client.retry import DEFAULT_TIMEOUT_SECONDS, RetryPolicy
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class HttpClient:
-    """Thread-safe. Triton streams binary audio over gRPC only."""
+    """A thread-safe client of Triton's HTTP port. It cannot stream, since Triton streams audio over gRPC only."""
 
     def __init__(
         self,
@@ -60,8 +60,8 @@ class HttpTransport:
             with triton.InferenceServerClient(address, ssl=scheme == "https", network_timeout=self._timeout) as client:
                 return contract.speech_from_tensors(client.infer(model, inputs).as_numpy)
         except triton.InferenceServerException as error:
-            raise contract.server_error(self._url, error.message()) from None
+            raise wire_errors.server_error(self._url, error.message()) from None
         except TimeoutError:
-            raise contract.server_error(self._url, f"no audio came for {self._timeout:g} s") from None
+            raise wire_errors.timed_out(self._url, self._timeout) from None
         except (OSError, HTTPException, ValueError):
-            raise contract.unreachable(self._url, "HTTP") from None
+            raise wire_errors.unreachable(self._url, "HTTP") from None

@@ -12,13 +12,13 @@ from itertools import accumulate
 
 from speechrt.speech import Speech
 
-#: A request's number -> its chunks
+#: Sends the request with the given number, and returns its chunks.
 Speak = Callable[[int], Iterable[Speech]]
 
 
 @dataclass(frozen=True)
 class Timeline:
-    """Of one request, in seconds from the start of the run."""
+    """When one request was sent and when its chunks arrived, in seconds from the start of the run."""
 
     sent_at: float
     arrivals: list[float]
@@ -26,56 +26,59 @@ class Timeline:
     seconds: list[float]
 
     def play_times(self) -> list[float]:
-        """When each chunk starts, for a listener who plays the first at once."""
+        """Returns when each chunk starts to play, for a listener who plays the first at once."""
         starts = self.arrivals[:1]
         for arrival, before in zip(self.arrivals[1:], self.seconds, strict=False):
             starts.append(max(arrival, starts[-1] + before))
         return starts
 
     def stalls(self) -> list[float]:
+        """Returns the length of each silence during which that listener waits for a chunk."""
         starts = self.play_times()
-        gaps = zip(starts, starts[1:], self.seconds, strict=False)
-        return [gap for start, then, seconds in gaps if (gap := then - (start + seconds)) > 0]
+        ends = [start + seconds for start, seconds in zip(starts, self.seconds, strict=False)]
+        return [start - end for end, start in zip(ends, starts[1:], strict=False) if start > end]
 
 
 def poisson_times(rate: float, count: int) -> list[float]:
-    """Seeded, so that runs can be compared."""
+    """Returns the send times of a Poisson process. They are seeded, so that runs can be compared."""
     draw = random.Random(0)
     return list(accumulate((draw.expovariate(rate) for _ in range(count - 1)), initial=0.0))
 
 
 def closed_loop(speak: Speak, concurrency: int, count: int) -> list[Timeline]:
-    """Each request that ends is followed by the next."""
+    """Sends `count` requests, `concurrency` at a time: each that ends is followed by the next."""
     return _run(speak, concurrency, [0.0] * concurrency + [None] * (count - concurrency))
 
 
 def open_loop(speak: Speak, times: Sequence[float]) -> list[Timeline]:
-    """A request is timed from when it was due, so a late sender cannot hide a queue."""
+    """Sends a request at each time. It is timed from when it was due, so a late sender cannot hide a queue."""
     return _run(speak, len(times), times)
 
 
 def _run(speak: Speak, threads: int, due: Sequence[float | None]) -> list[Timeline]:
-    """The first failure ends the run."""
-    origin, stop = time.perf_counter(), threading.Event()
+    """Sends each request when it is due, or for None when a thread is free. The first failure ends the run."""
+    origin = time.perf_counter()
+    stop = threading.Event()
 
     def now() -> float:
         return time.perf_counter() - origin
 
     def listen(number: int, sent_at: float | None) -> Timeline:
-        line = Timeline(now() if sent_at is None else sent_at, [], [])
+        timeline = Timeline(now() if sent_at is None else sent_at, [], [])
         try:
             for chunk in () if stop.is_set() else speak(number):
                 if stop.is_set():
                     break
                 if len(chunk.samples):
-                    line.arrivals.append(now())
-                    line.seconds.append(chunk.seconds)
+                    timeline.arrivals.append(now())
+                    timeline.seconds.append(chunk.seconds)
         except BaseException:
             stop.set()
             raise
-        return line
+        return timeline
 
-    pool, futures = ThreadPoolExecutor(threads), []
+    pool = ThreadPoolExecutor(threads)
+    futures = []
     try:
         for number, at in enumerate(due):
             if stop.wait(max(0.0, (at or 0.0) - now())):

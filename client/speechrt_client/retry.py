@@ -1,4 +1,4 @@
-"""Trying again: under the name of another family, and when a busy server has room."""
+"""When a client sends a request again."""
 
 from __future__ import annotations
 
@@ -14,21 +14,27 @@ DEFAULT_TIMEOUT_SECONDS = 1800
 
 
 class RetryPolicy:
+    """Retries a request for up to `seconds` while the server is busy.
+
+    With no `model`, it also tries each family's name until the server knows one, and remembers that name.
+    """
+
     def __init__(self, model: str | None, seconds: float) -> None:
-        """With no `model`, it is whichever family the server has."""
-        self._models, self._seconds = [model] if model else list(FAMILIES), seconds
+        self._models = [model] if model else list(FAMILIES)
+        self._seconds = seconds
         self._found = self._models[0]
 
-    def call(self, once: Callable[[str], Iterable[Speech]]) -> Generator[Speech, None, None]:
-        """A refusal comes before any audio, so trying again repeats none."""
-        give_up_at, model = time.monotonic() + self._seconds, self._found
+    def call(self, attempt: Callable[[str], Iterable[Speech]]) -> Generator[Speech, None, None]:
+        """Yields the chunks of `attempt(model)`. A refusal comes before any audio, so a retry repeats none."""
+        give_up_at = time.monotonic() + self._seconds
+        model = self._found
         others = [name for name in self._models if name != model]
         while True:
             try:
-                yield from once(model)
+                yield from attempt(model)
                 return
             except BusyError:
-                # At random, so that callers who were refused together do not come back together.
+                # The pause is random, so that callers who were refused together do not come back together.
                 pause = random.uniform(0.5, 1.5)
                 if time.monotonic() + pause > give_up_at:
                     raise

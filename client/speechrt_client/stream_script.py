@@ -37,7 +37,8 @@ def run(argv: Sequence[str] | None) -> None:
 
 
 def _timed(chunks: Iterable[Speech]) -> Iterator[Speech]:
-    started, seconds, count = time.perf_counter(), 0.0, 0
+    started = time.perf_counter()
+    seconds, count = 0.0, 0
     for count, chunk in enumerate(chunks, 1):
         if count == 1:
             print(f"time to first audio: {1000 * (time.perf_counter() - started):.0f} ms", flush=True)
@@ -51,17 +52,17 @@ def _played(chunks: Iterable[Speech]) -> Iterator[Speech]:
         import sounddevice
     except (ImportError, OSError):
         raise InputError("playing needs `pip install sounddevice` and PortAudio; or save with -o OUT.wav") from None
-    speaker = None
+    player = None
     try:
         for chunk in chunks:
-            if speaker is None:
-                speaker = sounddevice.OutputStream(chunk.sample_rate, channels=1, dtype="float32")
-                speaker.start()
-            speaker.write(chunk.samples)
+            if player is None:
+                player = sounddevice.OutputStream(chunk.sample_rate, channels=1, dtype="float32")
+                player.start()
+            player.write(chunk.samples)
             yield chunk
     except sounddevice.PortAudioError as error:
         raise InputError(f"cannot play audio here ({error}); save it with -o OUT.wav") from None
     finally:
-        if speaker is not None:
-            speaker.stop()  # waits for the buffer to play
-            speaker.close()
+        if player is not None:
+            player.stop()  # waits for the buffer to play
+            player.close()

@@ -1,4 +1,7 @@
-"""Messages as bytes. One opaque tensor has the same shape for every message, so Triton can batch any mix of them."""
+"""Encodes the pipeline's messages as tensors.
+
+Every message is one opaque tensor of the same shape, so Triton can batch any mix of them.
+"""
 
 from __future__ import annotations
 
@@ -16,11 +19,11 @@ from speechrt.pipeline.messages import Message
 from speechrt.request import Voice
 from speechrt_triton import settings
 
-_TYPES: dict[str, Any] = {name: kind for name, kind in vars(messages).items() if is_dataclass(kind)} | {"Voice": Voice}
+_TYPES: dict[str, Any] = {name: cls for name, cls in vars(messages).items() if is_dataclass(cls)} | {"Voice": Voice}
 
 
 def encode(message: Message) -> NDArray[Any]:
-    """A BYTES tensor [1, 1]: this run's secret, then safetensors with the other fields as JSON beside the arrays."""
+    """Returns a [1, 1] BYTES tensor: this run's secret, then safetensors of the arrays and the other fields' JSON."""
     arrays: dict[str, NDArray[Any]] = {}
 
     def describe(value: Any) -> Any:
@@ -35,8 +38,9 @@ def encode(message: Message) -> NDArray[Any]:
 
 
 def decode(tensor: NDArray[Any]) -> Message:
-    """The secret keeps callers from going past the front models and their limits."""
-    secret, content = settings.secret(), tensor.item()
+    """Returns the message in a tensor. It requires the secret, so callers cannot bypass the front models' limits."""
+    secret = settings.secret()
+    content = tensor.item()
     if not hmac.compare_digest(content[: len(secret)], secret):
         raise ValueError("it is not from a front model")
     arrays = load(content[len(secret) :])

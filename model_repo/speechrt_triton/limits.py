@@ -1,15 +1,17 @@
-"""What one server takes on. docs/production.md explains each."""
+"""The limits of one server."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-#: The deadline is for this much text, and grows with more.
+#: `deadline_seconds` is for this much text, and grows in proportion with more.
 DEADLINE_CHARACTERS = 4096
 
 
 @dataclass(frozen=True)
 class Limits:
+    """How much a server admits and how long it waits. Each field is a flag, which docs/production.md explains."""
+
     max_requests: int = 128
     max_queue: int = 64
     min_pace: float = 1.2
@@ -24,6 +26,6 @@ class Limits:
 
     @classmethod
     def default(cls, on_gpu: bool) -> Limits:
-        """On a CPU, one segment of a full-size model takes minutes."""
+        """Returns the defaults. A CPU admits less and waits longer, since a full-size segment takes it minutes."""
         slow = cls(max_requests=16, max_queue=16, deadline_seconds=14_400, idle_seconds=1800, stall_seconds=1800)
         return cls() if on_gpu else slow

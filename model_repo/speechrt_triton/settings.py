@@ -1,4 +1,7 @@
-"""How the launcher tells the models what to load: by environment, so that no path is ever quoted into a config."""
+"""The settings that the launcher passes to Triton's models.
+
+They travel in the environment, so that no path is ever quoted into a config.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,7 @@ _MEMORY = "SPEECHRT_MEMORY"
 _SOLVER = "SPEECHRT_SOLVER"
 _DRAFT = "SPEECHRT_DRAFT"
 _LIMITS = "SPEECHRT_LIMITS"
-_BOARD = "SPEECHRT_BOARD"
+_STATUS_TABLE = "SPEECHRT_STATUS_TABLE"
 _GRPC = "SPEECHRT_GRPC"
 _SECRET = "SPEECHRT_SECRET"
 
@@ -32,7 +35,7 @@ def to_environment(deployment: Deployment, limits: Limits, status_table: Path, g
         _SOLVER: json.dumps({name: getattr(deployment.options, name) for name in ("steps", "guidance", "sampling")}),
         _DRAFT: str(deployment.options.draft.resolve()) if deployment.options.draft else "",
         _LIMITS: json.dumps(asdict(limits)),
-        _BOARD: str(status_table),
+        _STATUS_TABLE: str(status_table),
         _GRPC: grpc,
         _SECRET: secrets.token_hex(16),
     }
@@ -50,7 +53,7 @@ def limits() -> Limits:
 
 
 def status_table() -> StatusTable:
-    return StatusTable(Path(_setting(_BOARD)))
+    return StatusTable(Path(_setting(_STATUS_TABLE)))
 
 
 def grpc_address() -> str:
@@ -62,7 +65,7 @@ def secret() -> bytes:
 
 
 def parameter(args: dict[str, str], name: str) -> str:
-    """From the `parameters` of a model's config.pbtxt."""
+    """Returns a value from the `parameters` of a model's config.pbtxt."""
     return str(json.loads(args["model_config"])["parameters"][name]["string_value"])
 
 

@@ -1,4 +1,4 @@
-"""A table in shared memory, where each of Triton's Python processes shows the others and the launcher how it is."""
+"""The health and load of Triton's Python processes, shared among them and with the launcher."""
 
 from __future__ import annotations
 
@@ -20,7 +20,8 @@ _ROW = np.dtype(
     [
         ("name", "S64"),
         ("pid", "i8"),
-        # These two only have to change: `beat` while the process's threads run, and `progress` while they get on.
+        # Only a change in these two matters: `beat` advances while the process's threads run, and `progress` while
+        # they finish steps.
         ("beat", "f8"),
         ("progress", "f8"),
         ("is_broken", "i8"),
@@ -35,15 +36,17 @@ _LAYOUT = np.dtype([("is_draining", "i8"), ("rows", _ROW, _ROWS)])
 
 @dataclass(frozen=True)
 class Load:
+    """The requests in progress in one front model or in all. Each field is also a column of the table."""
+
     requests: int = 0
-    #: Those that wait for their first audio.
+    #: How many of the requests wait for their first audio.
     queue: int = 0
     #: The most requests beside which every stream keeps playing.
     ceiling: float = math.inf
 
 
 class StatusTable:
-    """Each row has one writer, and readers take no lock."""
+    """A table in shared memory with a row for each process. Each row has one writer, and readers take no lock."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -65,7 +68,7 @@ class StatusTable:
             yield
 
     def join(self, name: str) -> Any:
-        """This process's row, to write to."""
+        """Claims the next free row for this process, and returns a writable view of it."""
         with self.locked():
             row = self._table["rows"][0, len(self.members())]
             row["name"], row["pid"] = name.encode(), os.getpid()
@@ -80,7 +83,7 @@ class StatusTable:
         return Load(int(rows["requests"].sum()), int(rows["queue"].sum()), float(rows["ceiling"].min()))
 
     def cache_seconds(self) -> float:
-        """How much audio the stages can cache."""
+        """Returns how many seconds of audio the stages can cache."""
         return float(self._table["rows"]["cache_seconds"].sum())
 
     @property

@@ -16,18 +16,18 @@ def test_the_client_imports_no_torch():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
-@pytest.mark.parametrize("kind", [GrpcClient, HttpClient])
-def test_an_absent_server_is_one_clear_error(kind):
+@pytest.mark.parametrize("client_class", [GrpcClient, HttpClient])
+def test_an_absent_server_is_one_clear_error(client_class):
     with pytest.raises(SynthesisError, match=r"no \w+ server answers at 127\.0\.0\.1"):
-        kind(Addresses.unused().of("grpc")).synthesize("Hello.")
+        client_class(Addresses.unused().of("grpc")).synthesize("Hello.")
 
 
 def test_each_chunk_is_played_as_it_comes(monkeypatch):
-    """Against a stand-in for sounddevice."""
-    speaker = MagicMock()
-    monkeypatch.setitem(sys.modules, "sounddevice", SimpleNamespace(OutputStream=lambda *_, **__: speaker))
+    """A stand-in for sounddevice records what is played."""
+    player = MagicMock()
+    monkeypatch.setitem(sys.modules, "sounddevice", SimpleNamespace(OutputStream=lambda *_, **__: player))
     chunks = stream_script._played(Speech(np.zeros(size, np.float32), 24_000) for size in (3, 4))
     next(chunks)
-    assert [len(call.args[0]) for call in speaker.write.call_args_list] == [3]
+    assert [len(call.args[0]) for call in player.write.call_args_list] == [3]
     list(chunks)
-    assert [call[0] for call in speaker.method_calls] == ["start", "write", "write", "stop", "close"]
+    assert [call[0] for call in player.method_calls] == ["start", "write", "write", "stop", "close"]

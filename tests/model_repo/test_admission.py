@@ -1,4 +1,4 @@
-"""On a simulated server that shares a fixed throughput evenly, with a fake clock."""
+"""Tests admission on a simulated server that shares a fixed throughput evenly, with a fake clock."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -18,38 +18,38 @@ class Server:
     def __init__(self, throughput=4.0, cache_seconds=1e9, **limits):
         self.now, self.throughput, self.cache_seconds = 0.0, throughput, cache_seconds
         self.admission = Admission(Limits(**limits), lambda: self.now)
-        self.made, self.finished = {}, []
+        self.generated, self.finished = {}, []
 
     def admit(self, request=STREAM, goes_on=False):
-        ticket = self.admission.admit(request, self.admission.load(), self.cache_seconds, goes_on)
-        self.made[ticket] = 0.0
-        return ticket
+        admitted = self.admission.admit(request, self.admission.load(), self.cache_seconds, goes_on)
+        self.generated[admitted] = 0.0
+        return admitted
 
     def run(self, seconds):
-        """Streams of 20 chunks of a second each."""
+        """Advances the clock. Every stream has 20 chunks of a second each."""
         for _ in range(round(seconds / 0.01)):
-            self.now, share = self.now + 0.01, 0.01 * self.throughput / max(1, len(self.made))
-            for ticket in list(self.made):
-                self.made[ticket] += share
-                if self.made[ticket] >= ticket.audio_seconds + 1:
-                    self.admission.sent(ticket, 1.0)
-                if ticket.audio_seconds == 20:
-                    self.admission.leave(ticket)
-                    self.finished.append(ticket)
-                    del self.made[ticket]
+            self.now, share = self.now + 0.01, 0.01 * self.throughput / max(1, len(self.generated))
+            for admitted in list(self.generated):
+                self.generated[admitted] += share
+                if self.generated[admitted] >= admitted.audio_seconds + 1:
+                    self.admission.record_audio(admitted, 1.0)
+                if admitted.audio_seconds == 20:
+                    self.admission.release(admitted)
+                    self.finished.append(admitted)
+                    del self.generated[admitted]
 
     def offered_five_times_too_much(self):
         for _ in range(1000):
             with suppress(BusyError):
                 self.admit()
             self.run(4 / self.throughput)
-        return sum(ticket.underruns for ticket in self.finished), 20 * len(self.finished) / self.now
+        return sum(admitted.underruns for admitted in self.finished), 20 * len(self.finished) / self.now
 
 
 @pytest.mark.parametrize("throughput", [2.5, 4, 12])
 def test_under_overload_streams_keep_playing_and_the_server_stays_full(throughput):
-    underruns, made = Server(throughput).offered_five_times_too_much()
-    assert underruns == 0 and made > 0.95 * throughput
+    underruns, generated = Server(throughput).offered_five_times_too_much()
+    assert underruns == 0 and generated > 0.95 * throughput
     assert Server(throughput, min_pace=0).offered_five_times_too_much()[0] > 100
 
 

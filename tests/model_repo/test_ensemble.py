@@ -1,4 +1,4 @@
-"""Through the real Triton, with our clients."""
+"""Tests the model repository in a real Triton, through our clients."""
 
 import json
 import wave
@@ -50,10 +50,10 @@ def test_streams_equal_the_in_process_engines(client, engine, seeded_model, mode
         assert np.array_equal(chunk.samples, expected.samples)
 
 
-@pytest.mark.parametrize(("kind", "protocol"), [(GrpcClient, "grpc"), (HttpClient, "http")])
-def test_whole_utterances_equal_the_in_process_engines(server, engine, kind, protocol):
+@pytest.mark.parametrize(("client_class", "protocol"), [(GrpcClient, "grpc"), (HttpClient, "http")])
+def test_whole_utterances_equal_the_in_process_engines(server, engine, client_class, protocol):
     options = {"voice": "low", "seed": 3, "speed": 1.1, "trace": True}
-    assert_same(kind(server.of(protocol)).synthesize(TEXT, **options), engine.synthesize(TEXT, **options))
+    assert_same(client_class(server.of(protocol)).synthesize(TEXT, **options), engine.synthesize(TEXT, **options))
 
 
 def test_eight_concurrent_streams_are_batched_and_equal_their_solo_results(client, server):
@@ -72,7 +72,7 @@ def test_eight_concurrent_streams_are_batched_and_equal_their_solo_results(clien
         assert after[stage, "rows"] - before[stage, "rows"] > after[stage, "steps"] - before[stage, "steps"], stage
 
 
-def test_concurrent_unary_requests_keep_their_own_results(server, engine):
+def test_concurrent_unary_requests_do_not_mix_their_results(server, engine):
     def say(seed):
         return HttpClient(server.of("http")).synthesize(TEXT[:20], seed=seed, trace=True)
 
@@ -118,7 +118,7 @@ def test_bad_input_is_an_input_error_on_every_protocol(client, server, call):
 
 
 def test_an_error_after_the_first_chunk_reaches_the_client(engine, checkpoint, few_steps):
-    """On a checkpoint whose flow overflows at one token, which this seed generates after two seconds."""
+    """The checkpoint's flow overflows at one token, which this seed generates after two seconds."""
     tokens = engine.synthesize(TEXT, seed=0, trace=True).speech_tokens
     weights = torch.load(checkpoint / "flow.pt")
     weights["input_embedding.weight"][tokens[60]] = 3e38

@@ -1,4 +1,4 @@
-"""Requests shaped as upstream's clients send them, and responses read as they read them."""
+"""Sends requests as upstream's clients send them, and reads the responses as they do."""
 
 import json
 import queue

@@ -14,64 +14,67 @@ import threading
 from collections.abc import Callable, Iterator
 
 import grpc
-from tritonclient.grpc import InferResult, service_pb2_grpc
+from tritonclient.grpc import service_pb2_grpc
 
 from speechrt.errors import SynthesisError
 from speechrt.pipeline.messages import Cancel, Control, Done, Failed, Message, Start
-from speechrt.request import Request
-from speechrt_client.grpc_wire import CHANNEL_OPTIONS, infer_request
+from speechrt_client.grpc_wire import LOCAL_CHANNEL_OPTIONS, infer_request, read_responses
 from speechrt_triton import codec
 
 log = logging.getLogger(__name__)
 
 
 class EnsembleClient:
+    """A front model's connection to the ensemble and its steps. One thread sends all control messages."""
+
     def __init__(self, address: str, ensemble: str, steps: list[str]) -> None:
         self._ensemble, self._steps = ensemble, steps
-        self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
+        self._channel = grpc.insecure_channel(address, LOCAL_CHANNEL_OPTIONS)
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
         self._outbox: queue.SimpleQueue[Control | None] = queue.SimpleQueue()
-        self._courier = threading.Thread(target=self._deliver, name="speechrt-control", daemon=True)
-        self._courier.start()
+        self._control_thread = threading.Thread(target=self._deliver, name="speechrt-control", daemon=True)
+        self._control_thread.start()
 
-    def speak(
-        self, request_id: str, request: Request, take: Callable[[Message], None], fail: Callable[[Exception], None]
-    ) -> None:
-        """`fail` has to cancel the request. It is told at once, since the other stages may take long to stop."""
+    def run(self, start: Start, on_message: Callable[[Message], None], on_error: Callable[[Exception], None]) -> None:
+        """Runs one request, and blocks until its stream ends, since Triton leaks one that is not read to its end.
+
+        `on_error` has to cancel the request. It is called at once, since the other stages may take long to stop.
+        """
         last: Message | None = None
-        for last in self._call([self._ensemble], Start(request_id, request)):  # to the end, or Triton would leak
+        for last in self._call([self._ensemble], start):
             try:
                 if isinstance(last, Failed):
                     raise last.exception()
-                take(last)
+                on_message(last)
             except Exception as error:
-                fail(error)
+                on_error(error)
         if not isinstance(last, Done):
-            fail(SynthesisError("the stages dropped the request before its end; send it again"))
+            on_error(SynthesisError("the stages dropped the request before its end; send it again"))
 
     def post(self, message: Control) -> None:
-        """Returns at once. Messages arrive in order."""
+        """Queues a control message and returns at once. Messages arrive in the order in which they were posted."""
         self._outbox.put(message)
 
     def close(self) -> None:
         self._outbox.put(None)
-        self._courier.join()
+        self._control_thread.join()
         self._channel.close()
 
     def _deliver(self) -> None:
         while message := self._outbox.get():
-            for reply in self._call(self._steps if isinstance(message, Cancel) else self._steps[:1], message):
-                assert isinstance(reply, Failed)
-                log.error("a control message was lost: %s", reply.reason, extra={"request_id": reply.request_id})
+            steps = self._steps if isinstance(message, Cancel) else self._steps[:1]
+            for failure in self._call(steps, message):
+                assert isinstance(failure, Failed)
+                log.error("a control message was lost: %s", failure.reason, extra={"request_id": failure.request_id})
 
     def _call(self, models: list[str], message: Message) -> Iterator[Message]:
-        """Triton's own errors come as `Failed`, like those of the stages."""
+        """Sends `message` to each model and yields the answers. Errors of Triton and gRPC come as `Failed` too."""
         tensors = {"message_in": codec.encode(message)}
-        try:
-            for reply in self._stub.ModelStreamInfer(infer_request(model, "", tensors) for model in models):
-                if reply.error_message:
-                    yield Failed(message.request_id, "internal", reply.error_message)
-                elif reply.infer_response.outputs:
-                    yield codec.decode(InferResult(reply.infer_response).as_numpy("message_out"))
-        except grpc.RpcError as error:
-            yield Failed(message.request_id, "internal", f"the stages cannot be reached ({error.code().name})")
+        stream = self._stub.ModelStreamInfer(infer_request(model, "", tensors) for model in models)
+        for response in read_responses(stream):
+            if response.status:
+                yield Failed(message.request_id, "internal", f"the stages cannot be reached ({response.status.name})")
+            elif response.error:
+                yield Failed(message.request_id, "internal", response.error)
+            elif response.output:
+                yield codec.decode(response.output("message_out"))

@@ -6,8 +6,9 @@ import threading
 from typing import Any
 
 from speechrt.errors import InputError
+from speechrt.pipeline.messages import Start
 from speechrt.pipeline.stage import RecentIds
-from speechrt_client import contract
+from speechrt_client import contract, stream_control
 from speechrt_triton import settings
 from speechrt_triton.front.ensemble_client import EnsembleClient
 from speechrt_triton.front.request_log import log_request
@@ -19,16 +20,18 @@ from speechrt_triton.logs import Cancelled, log_to_launcher
 _CHECK_SECONDS = 0.05
 
 
-class _Front:
+class _FrontModel:
+    """A Triton Python model that admits each request and runs it through the ensemble."""
+
     streams: bool
 
     def initialize(self, args: dict[str, str]) -> None:
         log_to_launcher()
-        called = settings.parameter(args, "ensemble"), settings.parameter(args, "steps").split()
-        self._caller = EnsembleClient(settings.grpc_address(), *called)
+        steps = settings.parameter(args, "steps").split()
+        self._ensemble = EnsembleClient(settings.grpc_address(), settings.parameter(args, "ensemble"), steps)
         self._admission = SharedAdmission(args["model_name"], settings.status_table(), settings.limits())
-        self._exchanges: set[RequestSession] = set()
-        #: Those that a caller can send more to.
+        self._sessions: set[RequestSession] = set()
+        #: The live and paced sessions, which a continuation can name, by their callers' ids.
         self._by_name: dict[str, RequestSession] = {}
         self._ended = RecentIds()
         self._closed = threading.Event()
@@ -38,77 +41,85 @@ class _Front:
     def finalize(self) -> None:
         self._closed.set()
         self._watcher.join()
-        self._caller.close()
+        self._ensemble.close()
 
     def execute(self, requests: list[Any]) -> None:
-        """Waits for nothing, so that a refusal is quick. Live text keeps its order."""
+        """Starts or continues each request, in order. It never waits, so that a refusal is quick."""
         for call in requests:
-            reply = ResponseSender(call.get_response_sender(), self.streams)
+            sender = ResponseSender(call.get_response_sender(), self.streams)
             try:
-                tensors = contract.bounded({tensor.name(): tensor.as_numpy() for tensor in call.inputs()})
+                tensors = contract.check_sizes({tensor.name(): tensor.as_numpy() for tensor in call.inputs()})
                 if "continues" in tensors:
-                    self._continue(contract.continuation(tensors))
-                    reply.end(None)
+                    self._continue(stream_control.continuation_from_tensors(tensors))
+                    sender.end(None)
                 else:
-                    self._start(call.request_id(), tensors, reply)
+                    self._start(call.request_id(), tensors, sender)
             except Exception as error:
-                log_request(call.request_id(), reply.end(error))
+                log_request(call.request_id(), sender.end(error))
 
-    def _start(self, name: str, tensors: contract.Tensors, reply: ResponseSender) -> None:
-        request, caller = contract.request_from_tensors(tensors, self.streams), contract.Caller.from_tensors(tensors)
+    def _start(self, name: str, tensors: contract.Tensors, sender: ResponseSender) -> None:
+        request = contract.request_from_tensors(tensors, self.streams)
+        caller = stream_control.Caller.from_tensors(tensors)
         is_named = request.live or caller.paced
         if is_named and (not name or len(name) > contract.MAX_ID_CHARACTERS or name in self._by_name):
             raise InputError("a live or paced request needs a request id of its own; use a UUID")
-        exchange = RequestSession(
-            name[: contract.MAX_ID_CHARACTERS], request, caller, reply, self._admission, self._caller.post
+        session = RequestSession(
+            name, request, caller, sender=sender, admission=self._admission, post=self._ensemble.post
         )
-        self._exchanges.add(exchange)
+        self._sessions.add(session)
         if is_named:
-            self._by_name[name] = exchange
+            self._by_name[name] = session
         try:
-            threading.Thread(target=self._answer, args=[exchange], daemon=True).start()
-        except RuntimeError as error:  # no memory for a thread
-            self._close(exchange, error)
+            threading.Thread(target=self._run, args=[session], daemon=True).start()
+        except RuntimeError as error:  # there is no memory for a thread
+            self._close(session, error)
 
-    def _continue(self, more: contract.Continuation) -> None:
-        """It may cross its request's end on the wire, which is no error."""
-        exchange = self._by_name.get(more.continues)
-        if exchange is None:
-            if more.continues not in self._ended:
+    def _continue(self, continuation: stream_control.Continuation) -> None:
+        """Applies a continuation. It may cross its request's end on the wire, which is no error."""
+        session = self._by_name.get(continuation.continues)
+        if session is None:
+            if continuation.continues not in self._ended:
                 raise InputError("`continues` names no live request; give the id of one that was sent with `live`")
-        elif isinstance(more, contract.Stop):
-            exchange.end(Cancelled())
-        elif isinstance(more, contract.Receipt):
-            exchange.mark_read(more.chunks)
+        elif isinstance(continuation, stream_control.Stop):
+            session.end(Cancelled())
+        elif isinstance(continuation, stream_control.Receipt):
+            session.mark_read(continuation.chunks)
         else:
-            exchange.add(more)
+            session.append_text(continuation)
 
-    def _answer(self, exchange: RequestSession) -> None:
+    def _run(self, session: RequestSession) -> None:
         try:
-            self._caller.speak(exchange.id, exchange.request, exchange.take, exchange.end)
+            self._ensemble.run(Start(session.id, session.request), session.on_message, session.end)
         except Exception as error:
-            self._close(exchange, error)
+            self._close(session, error)
         else:
-            self._close(exchange, None)
+            self._close(session, None)
 
-    def _close(self, exchange: RequestSession, error: Exception | None) -> None:
-        self._exchanges.discard(exchange)
-        if self._by_name.get(exchange.name) is exchange:
-            self._ended.add(exchange.name)
-            del self._by_name[exchange.name]
-        exchange.end(error)
+    def _close(self, session: RequestSession, error: Exception | None) -> None:
+        self._sessions.discard(session)
+        if self._by_name.get(session.name) is session:
+            self._ended.add(session.name)
+            del self._by_name[session.name]
+        session.end(error)
 
     def _watch(self) -> None:
-        """A request's own thread is blocked on the ensemble, and would notice only at the next chunk."""
+        """Advances the heartbeat, and checks every session for a cancel or a timeout.
+
+        A request's thread is blocked on the ensemble, and would notice either only at the next chunk.
+        """
         while not self._closed.wait(_CHECK_SECONDS):
             self._admission.beat()
-            for exchange in list(self._exchanges):
-                exchange.check()
+            for session in list(self._sessions):
+                session.check()
 
 
-class StreamingFront(_Front):
+class StreamingFront(_FrontModel):
+    """The decoupled model that sends each chunk as a response, over gRPC."""
+
     streams = True
 
 
-class OfflineFront(_Front):
+class OfflineFront(_FrontModel):
+    """The model that sends a whole utterance as one response, over unary gRPC or HTTP."""
+
     streams = False

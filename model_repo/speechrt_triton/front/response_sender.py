@@ -9,7 +9,7 @@ import triton_python_backend_utils as pb
 
 from speechrt.errors import BusyError, InputError, SpeechError, UnavailableError
 from speechrt.speech import Speech
-from speechrt_client import contract
+from speechrt_client import contract, wire_errors
 
 log = logging.getLogger(__name__)
 
@@ -17,9 +17,12 @@ FINAL = pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 
 
 class ResponseSender:
+    """Sends a request's audio through Triton: chunk by chunk if it `streams`, and otherwise joined at the end."""
+
     def __init__(self, sender: Any, streams: bool) -> None:
-        self._sender, self._streams = sender, streams
-        self._held: list[Speech] = []
+        self._sender = sender
+        self._streams = streams
+        self._chunks: list[Speech] = []
 
     def is_cancelled(self) -> bool:
         return bool(self._sender.is_cancelled())
@@ -28,13 +31,13 @@ class ResponseSender:
         if self._streams:
             self._sender.send(_response(speech))
         else:
-            self._held.append(speech)
+            self._chunks.append(speech)
 
     def end(self, error: Exception | None) -> Exception | None:
-        """Returns the error that the caller got."""
+        """Sends the final response. Returns the error that the caller got, which may be a failure to join the audio."""
         try:
             # On a stream the final flag travels alone: upstream's client drops any audio that comes with it.
-            last = None if error or self._streams else _response(Speech.join(self._held))
+            last = None if error or self._streams else _response(Speech.join(self._chunks))
         except Exception as failure:
             error = failure
         self._sender.send(_failure(error) if error else last, FINAL)
@@ -50,7 +53,7 @@ def _failure(error: Exception) -> Any:
         log.error("a front model failed", exc_info=error)
     code = pb.TritonError.UNAVAILABLE if isinstance(error, BusyError | UnavailableError) else pb.TritonError.INTERNAL
     # A message may quote a file name that is not UTF-8. Triton would refuse it, and the caller would never hear.
-    message = contract.error_message(error).encode(errors="backslashreplace").decode()
+    message = wire_errors.error_message(error).encode(errors="backslashreplace").decode()
     return pb.InferenceResponse(
         error=pb.TritonError(message, pb.TritonError.INVALID_ARG if isinstance(error, InputError) else code)
     )

@@ -14,7 +14,10 @@ _PERIOD_SECONDS = 0.2
 
 
 class StageMetrics:
-    """One thread does all the updates: Triton crashes when several threads update a metric."""
+    """Copies the stages' gauges into Triton's metrics.
+
+    One thread does all the updates, because Triton crashes when several threads update a metric.
+    """
 
     def __init__(self, stages: Sequence[Stage[Any]]) -> None:
         self._stages = stages
@@ -34,7 +37,7 @@ class StageMetrics:
     def close(self) -> None:
         self._closed.set()
         self._thread.join()
-        self._metrics.clear()  # before their families
+        self._metrics.clear()  # a metric has to be freed before its family
         self._families.clear()
 
     def _publish(self) -> None:

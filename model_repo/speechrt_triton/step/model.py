@@ -18,9 +18,10 @@ from speechrt_triton.step.metrics import StageMetrics
 
 
 class StepModel:
-    """Each message arrives as a Triton request, but a stage answers when it is ready, not once per message.
+    """A Triton Python model that runs consecutive stages of the pipeline.
 
-    So the latest Triton request of each speech request stays open, and carries whatever the stage sends next.
+    Each message arrives as a Triton request, but a stage answers when it is ready, not once per message. So the latest
+    Triton request of each speech request stays open, and carries whatever the stage sends next.
     """
 
     def initialize(self, args: dict[str, str]) -> None:
@@ -32,7 +33,7 @@ class StepModel:
         names = settings.parameter(args, "stages").split()
         self._pipeline = deployment.pipeline(names, self._deliver, warm=names)
         for stage in self._pipeline.stages:
-            stage.idle_seconds += settings.limits().idle_seconds  # the front's limit comes first
+            stage.idle_seconds += settings.limits().idle_seconds  # so that the front model times out first
         self._metrics = StageMetrics(self._pipeline.stages)
         self._heartbeat = Heartbeat(settings.status_table().join(args["model_name"]), self._pipeline)
 
@@ -48,6 +49,7 @@ class StepModel:
                 continue
             with self._lock:
                 if not isinstance(message, Control) and message.request_id not in self._ended:
+                    # The new sender takes over, and the one that it replaces is closed below.
                     sender, self._senders[message.request_id] = self._senders.get(message.request_id), sender
             if sender is not None:
                 sender.send(flags=FINAL)
