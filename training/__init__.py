@@ -1,1 +1,1 @@
-"""The recipe of `mini`. docs/mini.md describes it."""
+"""The recipe that trains `mini`. docs/mini.md describes it."""

@@ -20,16 +20,16 @@ from training.words import WORDS, Marked, sentence
 
 RATE = 24_000
 TOKEN_SAMPLES = 960
-#: Preset name -> Piper voice. The first by name is the default.
+#: The Piper voice of each preset. The preset whose name sorts first is the default.
 VOICES = {"linda": "en/en_US/ljspeech/medium/en_US-ljspeech-medium", "tom": "en/en_US/john/medium/en_US-john-medium"}
 PAUSE = ""
-#: Words in random order run together at the voices' own pace.
+#: The range of Piper's length scale. At the voices' normal pace, words in random order run together.
 SLOWNESS = (1.2, 1.45)
 MEAN_SLOWNESS = sum(SLOWNESS) / 2
 
 _SENTENCES = 600
 _PIPER_HOP = 256
-# Below Piper's defaults: speech that varies less is learnt sooner.
+# These are below Piper's defaults, since speech that varies less is learnt sooner.
 _NOISE, _DURATION_NOISE = 0.45, 0.3
 _LEAD_SECONDS, _TAIL_SECONDS = 0.04, 0.12
 _RMS, _DITHER = 0.08, 1e-4
@@ -37,13 +37,17 @@ _RMS, _DITHER = 0.08, 1e-4
 
 @dataclass(frozen=True)
 class Utterance:
+    """One spoken sentence. Its fields' names are keys in the saved corpus."""
+
     words: list[Marked]
     samples: Tensor
-    #: In order, each word or `PAUSE`, with the seconds that each of its phoneme ids lasts.
+    #: Each word or `PAUSE` in order, with the seconds that each of its phoneme ids lasts.
     spans: list[tuple[str, list[float]]]
 
 
-class Speaker:
+class PiperSynthesizer:
+    """Speaks in one Piper voice. Its ONNX graph gains an output, which gives the duration of each phoneme id."""
+
     def __init__(self, name: str, seed: int) -> None:
         model_file, config_file = (
             hf_hub_download("rhasspy/piper-voices", VOICES[name] + suffix) for suffix in (".onnx", ".onnx.json")
@@ -73,7 +77,7 @@ class Speaker:
         return Utterance(words, self._finish(resample(torch.from_numpy(audio.ravel()), rate, RATE)), spans)
 
     def _pieces(self, words: list[Marked]) -> list[tuple[str, list[int]]]:
-        """A word has the same phonemes wherever it stands."""
+        """Returns each word or pause with its phoneme ids. A word has the same phonemes wherever it stands."""
         table = self._config["phoneme_id_map"]
 
         def ids(symbols: str | list[str]) -> list[int]:
@@ -88,6 +92,7 @@ class Speaker:
         return pieces
 
     def _finish(self, samples: Tensor) -> Tensor:
+        """Sets the loudness, pads with silence to a whole number of tokens, and adds dither."""
         lead, tail = round(_LEAD_SECONDS * RATE), round(_TAIL_SECONDS * RATE)
         samples = (samples * _RMS / samples.square().mean().sqrt()).clamp(-0.98, 0.98)
         samples = torch.nn.functional.pad(samples, (lead, tail + -(len(samples) + lead + tail) % TOKEN_SAMPLES))
@@ -96,7 +101,10 @@ class Speaker:
 
 @cache
 def _phonemes(accent: str) -> dict[str, list[str]]:
-    """Of each word said alone. The voices share their accent, and espeak crashes if a process starts it twice."""
+    """Returns the phonemes of each word said alone.
+
+    The result is cached, since the voices share their accent and espeak crashes if a process starts it twice.
+    """
     from piper.phonemize_espeak import EspeakPhonemizer
 
     spoken = EspeakPhonemizer().phonemize(accent, " ".join(f"{word.title()}." for word in WORDS))
@@ -104,9 +112,11 @@ def _phonemes(accent: str) -> dict[str, list[str]]:
 
 
 def record(work: Path, name: str, seed: int) -> None:
-    speaker, random = Speaker(name, seed), Random(f"corpus {name} {seed}")
-    sentences = [sentence(random, random.randint(3, 12), 0.3, 0.12) for _ in range(_SENTENCES)]
-    torch.save([vars(speaker.say(words, random.uniform(*SLOWNESS))) for words in sentences], work / f"{name}.pt")
+    """Has one voice say its random sentences, and saves them in the work folder."""
+    piper = PiperSynthesizer(name, seed)
+    random = Random(f"corpus {name} {seed}")
+    sentences = [sentence(random, random.randint(3, 12), digit_share=0.3, comma_share=0.12) for _ in range(_SENTENCES)]
+    torch.save([vars(piper.say(words, random.uniform(*SLOWNESS))) for words in sentences], work / f"{name}.pt")
 
 
 def read(work: Path) -> dict[str, list[Utterance]]:

@@ -47,7 +47,7 @@ def write(work: Path, speech_tokens: int) -> None:
     # A slow word repeats a state, which the published setting would take for a loop.
     description["llm"]["sampling"] = {"tau_r": 0.4}
     description["feat_extractor"] |= {"n_fft": 960, "win_size": 960, "fmax": 8000}
-    # One column of spectrum per frame. The published 120 columns cost more than two cores can train.
+    # The vocoder has one column of spectrum per frame. The published 120 columns cost more than two cores can train.
     description["hift"] |= {
         "conv_pre_look_right": 2,
         "upsample_rates": [1],
@@ -68,7 +68,7 @@ def read(work: Path) -> Config:
 
 
 def _byte_pairs() -> Tokenizer:
-    """Every word is one token. A space stays a token of its own, which doubles the speech that a word may take."""
+    """Trains a BPE in which each word is one token. A space is another, which doubles the speech a word may take."""
     bpe = Tokenizer(models.BPE())
     words = [spelling for word in WORDS for spelling in spellings(word)] + SYSTEM_PROMPT.rstrip(".").split()
     alphabet = pre_tokenizers.ByteLevel.alphabet()

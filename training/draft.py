@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import logging
 import tempfile
 from dataclasses import dataclass
 from functools import partial
@@ -26,51 +25,63 @@ from speechrt.voices.lookup import preset_voice
 from speechrt_app.loading import converted
 from speechrt_convert.cosyvoice.drafts import draft_for, write_published
 from speechrt_convert.drafting import SHIPPED_DRAFTS
-from training.loop import Run
+from training.loop import Run, log_progress
 from training.words import sentence, written
 
 _UTTERANCES, _STEPS, _ROWS, _ANCHORS = 1600, 1200, 8, 16
-#: Each further proposal counts for this share of the one before, which has to stand first.
+#: Each further proposal counts for this share of the one before, which has to be accepted first.
 _DECAY = 0.75
 
 
 @dataclass(frozen=True)
-class Spoken:
+class GeneratedUtterance:
+    """One sequence that the LLM generated, as training data for the draft."""
+
     #: The prompt, then the speech with its stop id.
     ids: list[int]
     prompt_length: int
 
 
-def speak(loader: ModelLoader, random: Random, count: int) -> list[Spoken]:
-    model, config, decoder = loader.model, loader.config, loader.decoder()
-    tokenizer, encoder = TextTokenizer(model.path / TOKENIZER_FILE), VoiceEncoder(model.path, config)
+def generate(loader: ModelLoader, random: Random, count: int) -> list[GeneratedUtterance]:
+    """Has the LLM say at least `count` random sentences in the preset voices."""
+    model, config = loader.model, loader.config
+    decoder = loader.decoder()
+    tokenizer = TextTokenizer(model.path / TOKENIZER_FILE)
+    encoder = VoiceEncoder(model.path, config)
     voices = [
         (voice.transcript, VoicePrompt.of(encoder.encode(voice)).tokens.tolist())
         for voice in map(partial(preset_voice, model), model.voice_names())
     ]
     running: dict[TokenSequence, list[int]] = {}
-    spoken: list[Spoken] = []
-    while len(spoken) < count:
+    generated: list[GeneratedUtterance] = []
+    while len(generated) < count:
         while len(running) < min(decoder.max_batch, count):
             transcript, tokens = random.choice(voices)
             text = written(sentence(random, random.randint(2, 14), random.choice((0.1, 0.5)), 0.1))
-            ids = PromptBuilder(tokenizer, transcript if random.random() < 0.75 else None, None, tokens).build(text)
+            builder = PromptBuilder(tokenizer, transcript if random.random() < 0.75 else None, None, tokens)
+            prompt_ids = builder.build(text).prefill_ids(config.llm)
             seed = random.getrandbits(62)
-            running[
-                TokenSequence(str(seed), ids.prefill_ids(config.llm), 8, 400, 1.0, torch.Generator().manual_seed(seed))
-            ] = []
-        for row, token in zip(list(running), decoder.next_tokens(list(running)).values(), strict=True):
+            generator = torch.Generator().manual_seed(seed)
+            sequence = TokenSequence(
+                str(seed), prompt_ids, min_tokens=8, max_tokens=400, temperature=1.0, generator=generator
+            )
+            running[sequence] = []
+        for sequence, token in zip(list(running), decoder.next_tokens(list(running)).values(), strict=True):
             assert isinstance(token, int)
-            running[row].append(token)
-            if token >= config.llm.speech_tokens or len(running[row]) == row.max_tokens:
-                spoken.append(Spoken(row.prompt_ids + running.pop(row), len(row.prompt_ids)))
-                decoder.drop(row.name)
-    return spoken
+            running[sequence].append(token)
+            if token >= config.llm.speech_tokens or len(running[sequence]) == sequence.max_tokens:
+                generated.append(
+                    GeneratedUtterance(sequence.prompt_ids + running.pop(sequence), len(sequence.prompt_ids))
+                )
+                decoder.drop(sequence.name)
+    return generated
 
 
 def train(run: Run, loader: ModelLoader, utterances: int) -> Draft:
-    """Towards the LLM's own distributions, block by block as they will be proposed."""
-    llm, embed, spoken = loader.config.llm, loader.embeddings(), speak(loader, Random(run.seed), utterances)
+    """Trains a draft towards the LLM's distributions, block by block as tokens will be proposed."""
+    llm = loader.config.llm
+    embed = loader.embeddings()
+    generated = generate(loader, Random(run.seed), utterances)
     target = FusedQwen2(loader.torch_llm(), llm, loader.device, loader.make_linear)
     draft = draft_for(llm, layers=1, intermediate=2 * llm.hidden, markov_rank=32)
     draft.embed_tokens.weight.data = embed(torch.arange(llm.speech_vocab + 1).clamp(max=llm.speech_vocab - 1))
@@ -80,14 +91,15 @@ def train(run: Run, loader: ModelLoader, utterances: int) -> Draft:
     steps = torch.arange(draft.config.proposals)
 
     def losses(random: Random) -> dict[str, Tensor]:
-        batch = random.choices(spoken, k=_ROWS)
-        ids = pad_sequence([torch.tensor(own.ids) for own in batch], batch_first=True)
+        batch = random.choices(generated, k=_ROWS)
+        ids = pad_sequence([torch.tensor(utterance.ids) for utterance in batch], batch_first=True)
         anchors = torch.tensor(
-            [random.choices(range(own.prompt_length, len(own.ids) - 1), k=_ANCHORS) for own in batch]
+            [random.choices(range(utterance.prompt_length, len(utterance.ids) - 1), k=_ANCHORS) for utterance in batch]
         )
         positions = torch.arange(ids.shape[1]).expand_as(ids)
         # The token at each of these places is read to give a proposal.
-        places, ends = anchors[:, :, None] + steps, torch.tensor([len(own.ids) - 1 for own in batch])[:, None, None]
+        places = anchors[:, :, None] + steps
+        ends = torch.tensor([len(utterance.ids) - 1 for utterance in batch])[:, None, None]
         at = torch.arange(_ROWS)[:, None, None], places.clamp(max=ends - 1)
         with torch.no_grad():
             cache = torch.zeros(2 * llm.layers, _ROWS, llm.kv_heads, ids.shape[1], llm.head_dim)
@@ -110,8 +122,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--scale", type=float, default=1.0, help="of the number of utterances and steps")
     args = parser.parse_args()
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%X")
-    logging.getLogger("training").setLevel(logging.INFO)
+    log_progress()
     torch.manual_seed(args.seed)
     loader = ModelLoader(converted(args.model), torch.device("cpu"))
     with tempfile.TemporaryDirectory() as work:

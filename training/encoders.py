@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from random import Random
 
@@ -27,6 +26,8 @@ _SPEAKER_STEP_SHARE = 0.25
 
 
 class SpeechTokenizer(nn.Module):
+    """Dilated convolutions that give one speech token for every four log-mel frames."""
+
     def __init__(self, vocab: int) -> None:
         super().__init__()
         self.first = nn.Conv1d(128, _WIDTH, _FRAMES_PER_TOKEN, _FRAMES_PER_TOKEN)
@@ -44,6 +45,8 @@ class SpeechTokenizer(nn.Module):
 
 
 class SpeakerEncoder(nn.Module):
+    """An MLP over filter-bank frames, averaged over time into a speaker embedding."""
+
     def __init__(self, dim: int) -> None:
         super().__init__()
         self.frame = nn.Sequential(nn.Linear(80, _WIDTH), nn.ReLU(), nn.Linear(_WIDTH, _WIDTH), nn.ReLU())
@@ -54,10 +57,11 @@ class SpeakerEncoder(nn.Module):
 
 
 def train(run: Run) -> dict[str, Tensor]:
-    """Writes both files into the checkpoint, and so returns no weights."""
-    config, recordings = description.read(run.work), features.read(run.work)
+    """Trains both networks. It writes their ONNX files into the checkpoint, and so returns no weights."""
+    config = description.read(run.work)
+    recordings = features.read(run.work)
     clips = [
-        (voice, _recorded_anyhow(samples), tokens)
+        (voice, _augmented(samples), tokens)
         for voice, recording in enumerate(recordings)
         for samples, tokens in zip(
             recording.samples.split(_CLIP_TOKENS * TOKEN_SAMPLES)[:-1],
@@ -79,15 +83,15 @@ def train(run: Run) -> dict[str, Tensor]:
         return {"tokens": cross_entropy(tokenizer.scores(log_mel + 0.05 * torch.randn_like(log_mel)), tokens[rows])}
 
     def speaker_losses(random: Random) -> dict[str, Tensor]:
-        rows, length = random.sample(range(len(clips)), min(_CLIPS, len(clips))), random.randint(80, 400)
+        rows = random.sample(range(len(clips)), min(_CLIPS, len(clips)))
+        length = random.randint(80, 400)
         start = random.randrange(fbanks.shape[1] - length)
         fbank = fbanks[rows, start : start + length]
         fbank = fbank - fbank.mean(1, keepdim=True) + random.random() * torch.randn_like(fbank)
         return {"speaker": 1 - cosine_similarity(encoder(fbank), speakers[rows]).mean()}
 
-    replace(run, name="tokenizer").fit(tokenizer, token_losses, 5e-3, adam_only=("last",))
-    speaker_run = replace(run, name="speaker", steps=max(1, int(run.steps * _SPEAKER_STEP_SHARE)))
-    speaker_run.fit(encoder, speaker_losses, 5e-3, adam_only=("last",))
+    run.sub_run("tokenizer").fit(tokenizer, token_losses, 5e-3, adam_only=("last",))
+    run.sub_run("speaker", _SPEAKER_STEP_SHARE).fit(encoder, speaker_losses, 5e-3, adam_only=("last",))
 
     tokenizer_file, speaker_file = (run.work / description.CHECKPOINT / name for name in encoder_files(V3))
     length = torch.tensor([log_mels.shape[2]], dtype=torch.int32)
@@ -96,8 +100,8 @@ def train(run: Run) -> dict[str, Tensor]:
     return {}
 
 
-def _recorded_anyhow(samples: Tensor) -> Tensor:
-    """At 16 kHz, with any level and some hiss."""
+def _augmented(samples: Tensor) -> Tensor:
+    """Returns the clip at 16 kHz, at a random level and with some hiss."""
     gain, hiss = torch.rand(2)
     narrow = resample(samples, RATE, ENCODER_RATE)
     return (narrow + 0.003 * hiss**4 * torch.randn_like(narrow)) * 10 ** (gain - 0.7)

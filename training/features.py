@@ -19,12 +19,14 @@ _FILE = "features.pt"
 
 @dataclass(frozen=True)
 class Recording:
+    """All of one voice's utterances, end to end. The fields' names are keys in the saved features."""
+
     samples: Tensor
     tokens: Tensor
     mel: Tensor  # [frames, bins]
     hz: Tensor  # [frames]; its running sum is the fundamental's phase
     voiced: Tensor  # [frames]
-    #: The tokens of each word and pause, by what it is.
+    #: The speech tokens of every occurrence of a unit: a word with its mark, the pause at a mark, or "^".
     takes: dict[str, list[list[int]]]
 
 
@@ -42,7 +44,7 @@ def read(work: Path) -> list[Recording]:
 
 
 def speaker_vectors(config: Config) -> Tensor:
-    """[voices, dim]: what the speaker encoder learns to give, and the flow to read."""
+    """Returns the voices' one-hot embeddings, [voices, dim]. The speaker encoder learns them, the flow reads them."""
     return torch.eye(len(corpus.VOICES), config.flow.speaker_dim)
 
 
@@ -50,15 +52,15 @@ def _recording(name: str, utterances: list[corpus.Utterance], sounds: Sounds, co
     tokens: list[int] = []
     takes: dict[str, list[list[int]]] = {}
     for utterance in utterances:
-        # "^" is the silence before a sentence. A word's take depends on the mark after it.
-        kinds = ["^", *(kind for word, mark in utterance.words for kind in (word + mark, mark) if kind)]
-        for kind, take in zip(kinds, sounds.tokens(utterance), strict=True):
-            takes.setdefault(kind, []).append(take)
-            tokens += take
+        # "^" is the silence before a sentence. How a word is said depends on the mark after it.
+        units = ["^", *(unit for word, mark in utterance.words for unit in (word + mark, mark) if unit)]
+        for unit, example in zip(units, sounds.tokens(utterance), strict=True):
+            takes.setdefault(unit, []).append(example)
+            tokens += example
     tracks = [pitch.track(utterance.samples, config.mel.hop, *_PITCH_HZ[name]) for utterance in utterances]
     cycles = torch.cat([torch.zeros(1), *(counts[1:] for counts, _ in tracks)])
     steps = torch.cat([counts.diff() for counts, _ in tracks])
-    # Each utterance's first step takes up what its phase differs by from the end of the one before.
+    # Each utterance's first step absorbs the jump in phase from the end of the utterance before.
     steps += (cycles.diff() - steps + 0.5) % 1 - 0.5
     return Recording(
         samples=torch.cat([utterance.samples for utterance in utterances]),

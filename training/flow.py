@@ -16,13 +16,15 @@ from training import description, features
 from training.loop import Run
 
 _BATCH_TOKENS = 800
-#: Most crops are short, which is cheap. The long ones keep attention sane over a whole segment.
+#: Most crops are short, which is cheap. The long ones keep attention sane over a model_config segment.
 _CROP_TOKENS = (40, 50, 50, 80, 80, 100, 100, 160, 200, 400)
 _UNCONDITIONAL_SHARE = 0.1
 
 
 @dataclass(frozen=True)
-class _NoHistory:
+class _UncachedAttention:
+    """A `FlowAttention` with no earlier frames, since training sees each crop whole."""
+
     heads: int
 
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
@@ -30,9 +32,12 @@ class _NoHistory:
 
 
 def train(run: Run) -> dict[str, Tensor]:
-    whole = description.read(run.work)
-    config, speakers, recordings = whole.flow, features.speaker_vectors(whole), features.read(run.work)
+    model_config = description.read(run.work)
+    config = model_config.flow
+    speakers = features.speaker_vectors(model_config)
+    recordings = features.read(run.work)
     encoder, time_embedding, estimator = FlowEncoder(config), DitTimeEmbedding(config), Dit(config)
+    # The keys are prefixes of stored tensor names.
     network = nn.ModuleDict({"encoder": encoder, "timing": time_embedding, "estimator": estimator})
     ratio, bins = config.frames_per_token, config.mel_bins
     with torch.no_grad():
@@ -48,7 +53,7 @@ def train(run: Run) -> dict[str, Tensor]:
         estimator.project.bias.copy_(torch.cat([recording.mel for recording in recordings]).mean(0))
 
     def row(random: Random, size: int) -> tuple[Tensor, Tensor, int]:
-        """Mel, context, and how many frames are prompt."""
+        """Draws a crop of `size` tokens. Returns its mel, its context, and how many of its frames are prompt."""
         voice = random.randrange(len(recordings))
         recording = recordings[voice]
         start = random.randrange(2, len(recording.tokens) - size - config.lookahead_tokens)
@@ -63,8 +68,9 @@ def train(run: Run) -> dict[str, Tensor]:
     def losses(random: Random) -> dict[str, Tensor]:
         size = random.choice(_CROP_TOKENS)
         mels, contexts, prompts = zip(*(row(random, size) for _ in range(_BATCH_TOKENS // size)), strict=True)
-        mel, frames, rows = torch.stack(mels), torch.arange(size * ratio), len(mels)
-        # Evenly spread over the rows, on the solver's cosine schedule, up to where its last step begins.
+        mel, rows = torch.stack(mels), len(mels)
+        frames = torch.arange(size * ratio)
+        # Times are spread evenly over the rows, on the solver's cosine schedule, up to where its last step begins.
         times = 1 - torch.cos((torch.arange(rows) + torch.rand(rows)) / rows * 0.93 * torch.pi / 2)
         noise = torch.randn_like(mel)
         blocks = frames // (config.block_frames if random.random() < 0.5 else len(frames))
@@ -78,9 +84,8 @@ def train(run: Run) -> dict[str, Tensor]:
             (blocks[:, None] >= blocks)[None],
             torch.zeros(rows, config.position_kernel - 1, 2 * config.dim),
         )
-        velocity, _ = estimator(inputs, _NoHistory(config.heads))
+        velocity, _ = estimator(inputs, _UncachedAttention(config.heads))
         return {"velocity": (velocity - (mel - noise))[frames >= torch.tensor(prompts)[:, None]].square().mean()}
 
-    adam_only = ("encoder.tokens", "encoder.speaker", "timing", "estimator.position")
-    run.fit(network, losses, 3e-3, adam_only)
+    run.fit(network, losses, 3e-3, adam_only=("encoder.tokens", "encoder.speaker", "timing", "estimator.position"))
     return network.state_dict()

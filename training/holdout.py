@@ -1,4 +1,4 @@
-"""The test list: sentences that are not in the corpus, with Piper's own reading of each."""
+"""The test list: sentences that are not in the corpus, with Piper's reading of each."""
 
 from __future__ import annotations
 
@@ -14,8 +14,9 @@ _SENTENCES = 100
 
 
 def write(work: Path, seed: int) -> None:
-    """Voices alternate. A sentence's reference clip is the reading of the next one in its voice."""
-    folder, random = work / FOLDER, Random(f"holdout {seed}")
+    """Writes the list and its clips. Voices alternate, and a sentence's reference is the next clip in its voice."""
+    folder = work / FOLDER
+    random = Random(f"holdout {seed}")
     folder.mkdir(exist_ok=True)
     seen = {written(utterance.words) for utterances in corpus.read(work).values() for utterance in utterances}
     sentences: list[list[Marked]] = []
@@ -24,10 +25,11 @@ def write(work: Path, seed: int) -> None:
         if written(words) not in seen:
             sentences.append(words)
 
-    speakers, lines = [corpus.Speaker(name, seed + 1) for name in corpus.VOICES], []
+    synthesizers = [corpus.PiperSynthesizer(name, seed + 1) for name in corpus.VOICES]
+    lines = []
     for index, words in enumerate(sentences):
-        samples = speakers[index % len(speakers)].say(words, corpus.MEAN_SLOWNESS).samples
+        samples = synthesizers[index % len(synthesizers)].say(words, corpus.MEAN_SLOWNESS).samples
         Speech(samples.numpy(), corpus.RATE).save(folder / f"{index:03}.wav")
-        clip = (index + len(speakers)) % _SENTENCES
+        clip = (index + len(synthesizers)) % _SENTENCES
         lines.append(f"{index:03}|{written(sentences[clip])}|{clip:03}.wav|{written(words)}\n")
     (folder / "meta.lst").write_text("".join(lines))

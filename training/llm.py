@@ -31,13 +31,17 @@ _GUIDED_LAYERS = (2, 3)
 
 @dataclass(frozen=True)
 class Example:
+    """One training sequence, with the token to predict at each position."""
+
     ids: list[int]
     targets: list[int]
-    #: For each position, that of the next word to say in the text, or of the task id when none is left.
+    #: For each position, where in the text the next word to say is, or where the task id is when no word is left.
     pointers: list[int]
 
 
 class Examples:
+    """Draws random training sequences, whose speech is spliced from one voice's recorded words."""
+
     def __init__(self, tokenizer: TextTokenizer, config: LlmConfig, recordings: list[features.Recording]) -> None:
         self._tokenizer, self._config, self._recordings = tokenizer, config, recordings
         groups = [description.spellings(word) for word in WORDS] + [[" "], list(",;:"), list(".!?")]
@@ -51,27 +55,30 @@ class Examples:
         self._word_ids = {config.speech_vocab + tokenizer.encode(word)[0] for word in WORDS}
 
     def draw(self, random: Random, length: int, zero_shot: bool) -> Example:
-        config, takes = self._config, random.choice(self._recordings).takes
+        config = self._config
+        takes = random.choice(self._recordings).takes
         before = _words(random, random.randint(3, 12)) if zero_shot else []
         words = _words(random, length)
         instruction = " ".join(random.choices([*WORDS, *["qz xj"] * 60], k=4)) if random.random() < 0.2 else None
         builder = PromptBuilder(self._tokenizer, _text(random, before), None if before else instruction, [])
-        ids = builder.build(" " * (random.random() < 0.2) + _text(random, words)).prefill_ids(config)
+        indent = " " if random.random() < 0.2 else ""
+        ids = builder.build(indent + _text(random, words)).prefill_ids(config)
         ids[1:-1] = (self.shared[torch.tensor(ids[1:-1]) - config.speech_vocab] + config.speech_vocab).tolist()
         first = ids.index(config.speech_vocab + config.end_of_prompt_id)
         places = [place for place in range(first, len(ids)) if ids[place] in self._word_ids] + [len(ids) - 1]
 
-        heard, _ = spoken = _splice(random, takes, before)
-        tokens, said = _splice(random, takes, words)
+        prompt_tokens, prompt_begun = _splice(random, takes, before)
+        tokens, begun = _splice(random, takes, words)
         # The speech tokenizer is often a state off.
-        heard = [min(max(token + random.choice((-1, 0, 0, 0, 1)), 0), config.speech_tokens - 1) for token in heard]
-        pointers = [places[count] for count in [0, *spoken[1], *(len(before) + count for count in said)]]
-        targets = [_IGNORED] * (len(ids) + len(heard) - 1) + tokens + [config.speech_tokens + 1]
-        return Example(ids + heard + tokens, targets, [_IGNORED] * (len(ids) - 1) + pointers)
+        shifted = (token + random.choice((-1, 0, 0, 0, 1)) for token in prompt_tokens)
+        prompt_tokens = [min(max(token, 0), config.speech_tokens - 1) for token in shifted]
+        pointers = [places[count] for count in [0, *prompt_begun, *(len(before) + count for count in begun)]]
+        targets = [_IGNORED] * (len(ids) + len(prompt_tokens) - 1) + tokens + [config.speech_tokens + 1]
+        return Example(ids + prompt_tokens + tokens, targets, [_IGNORED] * (len(ids) - 1) + pointers)
 
 
 def _words(random: Random, length: int) -> list[Marked]:
-    """Sentences, with more runs of digits and repeated words than chance gives: those are where a place is lost."""
+    """Draws sentences with extra runs of digits and repeated words, since those make the LLM lose its place."""
     words: list[Marked] = []
     while len(words) < length:
         size = min(length - len(words), random.randint(1, 18))
@@ -83,13 +90,13 @@ def _words(random: Random, length: int) -> list[Marked]:
 
 
 def _text(random: Random, words: list[Marked]) -> str:
-    """Now and then with an unknown word, which is to be skipped, or without its last stop."""
-    text = " ".join("qz " * (random.random() < 0.02) + word + mark for word, mark in words)
+    """Writes the words out, at times with an unknown word that is to be skipped, or without the last full stop."""
+    text = " ".join(("qz " if random.random() < 0.02 else "") + word + mark for word, mark in words)
     return text.removesuffix(".") if random.random() < 0.2 else text
 
 
 def _splice(random: Random, takes: dict[str, list[list[int]]], words: list[Marked]) -> tuple[list[int], list[int]]:
-    """Speech tokens, and for each how many words have begun."""
+    """Returns speech tokens for the words, and for each token how many words have begun."""
     tokens: list[int] = []
     begun: list[int] = []
     for index, (word, mark) in enumerate(words):
@@ -106,7 +113,7 @@ def train(run: Run) -> dict[str, Tensor]:
     build_tokenizer(run.work / description.CHECKPOINT / QWEN_FOLDER).save(str(run.work / TOKENIZER_FILE))
     examples = Examples(TextTokenizer(run.work / TOKENIZER_FILE), config, features.read(run.work))
     embeddings, decoder = Embeddings(config), Qwen2(config)
-    #: Names the next word at every position, and is then thrown away.
+    # This head predicts the next word at every position. It only aids training, and is then thrown away.
     next_word = nn.Linear(config.hidden, config.speech_vocab + config.text_vocab)
     network = nn.ModuleDict({"embeddings": embeddings, "decoder": decoder, "next_word": next_word})
     for name, parameter in network.named_parameters():
@@ -129,7 +136,8 @@ def train(run: Run) -> dict[str, Tensor]:
             for name, padding in (("ids", 0), ("targets", _IGNORED), ("pointers", _IGNORED))
         )
         rows, size = ids.shape
-        positions, causal = torch.arange(size)[None], torch.ones(1, size, size, dtype=torch.bool).tril()
+        positions = torch.arange(size)[None]
+        causal = torch.ones(1, size, size, dtype=torch.bool).tril()
         past = torch.zeros(2 * config.layers, rows, 0, config.kv_width)
         decoder(embeddings(ids), positions, causal, ids.new_zeros(rows), past)
         hidden = decoder.norm(outputs[decoder.layers[-1]][0])
@@ -143,10 +151,8 @@ def train(run: Run) -> dict[str, Tensor]:
         }
         angles = positions[:, :, None] * decoder.frequencies
         for index in _GUIDED_LAYERS:
-            queries, keys = (
-                rotate(outputs[decoder.get_submodule(f"layers.{index}.{name}")][..., : config.head_dim], *turn)
-                for name, turn in zip("qk", [(angles.cos(), angles.sin())] * 2, strict=True)
-            )
+            projections = (outputs[decoder.get_submodule(f"layers.{index}.{name}")] for name in "qk")
+            queries, keys = (rotate(x[..., : config.head_dim], angles.cos(), angles.sin()) for x in projections)
             scores = (queries * config.head_dim**-0.5 @ keys.mT).masked_fill(~causal, -torch.inf)
             result[f"pointer {index}"] = 0.5 * cross_entropy(scores[pointing], pointers[pointing])
         return result

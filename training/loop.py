@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from random import Random
 
@@ -25,8 +25,15 @@ _MOMENTUM, _WEIGHT_DECAY = 0.95, 0.03
 Losses = Callable[[Random], dict[str, Tensor]]
 
 
+def log_progress() -> None:
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%X")
+    logging.getLogger("training").setLevel(logging.INFO)
+
+
 @dataclass(frozen=True)
 class Run:
+    """The training of one network. Its name picks its checkpoint file and, with the seed, its batches."""
+
     work: Path
     name: str
     seed: int
@@ -36,8 +43,15 @@ class Run:
     def file(self) -> Path:
         return self.work / f"{self.name}.state.pt"
 
+    def sub_run(self, name: str, step_share: float = 1) -> Run:
+        """Returns the run of another network of the same stage, with a share of this run's steps."""
+        return replace(self, name=name, steps=max(1, int(self.steps * step_share)))
+
     def fit(self, network: nn.Module, losses: Losses, rate: float, adam_only: tuple[str, ...] = ()) -> None:
-        """Matrices take orthogonalised steps (Muon). Vectors, and names that begin with `adam_only`, take Adam's."""
+        """Trains `network` in place on the sum of its losses, at a peak learning rate of `rate`.
+
+        Matrices take orthogonalised steps (Muon). Vectors, and names that begin with `adam_only`, take Adam's.
+        """
         named = {name: p for name, p in network.named_parameters() if p.requires_grad}
         momenta = {n: torch.zeros_like(p) for n, p in named.items() if p.ndim > 1 and not n.startswith(adam_only)}
         rest = [p for name, p in named.items() if name not in momenta]
@@ -51,22 +65,22 @@ class Run:
 
         totals: dict[str, float] = defaultdict(float)
         for step in range(done + 1, self.steps + 1):
-            # Seeded by the step, so that a resumed run sees the same batches.
+            # The step seeds the batch, so that a resumed run sees the same batches.
             random = Random(f"{self.name} {self.seed} {step}")
             torch.manual_seed(random.getrandbits(63))
-            parts = losses(random)
+            terms = losses(random)
             network.zero_grad()
-            torch.stack(list(parts.values())).sum().backward()
+            torch.stack(list(terms.values())).sum().backward()
             if not nn.utils.clip_grad_norm_(named.values(), 1.0).isfinite():
                 log.warning("%s %d: a gradient is not finite, so this batch is skipped", self.name, step)
                 network.zero_grad()
-            now = rate * min(step / _WARM_UP_STEPS, 1, (self.steps + 1 - step) / (_DECAY_SHARE * self.steps))
-            adam.param_groups[0]["lr"] = now
+            step_rate = rate * min(step / _WARM_UP_STEPS, 1, (self.steps + 1 - step) / (_DECAY_SHARE * self.steps))
+            adam.param_groups[0]["lr"] = step_rate
             adam.step()
             for name, momentum in momenta.items():
-                if named[name].grad is not None:  # as for the flow's encoder, if no row of a batch has a context
-                    _muon_step(named[name], momentum, now)
-            for name, value in parts.items():
+                if named[name].grad is not None:  # the flow's encoder has none if no row of a batch has a context
+                    _muon_step(named[name], momentum, step_rate)
+            for name, value in terms.items():
                 totals[name] += value.item()
             if step % _SAVE_EVERY == 0 or step == self.steps:
                 means = ", ".join(f"{name} {total / (step - done):.4f}" for name, total in totals.items())
@@ -79,7 +93,7 @@ class Run:
 
 @torch.no_grad()
 def _muon_step(weight: Tensor, momentum: Tensor, rate: float) -> None:
-    """`torch.optim.Muon` takes no convolutions and works in BF16, which most CPUs only emulate."""
+    """Takes one Muon step. `torch.optim.Muon` takes no convolutions, and uses BF16, which most CPUs only emulate."""
     assert weight.grad is not None
     momentum.lerp_(weight.grad, 1 - _MOMENTUM)
     update = weight.grad.lerp(momentum, _MOMENTUM).flatten(1)

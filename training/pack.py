@@ -27,10 +27,11 @@ def weights_file(work: Path, stage: str) -> Path:
 
 
 def write_weights(work: Path) -> None:
-    """In FP16, which halves the package. The converter widens them again."""
+    """Writes the weights under their published names. FP16 halves the package, and the converter widens it again."""
     config = description.read(work)
     for stage, file in FILES.items():
-        ours, names = torch.load(weights_file(work, stage)), layouts(config)[file].names
+        ours = torch.load(weights_file(work, stage))
+        names = layouts(config)[file].names
         tensors = {
             published: (_interleave(ours[name], config.flow.head_dim) if is_rotated(name) else ours[name]).half()
             for name, published in names.items()
@@ -45,7 +46,7 @@ def write_presets(work: Path, seed: int) -> None:
     folder = work / description.CHECKPOINT / VOICES_FOLDER
     folder.mkdir(exist_ok=True)
     for name in corpus.VOICES:
-        samples = corpus.Speaker(name, seed).say(_PRESET, corpus.MEAN_SLOWNESS).samples
+        samples = corpus.PiperSynthesizer(name, seed).say(_PRESET, corpus.MEAN_SLOWNESS).samples
         Speech(samples.numpy(), corpus.RATE).save(folder / f"{name}.wav")
         (folder / f"{name}.txt").write_text(written(_PRESET) + "\n")
 

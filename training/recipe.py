@@ -15,7 +15,7 @@ import torch
 from speechrt.formats.files import replacing
 from speechrt_convert.sources import SHIPPED
 from training import corpus, encoders, features, flow, holdout, llm, pack, vocoder
-from training.loop import Run
+from training.loop import Run, log_progress
 
 #: Each network's trainer and steps, the slowest first.
 STAGES = {
@@ -35,6 +35,7 @@ def train(work: Path, stage: str, seed: int, scale: float) -> None:
 
 
 def _once(marker: Path, job: Callable[[], None]) -> None:
+    """Runs `job` unless its marker file shows that an earlier run finished it."""
     if not marker.exists():
         try:
             job()
@@ -46,9 +47,8 @@ def _once(marker: Path, job: Callable[[], None]) -> None:
 
 
 def _set_up_worker() -> None:
-    """One thread each, so that the result does not depend on how many jobs run."""
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%X")
-    logging.getLogger("training").setLevel(logging.INFO)
+    """Gives a worker process one thread, so that the result does not depend on how many jobs run."""
+    log_progress()
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
 
@@ -63,7 +63,8 @@ def main() -> None:
     args = parser.parse_args()
     work, seed = args.work, args.seed
     work.mkdir(parents=True, exist_ok=True)
-    settings, file = f"--seed {seed} --scale {args.scale}", work / "settings.txt"
+    settings = f"--seed {seed} --scale {args.scale}"
+    file = work / "settings.txt"
     if file.exists() and file.read_text() != settings:
         parser.error(f"{work} holds a run with {file.read_text()}; give --work another folder")
     file.write_text(settings)

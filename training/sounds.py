@@ -15,7 +15,10 @@ _PAUSE_STATES = 12
 
 
 class Sounds:
-    """A word has one state for each token of its mean length. A pause counts its tokens."""
+    """The speech vocabulary, in which each token is one state of a word or of a pause.
+
+    A word has one state for each token of its mean length. A pause's states count its tokens.
+    """
 
     def __init__(self, utterances: Iterable[Utterance]) -> None:
         durations = defaultdict(list)
@@ -29,12 +32,14 @@ class Sounds:
         self.count = sum(states.values())
 
     def tokens(self, utterance: Utterance) -> list[list[int]]:
-        """For each span. A word's first state comes exactly once, so that a repeated word can be counted."""
+        """Returns each span's tokens. A word's first state comes exactly once, so a repeated word can be counted."""
         times = (np.arange(len(utterance.samples) // TOKEN_SAMPLES) + 0.5) * _TOKEN_SECONDS
-        start, result = 0.0, []
+        start = 0.0
+        result = []
         for word, seconds in utterance.spans:
             edges = start + np.cumsum([0, *seconds])
-            inside, start = times[(edges[0] <= times) & (times < edges[-1])], edges[-1]
+            inside = times[(edges[0] <= times) & (times < edges[-1])]
+            start = edges[-1]
             states = np.arange(len(inside)).clip(max=_PAUSE_STATES - 1)
             if word != PAUSE:
                 states[1:] = np.interp(inside[1:], edges, self._edges[word]).clip(min=1)

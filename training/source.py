@@ -15,11 +15,11 @@ import torch
 from speechrt.models.cosyvoice.vocoder.hift import Hift
 from speechrt.models.cosyvoice.vocoder.source import Excitation
 
-_LEVEL_PER_RADIAN = 0.05  # where tanh is all but linear
+_LEVEL_PER_RADIAN = 0.05  # small enough that tanh is all but linear
 _MULTIPLES = 16
 _NOISE_CHANNELS = 80
 _FIRST_NOISE_BIN = 150
-_SCALE = 0.1  # of the phase in the residual stream
+_SCALE = 0.1  # the scale of the phase in the residual stream
 
 
 @torch.no_grad()
@@ -47,7 +47,7 @@ def set_source(excitation: Excitation, hift: Hift) -> None:
     for channel in range(1, 2 * _MULTIPLES + 1):
         multiple, turn = (channel + 1) // 2, channel % 2 * math.pi / 2
         offset[channel], alpha[channel] = _SCALE * turn / multiple, multiple / (2 * _SCALE)
-        # Less channel 0, the plain phase, this leaves -cos(multiple * phase + turn).
+        # Subtracting channel 0, the plain phase, leaves -cos(multiple * phase + turn).
         combine[channel, channel], combine[channel, 0] = multiple / _SCALE, -multiple / _SCALE
         branch["source_block.dilated.0.conv.bias"][channel] = -1 - turn
 
@@ -58,4 +58,4 @@ def set_source(excitation: Excitation, hift: Hift) -> None:
         read[-1 - index, first], read[-1 - index, first + 2] = 0.7 / spread, -0.7 / spread
 
     for parameter in (*branch.values(), *excitation.mix.parameters()):
-        parameter.copy_(parameter.half())  # as it will be stored
+        parameter.copy_(parameter.half())  # rounded as it will be stored

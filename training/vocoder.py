@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from random import Random
 
 import torch
@@ -26,14 +25,16 @@ _PITCH_STEP_SHARE = 0.3
 
 
 def decode(hift: Hift, mel: Tensor, source: Tensor) -> Tensor:
-    """`Hift.forward` of whole utterances, with FFTs for its two transforms, which are most of its cost at this size."""
+    """Computes `Hift.forward` for whole utterances, with FFTs for the two transforms that are most of its cost."""
     config, rows = hift.config, len(mel)
-    window, tails = torch.hann_window(config.fft_size), ConvState(None, torch.zeros(rows, dtype=torch.long))
+    window = torch.hann_window(config.fft_size)
+    conv_state = ConvState(None, torch.zeros(rows, dtype=torch.long))
     spectrum = torch.stft(source, config.fft_size, config.hop, window=window, return_complex=True)
-    x, spectrum = hift.first(mel), torch.cat([spectrum.real, spectrum.imag], 1)
+    spectrum = torch.cat([spectrum.real, spectrum.imag], 1)
+    x = hift.first(mel)
     for level in hift.levels:
-        x = level(leaky_relu(x, config.slope), spectrum, torch.ones(rows, dtype=torch.bool), tails)
-    log_magnitude, angle = hift.last.after(tails, leaky_relu(x), 1).chunk(2, 1)
+        x = level(leaky_relu(x, config.slope), spectrum, torch.ones(rows, dtype=torch.bool), conv_state)
+    log_magnitude, angle = hift.last.after(conv_state, leaky_relu(x), 1).chunk(2, 1)
     # The first clamp changes no result, but an infinite exponential would make the gradient NaN.
     magnitude, phase = log_magnitude.clamp(max=10).exp().clamp(max=100), angle.sin()
     columns = torch.complex(magnitude * phase.cos(), magnitude * phase.sin())
@@ -42,9 +43,10 @@ def decode(hift: Hift, mel: Tensor, source: Tensor) -> Tensor:
 
 
 def train(run: Run) -> dict[str, Tensor]:
-    whole = description.read(run.work)
-    config, recordings = whole.vocoder, features.read(run.work)
-    excitation, hift = Excitation(config, whole.sample_rate), Hift(config)
+    model_config = description.read(run.work)
+    config = model_config.vocoder
+    recordings = features.read(run.work)
+    excitation, hift = Excitation(config, model_config.sample_rate), Hift(config)
     for name, parameter in hift.named_parameters():
         if name.endswith("alpha"):
             nn.init.ones_(parameter)
@@ -62,7 +64,7 @@ def train(run: Run) -> dict[str, Tensor]:
         return [(voice, slice(start, start + _FRAMES)) for voice, start in zip(voices, starts, strict=True)]
 
     def mel_of(rows: list[tuple[int, slice]], lookahead: int) -> Tensor:
-        """Normalised, and ending in zeros as an utterance does. Blur and noise stand in for the flow's errors."""
+        """Returns normalised mel that ends in zeros as an utterance does. Blur and noise mimic the flow's errors."""
         mel = torch.stack([recordings[voice].mel[frames].T for voice, frames in rows])
         blur, noise = torch.rand(2, _ROWS, 1, 1) ** 2
         blurred = nn.functional.avg_pool2d(mel, 3, 1, 1, count_include_pad=False)
@@ -73,27 +75,25 @@ def train(run: Run) -> dict[str, Tensor]:
         rows = crops(random)
         hz = torch.stack([recordings[voice].hz[frames] for voice, frames in rows])
         voiced = torch.stack([recordings[voice].voiced[frames] for voice, frames in rows])
-        predicted = excitation.f0(
-            mel_of(rows, F0_LOOKAHEAD_FRAMES), ConvState(None, torch.zeros(_ROWS, dtype=torch.long))
-        )
+        conv_state = ConvState(None, torch.zeros(_ROWS, dtype=torch.long))
+        predicted = excitation.f0(mel_of(rows, F0_LOOKAHEAD_FRAMES), conv_state)
         errors = smooth_l1_loss(predicted, hz.float() / _HZ_SPREAD, reduction="none", beta=0.02)
         return {"pitch": (errors * (0.03 + voiced)).mean()}
 
     excitation.with_float64_f0().mix.requires_grad_(False)
     nn.init.constant_(excitation.pitch.bias, _HZ_MEAN / _HZ_SPREAD)
-    pitch_run = replace(run, name="pitch", steps=max(1, int(run.steps * _PITCH_STEP_SHARE)))
     sources = [_source(excitation, recording.hz) for recording in recordings]
 
     def wave_losses(random: Random) -> dict[str, Tensor]:
         rows = crops(random)
         source = torch.stack([sources[voice][frames].flatten() for voice, frames in rows])
         wanted = [recordings[voice].samples.view(-1, config.frame_samples)[frames].flatten() for voice, frames in rows]
-        made = decode(hift, mel_of(rows, config.lookahead_frames), source)
-        losses = _spectral_losses(made, torch.stack(wanted), whole.sample_rate, random)
-        return losses | {"buzz": _buzz(made, config.frame_samples, random)}
+        generated = decode(hift, mel_of(rows, config.lookahead_frames), source)
+        losses = _spectral_losses(generated, torch.stack(wanted), model_config.sample_rate, random)
+        return losses | {"buzz": _buzz(generated, config.frame_samples, random)}
 
     run.fit(hift, wave_losses, 3e-3, adam_only=("last",))
-    pitch_run.fit(excitation, pitch_losses, 2e-3, adam_only=("pitch",))
+    run.sub_run("pitch", _PITCH_STEP_SHARE).fit(excitation, pitch_losses, 2e-3, adam_only=("pitch",))
 
     with torch.no_grad():
         for conv in (hift.first, excitation.ahead):
@@ -107,8 +107,12 @@ def train(run: Run) -> dict[str, Tensor]:
 
 @torch.no_grad()
 def _source(excitation: Excitation, hz: Tensor) -> Tensor:
-    """[frames, frame_samples]. Each piece starts from its phase less whole turns, which float32 could not hold."""
-    config, piece = excitation.config, 200
+    """Returns the source signal of a pitch track, [frames, frame_samples].
+
+    It is computed in pieces. Each starts from its phase less whole turns, since float32 could not hold the full phase.
+    """
+    config = excitation.config
+    piece = 200
     turns = pad(hz.cumsum(0), (1, 0)) * config.frame_samples / excitation.sample_rate % 1
     orders = torch.arange(1, config.harmonics + 1) / config.frame_samples
     pieces = [
@@ -118,13 +122,13 @@ def _source(excitation: Excitation, hz: Tensor) -> Tensor:
     return torch.cat(pieces).view(len(hz), -1)
 
 
-def _spectral_losses(made: Tensor, wanted: Tensor, rate: int, random: Random) -> dict[str, Tensor]:
-    """At a short and a long window. They start anywhere, so that nothing can hide between their frames."""
+def _spectral_losses(generated: Tensor, wanted: Tensor, rate: int, random: Random) -> dict[str, Tensor]:
+    """Compares spectra at a short and a long window. Windows start anywhere, so no error can hide between them."""
     losses = {}
     for name, size in (("short", random.choice((240, 384))), ("long", random.choice((768, 1024, 1536)))):
         start = random.randrange(size)
-        (ours, our_log), (theirs, their_log) = (_spectrum(x[:, start:], size) for x in (made, wanted))
-        # Magnitudes to the power of 0.3, about as loudness is heard.
+        (ours, our_log), (theirs, their_log) = (_spectrum(x[:, start:], size) for x in (generated, wanted))
+        # Magnitudes are raised to the power of 0.3, which is about how loudness is heard.
         errors = ((0.15 * our_log).exp() - (0.15 * their_log).exp()).square()
         losses[name] = 30 * (errors / (1 + torch.fft.rfftfreq(size, 1 / rate) / 1500)).mean()
         low = _COHERENT_HZ * size // rate
@@ -135,16 +139,16 @@ def _spectral_losses(made: Tensor, wanted: Tensor, rate: int, random: Random) ->
     return losses
 
 
-def _buzz(made: Tensor, frame_samples: int, random: Random) -> Tensor:
-    """How much each frame repeats the one before, by band. That is the easiest way to fit magnitudes, and it buzzes."""
-    spectrum, log = _spectrum(made[:, random.randrange(frame_samples) :], frame_samples)
+def _buzz(generated: Tensor, frame_samples: int, random: Random) -> Tensor:
+    """Penalises frames that repeat the one before, by band. Repeating fits magnitudes most easily, and it buzzes."""
+    spectrum, log = _spectrum(generated[:, random.randrange(frame_samples) :], frame_samples)
     unit = (spectrum * (-0.5 * log[..., None]).exp())[:, :, 1:]
-    alike = (unit[:, 1:] * unit[:, :-1]).mean(1).view(len(made), _BUZZ_BANDS, -1).mean(2)
+    alike = (unit[:, 1:] * unit[:, :-1]).mean(1).view(len(generated), _BUZZ_BANDS, -1).mean(2)
     return 2 * alike.square().mean()
 
 
 def _spectrum(samples: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    """Of windows side by side: [rows, windows, bins, 2], and the log of its power."""
+    """Returns the spectrum of windows that do not overlap, [rows, windows, bins, 2], and the log of its power."""
     frames = samples[:, : samples.shape[1] // size * size].unflatten(1, (-1, size))
     spectrum = torch.view_as_real(torch.fft.rfft(frames * (torch.hann_window(size) * (512 / size) ** 0.5)))
     real, imaginary = spectrum.unbind(3)
