@@ -1,4 +1,4 @@
-"""The routes and the web page as one application."""
+"""Assembles the routes, the middleware and the web page into one FastAPI application."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ from speechrt.errors import SpeechError
 from speechrt_app.gateway.errors import error_response
 from speechrt_app.gateway.middleware.auth import AuthMiddleware
 from speechrt_app.gateway.middleware.body_limit import BodyLimitMiddleware
-from speechrt_app.gateway.routes import health as health_routes
-from speechrt_app.gateway.routes import speech as speech_routes
-from speechrt_app.gateway.routes import voices as voice_routes
+from speechrt_app.gateway.middleware.connection_limit import ConnectionLimitMiddleware
+from speechrt_app.gateway.middleware.request_tracking import RequestTrackingMiddleware
+from speechrt_app.gateway.routes import health, speech, voices
 from speechrt_app.gateway.service import Service
 from speechrt_app.gateway.websocket import session
 from speechrt_client.async_client import AsyncClient
@@ -28,22 +28,25 @@ _PAGE = Path(__file__).parent / "page"
 
 def create_app(service: Service, triton_url: str, triton_model: str) -> FastAPI:
     @asynccontextmanager
-    async def connected(app: FastAPI) -> AsyncIterator[None]:
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         service.client = AsyncClient(triton_url, triton_model)
         yield
         await service.client.close()
 
-    # FastAPI's own documentation pages load their scripts from other hosts.
-    app = FastAPI(title="speechrt", lifespan=connected, docs_url=None, redoc_url=None)
+    # FastAPI's documentation pages are off, because they load their scripts from other hosts.
+    app = FastAPI(title="speechrt", lifespan=lifespan, docs_url=None, redoc_url=None)
     app.state.service = service
-    for routes in (speech_routes, voice_routes, session, health_routes):
+    for routes in (speech, voices, session, health):
         app.include_router(routes.router)
     app.add_api_route("/", _page, include_in_schema=False)
     app.mount("/page", StaticFiles(directory=_PAGE))
-    for kind in (SpeechError, RequestValidationError, HTTPException):
-        app.add_exception_handler(kind, error_response)
+    for error_type in (SpeechError, RequestValidationError, HTTPException):
+        app.add_exception_handler(error_type, error_response)
+    # A request passes through these from the last to the first.
     app.add_middleware(BodyLimitMiddleware)
     app.add_middleware(AuthMiddleware, service=service)
+    app.add_middleware(ConnectionLimitMiddleware)
+    app.add_middleware(RequestTrackingMiddleware, service=service)
     return app
 
 

@@ -1,4 +1,4 @@
-"""Every failure in OpenAI's shape."""
+"""Turns every failure into an error in OpenAI's format."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ _RETRY_AFTER = {429: "1", 503: "2"}
 
 
 class ApiError(SpeechError):
+    """A failure with its HTTP status and headers. `param` names the field of the request that caused it."""
+
     def __init__(
         self,
         message: str,
@@ -33,40 +35,38 @@ class ApiError(SpeechError):
     ) -> None:
         super().__init__(message)
         self.param, self.status, self.code = param, status, code
-        self.headers = {**(headers or {}), **({"retry-after": _RETRY_AFTER[status]} if status in _RETRY_AFTER else {})}
+        self.headers = dict(headers or {})
+        if status in _RETRY_AFTER:
+            self.headers["retry-after"] = _RETRY_AFTER[status]
 
     @property
     def body(self) -> dict[str, str | None]:
-        kind = (
-            "server_error"
-            if self.status >= 500
-            else "rate_limit_error"
-            if self.status == 429
-            else "invalid_request_error"
-        )
-        return {"message": str(self), "type": kind, "param": self.param, "code": self.code}
+        client_error = "rate_limit_error" if self.status == 429 else "invalid_request_error"
+        error_type = "server_error" if self.status >= 500 else client_error
+        return {"message": str(self), "type": error_type, "param": self.param, "code": self.code}
 
 
 def api_error(error: Exception) -> ApiError:
     if isinstance(error, ApiError):
         return error
     if isinstance(error, RequestValidationError | ValidationError):
-        return _invalid(error.errors())
+        return _validation_error(error.errors())
     if isinstance(error, HTTPException):
         return ApiError(error.detail, status=error.status_code, headers=error.headers)
     if isinstance(error, SpeechError):
-        return ApiError(str(error), None, *_STATUSES.get(type(error), (500, None)))
+        status, code = _STATUSES.get(type(error), (500, None))
+        return ApiError(str(error), status=status, code=code)
     return ApiError("the gateway failed; the cause is in the server's log", status=500)
 
 
 async def error_response(request: object, error: Exception) -> Response:
     failure = api_error(error)
-    # ASCII, because a message may quote text that is not valid Unicode.
+    # The body is escaped to ASCII, because a message may quote text that is not valid Unicode.
     body = json.dumps({"error": failure.body})
     return Response(body, failure.status, failure.headers, "application/json")
 
 
-def _invalid(errors: Sequence[Mapping[str, Any]]) -> ApiError:
+def _validation_error(errors: Sequence[Mapping[str, Any]]) -> ApiError:
     first = errors[0]
     param = next((part for part in first["loc"] if isinstance(part, str) and part != "body"), None)
     if param is None:

@@ -1,4 +1,4 @@
-"""A call's audio as an HTTP response."""
+"""HTTP responses that stream a call's audio, as raw bytes or as server-sent events."""
 
 from __future__ import annotations
 
@@ -21,7 +21,10 @@ _TRUNCATED = "x-audio-truncated"
 
 
 class AudioResponse(Response):
-    """The status waits for the first audio, so that most failures have one. A caller who leaves cancels the call."""
+    """Streams a call's encoded audio, and cancels the call if the caller disconnects.
+
+    The status line is sent with the first audio, so that most failures can still get an error status.
+    """
 
     def __init__(self, call: Call, output: Output) -> None:
         super().__init__()
@@ -35,23 +38,23 @@ class AudioResponse(Response):
                 pass
 
         with self._call:
-            answer = asyncio.create_task(self._answer(send, scope["state"]["connection"]))
-            leaving = asyncio.create_task(until_disconnect())
+            sending = asyncio.create_task(self._send_audio(send, scope["state"]["connection"]))
+            disconnect = asyncio.create_task(until_disconnect())
             try:
-                await asyncio.wait([answer, leaving], return_when=asyncio.FIRST_COMPLETED)
+                await asyncio.wait([sending, disconnect], return_when=asyncio.FIRST_COMPLETED)
             finally:
-                answer.cancel()
-                leaving.cancel()
-        if answer.done():
-            answer.result()
+                sending.cancel()
+                disconnect.cancel()
+        if sending.done():
+            sending.result()
 
-    async def _answer(self, send: Send, connection: Connection) -> None:
+    async def _send_audio(self, send: Send, connection: Connection) -> None:
         try:
             async for body in self._bodies():
                 if not self._has_started:
                     self._has_started = True
                     connection.reset_on_close(True)
-                    await send({"type": "http.response.start", "status": 200, "headers": self._head()})
+                    await send({"type": "http.response.start", "status": 200, "headers": self._start_headers()})
                 await send({"type": "http.response.body", "body": body, "more_body": True})
         except SpeechError:
             if not self._has_started:
@@ -64,18 +67,19 @@ class AudioResponse(Response):
         await send({"type": "http.response.body"})
 
     async def _bodies(self) -> AsyncIterator[bytes]:
-        await asyncio.sleep(0)  # the request leaves first, and the encoder opens while Triton works
+        await asyncio.sleep(0)  # The request leaves first, and the encoder opens while Triton works.
         encoder = self._output.encoder()
         self.media_type = self.media_type or encoder.format.media_type
         async for chunk in self._call:
-            self._seconds, self._truncated = self._seconds + chunk.seconds, self._truncated or chunk.truncated
+            self._seconds += chunk.seconds
+            self._truncated = self._truncated or chunk.truncated
             if self._output.format == "pcm":
                 yield encoder.encode(chunk.samples)
             else:
                 yield await asyncio.to_thread(encoder.encode, chunk.samples)
         yield encoder.finish()
 
-    def _head(self) -> list[tuple[bytes, bytes]]:
+    def _start_headers(self) -> list[tuple[bytes, bytes]]:
         headers = {
             "content-type": self.media_type,
             "x-audio-sample-rate": self._output.rate,
@@ -89,27 +93,32 @@ class AudioResponse(Response):
 
 
 class EventResponse(AudioResponse):
-    """The same bytes as server-sent events."""
+    """Streams the encoded audio as server-sent events, of which the last has the usage or the error."""
 
-    def __init__(self, call: Call, output: Output, usage: Callable[[float], tuple[int, int]]) -> None:
+    def __init__(self, call: Call, output: Output, count_tokens: Callable[[float], tuple[int, int]]) -> None:
         super().__init__(call, output)
-        self.media_type, self._usage = "text/event-stream", usage
+        self.media_type = "text/event-stream"
+        self._count_tokens = count_tokens
 
     async def _bodies(self) -> AsyncIterator[bytes]:
-        about = {"response_format": self._output.format, "sample_rate": self._output.rate, "channels": 1}
+        audio_format = {"response_format": self._output.format, "sample_rate": self._output.rate, "channels": 1}
         try:
             async for audio in super()._bodies():
                 if audio:
-                    yield _event("delta", audio=base64.b64encode(audio).decode(), **about)
+                    yield _event("delta", audio=base64.b64encode(audio).decode(), **audio_format)
         except SpeechError as error:
             if not self._has_started:
                 raise
             yield _event("error", error=api_error(error).body)
             return
-        read, spoken = self._usage(self._seconds)
-        usage = {"input_tokens": read, "output_tokens": spoken, "total_tokens": read + spoken}
+        text_tokens, speech_tokens = self._count_tokens(self._seconds)
+        usage = {
+            "input_tokens": text_tokens,
+            "output_tokens": speech_tokens,
+            "total_tokens": text_tokens + speech_tokens,
+        }
         yield _event("done", usage=usage, duration=round(self._seconds, 3), truncated=self._truncated)
 
 
-def _event(kind: str, **fields: Any) -> bytes:
-    return f"data: {json.dumps({'type': f'speech.audio.{kind}', **fields})}\n\n".encode()
+def _event(name: str, **fields: Any) -> bytes:
+    return f"data: {json.dumps({'type': f'speech.audio.{name}', **fields})}\n\n".encode()

@@ -1,4 +1,7 @@
-"""What callers send. docs/api.md describes each field."""
+"""The bodies that callers send. docs/api.md describes each field.
+
+FastAPI publishes these classes' names and docstrings in `/openapi.json`.
+"""
 
 from __future__ import annotations
 
@@ -13,10 +16,14 @@ _MAX_CHARACTERS = 4096
 
 
 class VoiceId(BaseModel):
+    """A voice's name as an object, which is how OpenAI's clients send a custom voice."""
+
     id: str
 
 
 class Settings(BaseModel):
+    """The fields that speech requests, voice conversions and WebSocket sessions share."""
+
     model_config = ConfigDict(extra="forbid")
 
     model: str | None = None
@@ -35,13 +42,17 @@ class Settings(BaseModel):
 
 
 class SpeechBody(Settings):
+    """A request to speak `input`."""
+
     input: str = Field(max_length=_MAX_CHARACTERS)
     stream_format: Literal["audio", "sse"] = "audio"
 
 
 class SessionConfig(Settings):
+    """The WebSocket message that sets up the utterances that follow it."""
+
     type: Literal["session.config"] = "session.config"
     stream_audio: bool = False
     split_granularity: Literal["none"] | Granularity = "none"
-    #: vllm-omni's default. Its other mode is for another family of models.
+    #: Only vllm-omni's default is accepted. Its other mode is for another family of models.
     text_input_mode: Literal["buffered"] = "buffered"

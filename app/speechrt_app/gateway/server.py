@@ -20,7 +20,7 @@ from speechrt_app.gateway.service import Service
 
 @contextmanager
 def gateway(listener: socket.socket, service: Service, triton_url: str, triton_model: str) -> Iterator[None]:
-    """It answers inside the `with` block, and cuts what is in progress at its end."""
+    """Serves inside the `with` block. Requests that are still in progress at its end are cut."""
     protocol: Any = partial(Connection, service.limits.max_connections)
     config = uvicorn.Config(
         create_app(service, triton_url, triton_model),
@@ -29,7 +29,7 @@ def gateway(listener: socket.socket, service: Service, triton_url: str, triton_m
         access_log=False,
         timeout_graceful_shutdown=1,
         ws_per_message_deflate=False,
-        # A ping waits behind all the audio that a caller has yet to play.
+        # A ping waits behind all the audio that a caller has yet to play, so its timeout is long.
         ws_ping_timeout=service.limits.idle_seconds,
     )
     server = uvicorn.Server(config)

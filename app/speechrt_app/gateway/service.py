@@ -1,4 +1,4 @@
-"""The served model as callers name it: its ids, its voices, and their settings as a request."""
+"""The state that all routes share, and the translation of a caller's settings into a request."""
 
 from __future__ import annotations
 
@@ -17,12 +17,13 @@ from starlette.requests import HTTPConnection
 from speechrt.audio.encode import AudioEncoder, output_rate
 from speechrt.errors import InputError
 from speechrt.formats.model_folder import ModelFolder
+from speechrt.models.spec import model_family
 from speechrt.request import Options, Request, Voice, voice_from_bytes
 from speechrt.text.language import language_code
+from speechrt.text.tokenizer import TOKENIZER_FILE, TextTokenizer
 from speechrt.voices.store import VoiceStore, unknown_voice
 from speechrt_app.gateway.errors import ApiError
 from speechrt_app.gateway.schema import Settings, VoiceId
-from speechrt_app.gateway.usage import Usage
 from speechrt_app.server_status import ServerStatus
 from speechrt_client.async_client import AsyncClient
 from speechrt_triton.limits import Limits
@@ -36,6 +37,8 @@ _OPENAI_VOICES = (
 
 @dataclass(frozen=True)
 class Output:
+    """The audio format and sample rate that a caller gets. `native_rate` is the model's rate."""
+
     format: str
     native_rate: int
     rate: int
@@ -45,32 +48,39 @@ class Output:
 
 
 class Service:
+    """The served model as callers see it, with its ids, voices and limits.
+
+    The application sets `client` as it starts, because the client has to be made on its event loop.
+    """
+
     client: AsyncClient
 
     def __init__(
         self, model: ModelFolder, name: str, limits: Limits, status: ServerStatus, api_keys: list[str]
     ) -> None:
-        """`name` is what the model was started as."""
+        """`name` is the name that the server was started with, which callers may use as a model id."""
         self.limits, self.status, self.api_keys = limits, status, api_keys
         #: A small file may decode to 60 MB, so few are read at once.
-        self.decoders = ThreadPoolExecutor(2, "speechrt-decode")
+        self.decode_pool = ThreadPoolExecutor(2, "speechrt-decode")
         self.model_ids = list(dict.fromkeys((model.family, name, *_OPENAI_MODELS)))
-        self.presets, self.store = model.voice_names(), VoiceStore()
-        self.usage = Usage(model)
+        self.presets = model.voice_names()
+        self.store = VoiceStore()
+        self._tokenizer = TextTokenizer(model.path / TOKENIZER_FILE)
+        self._tokens_per_second = model_family(model.family).tokens_per_second(model)
         self._sample_rate = int(model.config["sample_rate"])
 
     def check_model(self, name: str | None) -> None:
         if name is not None and name not in self.model_ids and not _OPENAI_SNAPSHOT.fullmatch(name):
             message = f"this server has no model called {name[:100]!r}; use {self.model_ids[0]}"
-            raise ApiError(message, "model", 404, "model_not_found")
+            raise ApiError(message, param="model", status=404, code="model_not_found")
 
     def output(self, settings: Settings, default_format: str) -> Output:
         name = settings.response_format or default_format
-        with _about("sample_rate"):
+        with _blame_field("sample_rate"):
             return Output(name, self._sample_rate, output_rate(name, settings.sample_rate, self._sample_rate))
 
     async def options(self, settings: Settings) -> Options:
-        """A clip takes the place of `voice`, which OpenAI's clients have to send."""
+        """Returns the request's options. A clip overrides `voice`, since OpenAI's clients always have to send that."""
         self.check_model(settings.model)
         if settings.ref_text and settings.ref_audio is None:
             raise ApiError("ref_text is the transcript of a clip; send ref_audio too", "ref_text")
@@ -78,10 +88,9 @@ class Service:
         if settings.ref_audio is None:
             voice = self._voice(settings.voice.id if isinstance(settings.voice, VoiceId) else settings.voice)
         else:
-            voice = await asyncio.wrap_future(
-                self.decoders.submit(_inline_voice, settings.ref_audio, settings.ref_text)
-            )
-        with _about("language"):
+            pending_voice = self.decode_pool.submit(_inline_voice, settings.ref_audio, settings.ref_text)
+            voice = await asyncio.wrap_future(pending_voice)
+        with _blame_field("language"):
             language = language_code(settings.language)
         return Options(
             voice=voice,
@@ -94,8 +103,16 @@ class Service:
             mode=settings.mode,
         )
 
+    def count_tokens(self, request: Request, seconds: float) -> tuple[int, int]:
+        """Returns (text tokens, speech tokens). The text and the instruction are counted before normalization."""
+        text_tokens = sum(len(self._tokenizer.encode(text or "")) for text in (request.text, request.instruct))
+        return text_tokens, round(seconds * request.speed * self._tokens_per_second)
+
     def _voice(self, name: str | None) -> str | None:
-        """OpenAI's names are spread over the presets. With none, they and the default are the oldest saved voice."""
+        """Resolves a voice's name. OpenAI's names are spread over the presets, and the default is the first preset.
+
+        If the model has no presets, both mean the oldest saved voice.
+        """
         if name and (name in self.presets or name in self.store):
             return name
         if name and name not in _OPENAI_VOICES:
@@ -110,7 +127,7 @@ async def _service(connection: HTTPConnection) -> Service:
     return connection.app.state.service
 
 
-Served = Annotated[Service, Depends(_service)]
+ServiceDep = Annotated[Service, Depends(_service)]
 
 
 async def _request_id(connection: HTTPConnection) -> str:
@@ -121,12 +138,12 @@ RequestId = Annotated[str, Depends(_request_id)]
 
 
 def text_request(text: str, options: Options) -> Request:
-    with _about("input"):
+    with _blame_field("input"):
         return Request(text, stream=True, **options)
 
 
 def _inline_voice(encoded: str, transcript: str | None) -> Voice:
-    with _about("ref_audio"):
+    with _blame_field("ref_audio"):
         payload = encoded.partition(";base64,")[2] if encoded.startswith("data:") else encoded
         try:
             content = base64.b64decode("".join(payload.split()), validate=True)
@@ -138,7 +155,8 @@ def _inline_voice(encoded: str, transcript: str | None) -> Voice:
 
 
 @contextmanager
-def _about(param: str) -> Iterator[None]:
+def _blame_field(param: str) -> Iterator[None]:
+    """Reports an `InputError` as an error in the field `param`."""
     try:
         yield
     except InputError as error:

@@ -1,1 +1,1 @@
-"""The checks that every request passes before it reaches a route."""
+"""The middleware that every request passes before it reaches a route: tracking, limits and authentication."""

@@ -1,5 +1,8 @@
+// The web page: it speaks text through the HTTP API, and saves uploaded or recorded voices.
+
 import { Player } from "./player.js";
 
+// A recording stops just short of the 30 s that a clip may last.
 const MAX_RECORDING_MS = 29000;
 const $ = (id) => document.getElementById(id);
 let stopSpeaking = () => {};
@@ -84,7 +87,10 @@ $("record").onclick = async () => {
     recorder.ondataavailable = ({ data }) => {
       clearTimeout(timer);
       microphone.getTracks().forEach((track) => track.stop());
-      [clip, recorder, $("file").value, $("record").textContent] = [data, null, "", "Record"];
+      clip = data;
+      recorder = null;
+      $("file").value = "";
+      $("record").textContent = "Record";
       report("voice-status", "Recorded. Give it a name, and save it.");
     };
     recorder.start();

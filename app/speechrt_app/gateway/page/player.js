@@ -1,8 +1,8 @@
-// Plays 16-bit PCM as it arrives, and draws it.
-
+// Playback starts, and resumes after a gap, this far ahead of the audio clock.
 const LEAD_SECONDS = 0.05;
 const SAMPLES_PER_PEAK = 120;
 
+// Plays 16-bit PCM as it arrives, draws its waveform, and counts the gaps in playback.
 export class Player {
   gaps = 0;
   seconds = 0;
@@ -20,7 +20,7 @@ export class Player {
     return this.#context.sampleRate;
   }
 
-  // A network read may end in the middle of a sample.
+  // Queues the bytes for playback. A network read may end in the middle of a sample, so an odd byte waits for the next.
   add(bytes) {
     const joined = new Uint8Array(this.#rest.length + bytes.length);
     joined.set(this.#rest);

@@ -1,4 +1,4 @@
-"""Saved voices, in vllm-omni's shapes. These read and write files, so they run on threads."""
+"""The routes for saved voices, with vllm-omni's fields. They read and write files, so they run on threads."""
 
 import threading
 from typing import Annotated, Any
@@ -8,47 +8,51 @@ from fastapi.responses import JSONResponse
 
 from speechrt.voices.store import MAX_CLIP_BYTES, VoiceRecord, voice_name
 from speechrt_app.gateway.errors import ApiError
-from speechrt_app.gateway.service import Served
+from speechrt_app.gateway.service import ServiceDep
 
 router = APIRouter(prefix="/v1/audio/voices")
-Optional = Annotated[str | None, Form(max_length=4096)]
+OptionalText = Annotated[str | None, Form(max_length=4096)]
 _SAVING = threading.Lock()
 
 
 @router.get("")
-def voices(service: Served) -> dict[str, Any]:
+def voices(service: ServiceDep) -> dict[str, Any]:
     saved = [record for record in service.store.records() if record.name not in service.presets]
-    return {"voices": service.presets + [record.name for record in saved], "uploaded_voices": list(map(_shown, saved))}
+    return {
+        "voices": service.presets + [record.name for record in saved],
+        "uploaded_voices": list(map(_to_json, saved)),
+    }
 
 
 @router.post("")
 def save(
-    service: Served,
+    service: ServiceDep,
     audio_sample: UploadFile,
     name: Annotated[str, Form()],
-    consent: Optional = None,
-    ref_text: Optional = None,
-    speaker_description: Optional = None,
+    consent: OptionalText = None,
+    ref_text: OptionalText = None,
+    speaker_description: OptionalText = None,
 ) -> dict[str, Any]:
     if voice_name(name) in service.presets:
         raise ApiError(f"{name!r} is one of the model's own voices; pick another name", "name")
     record = VoiceRecord(name, ref_text, consent, speaker_description, audio_sample.content_type)
     with _SAVING:
-        if name not in service.store and len(service.store.names()) >= (most := service.limits.max_voices):
-            raise ApiError(f"the server keeps at most {most} voices; delete one first", "name", 409, "too_many_voices")
+        if name not in service.store and len(service.store.names()) >= service.limits.max_voices:
+            message = f"the server keeps at most {service.limits.max_voices} voices; delete one first"
+            raise ApiError(message, param="name", status=409, code="too_many_voices")
         record, warnings = service.store.add(record, audio_sample.file.read(MAX_CLIP_BYTES + 1), "audio_sample")
     as_openai = {"object": "audio.voice", "id": record.name, "name": record.name, "created_at": record.created_at}
-    return {"success": True, "voice": _shown(record), "warnings": warnings, **as_openai}
+    return {"success": True, "voice": _to_json(record), "warnings": warnings, **as_openai}
 
 
 @router.delete("/{name:path}")
-def remove(name: str, service: Served) -> JSONResponse:
+def remove(name: str, service: ServiceDep) -> JSONResponse:
     if service.store.remove(name):
         return JSONResponse({"success": True, "message": f"the voice {name!r} is deleted"})
     return JSONResponse({"success": False, "error": f"there is no saved voice called {name[:100]!r}"}, 404)
 
 
-def _shown(record: VoiceRecord) -> dict[str, Any]:
+def _to_json(record: VoiceRecord) -> dict[str, Any]:
     always = {name: getattr(record, name) for name in ("name", "consent", "created_at", "file_size", "mime_type")}
     given = {"ref_text": record.transcript, "speaker_description": record.description}
     return always | {name: value for name, value in given.items() if value}

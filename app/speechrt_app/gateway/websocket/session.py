@@ -1,4 +1,4 @@
-"""The WebSocket for live text: what the caller sends, turned into calls for the speaker."""
+"""The receiving side of the WebSocket, which turns a caller's live text into calls to Triton."""
 
 from __future__ import annotations
 
@@ -16,24 +16,23 @@ from speechrt.request import Options, Request, clean_text
 from speechrt.text.live import LiveText
 from speechrt.text.markdown import plain_text
 from speechrt.text.split import is_speakable
-from speechrt_app.gateway.errors import api_error
 from speechrt_app.gateway.middleware.body_limit import MAX_JSON_MARKS, json_marks
 from speechrt_app.gateway.schema import SessionConfig
-from speechrt_app.gateway.service import Output, RequestId, Served, Service
+from speechrt_app.gateway.service import Output, RequestId, Service, ServiceDep
 from speechrt_app.gateway.websocket.audio_sender import AudioSender, Utterance
 from speechrt_client.async_client import Call
 
 router = APIRouter()
 _MAX_CHARACTERS = 1 << 17
-#: Of one session.
+#: These limit what may wait in one session.
 _MAX_UTTERANCES, _MAX_WAITING_SENTENCES = 32, 4096
-#: Splitting takes time, in which no other caller gets audio.
+#: Text is split in slices of this size, because no other caller gets audio while splitting holds the event loop.
 _SLICE_CHARACTERS = 500
 _TYPES = "session.config, input.text, input.done, input.cancel or session.close"
 
 
 @router.websocket("/v1/audio/speech/stream")
-async def stream(socket: WebSocket, service: Served, request_id: RequestId) -> None:
+async def stream(socket: WebSocket, service: ServiceDep, request_id: RequestId) -> None:
     await socket.accept()
     session = WebSocketSession(socket, service, request_id)
     with contextlib.suppress(WebSocketDisconnect):
@@ -44,12 +43,12 @@ async def stream(socket: WebSocket, service: Served, request_id: RequestId) -> N
             else:
                 return
         finally:
-            await session.speaker.stop()
+            await session.sender.stop()
         await socket.close()
 
 
-class _Input:
-    """One utterance's text. At token level it is one call; otherwise each sentence or clause has its own."""
+class _TextInput:
+    """Turns one utterance's text into calls: one for each sentence or clause if it is split so, and otherwise one."""
 
     def __init__(
         self, utterance: Utterance, config: SessionConfig, options: Options, service: Service, request_id: str
@@ -60,17 +59,19 @@ class _Input:
         self._splitter = LiveText(granularity, config.normalize) if granularity in ("sentence", "clause") else None
         self._pieces: list[str] = []
         self._characters = 0
-        is_held = not config.stream_audio and not self._splitter
-        self._most = min(_MAX_CHARACTERS, service.limits.max_buffered_characters) if is_held else _MAX_CHARACTERS
+        is_buffered = not config.stream_audio and not self._splitter
+        self._limit = min(_MAX_CHARACTERS, service.limits.max_buffered_characters) if is_buffered else _MAX_CHARACTERS
         self._live: Call | None = None
 
     def count(self, text: str) -> None:
+        """Checks that the text is valid, and counts it against the utterance's limit."""
         clean_text("the text", text)
-        if self._characters + len(text) > self._most:
-            raise InputError(f"an utterance has at most {self._most} characters; send input.done first")
+        if self._characters + len(text) > self._limit:
+            raise InputError(f"an utterance has at most {self._limit} characters; send input.done first")
         self._characters += len(text)
 
     def add(self, text: str) -> list[Call]:
+        """Returns the calls that can start now that this text has come."""
         if self._splitter:
             return self._calls(self._splitter.feed(text))
         if self._granularity == "none":
@@ -94,15 +95,17 @@ class _Input:
 
 
 class WebSocketSession:
+    """Handles one WebSocket's messages. A bad message gets an `error` message, and the session goes on."""
+
     def __init__(self, socket: WebSocket, service: Service, request_id: str) -> None:
         self._socket, self._service, self._request_id = socket, service, request_id
-        self.speaker = AudioSender(socket, service.status)
+        self.sender = AudioSender(socket, service.status)
         self._settings: tuple[SessionConfig, Options, Output] | None = None
-        self._input: _Input | None = None
-        self._utterances = 0
+        self._input: _TextInput | None = None
+        self._next_index = 0
 
     async def handle(self, frame: str | None) -> bool:
-        """False once the caller has closed the session."""
+        """Handles one frame. Returns False if the caller has closed the session."""
         try:
             message = _parse(frame)
             match message.get("type"):
@@ -114,49 +117,50 @@ class WebSocketSession:
                     await self._read(self._current(), text)
                 case "input.done":
                     current, self._input = self._current(), None
-                    self.speaker.say(current.utterance, current.end(), is_last=True)
+                    self.sender.enqueue(current.utterance, current.end(), is_last=True)
                 case "input.cancel":
-                    await self.speaker.restart()
+                    await self.sender.restart()
                     self._input = None
-                    await self._socket.send_json({"type": "session.cancelled", "utterance_index": self._utterances})
+                    await self._socket.send_json({"type": "session.cancelled", "utterance_index": self._next_index})
                 case "session.close":
                     return False
                 case _:
                     raise InputError(f"the message has no known type; use {_TYPES}")
         except (SpeechError, ValidationError) as error:
-            failure = api_error(error)
-            await self._socket.send_text(json.dumps({"type": "error", "message": str(failure), "code": failure.code}))
-        await asyncio.sleep(0)  # a flood of messages must not hold up the audio
+            await self.sender.send_error(error)
+        await asyncio.sleep(0)  # A flood of messages must not hold up the audio.
         return True
 
-    async def _read(self, current: _Input, text: str) -> None:
+    async def _read(self, current: _TextInput, text: str) -> None:
         current.count(text)
         for start in range(0, len(text), _SLICE_CHARACTERS):
-            if self.speaker.backlog >= _MAX_WAITING_SENTENCES:
+            if self.sender.backlog >= _MAX_WAITING_SENTENCES:
                 cause = f"{_MAX_WAITING_SENTENCES} sentences wait, so this text is dropped from character {start} on"
                 raise InputError(f"{cause}; send it once some have played")
-            self.speaker.say(current.utterance, current.add(text[start : start + _SLICE_CHARACTERS]))
+            self.sender.enqueue(current.utterance, current.add(text[start : start + _SLICE_CHARACTERS]))
             await asyncio.sleep(0)
 
     async def _configure(self, message: dict[str, Any]) -> None:
         if self._input:
             raise InputError("an utterance is open; send input.done or input.cancel before session.config")
-        self._settings = None  # no text is spoken in an earlier voice by mistake
+        self._settings = None  # If the new settings are refused, no text is spoken in the earlier voice by mistake.
         config = SessionConfig.model_validate(message)
         options = await self._service.options(config)
         self._settings = config, options, self._service.output(config, "pcm" if config.stream_audio else "wav")
 
-    def _current(self) -> _Input:
+    def _current(self) -> _TextInput:
+        """Returns the open utterance's input, and begins an utterance if none is open."""
         if self._settings is None:
             raise InputError("there is no valid session.config; send one first")
         if self._input is None:
             self._service.status.check_ready()
-            if len(self.speaker.utterances) >= _MAX_UTTERANCES:
+            if len(self.sender.utterances) >= _MAX_UTTERANCES:
                 raise InputError(f"{_MAX_UTTERANCES} utterances wait; send this one after a session.done")
             config, options, output = self._settings
-            self.speaker.begin(utterance := Utterance(self._utterances, output, config.stream_audio))
-            self._input = _Input(utterance, config, options, self._service, self._request_id)
-            self._utterances += 1
+            utterance = Utterance(self._next_index, output, config.stream_audio)
+            self.sender.begin(utterance)
+            self._input = _TextInput(utterance, config, options, self._service, self._request_id)
+            self._next_index += 1
         return self._input
 
 
