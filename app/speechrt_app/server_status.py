@@ -1,4 +1,4 @@
-"""What the supervisor, the gateway and the metrics know of each other."""
+"""The state that the supervisor, the gateway, the relay and the metrics share."""
 
 from __future__ import annotations
 
@@ -17,10 +17,12 @@ _REFUSALS = {
 
 @dataclass
 class ServerStatus:
+    """The server's phase, which the supervisor sets, and the gateway's account of its requests."""
+
     phase: Literal["starting", "ready", "restarting", "draining"] = "starting"
-    #: The gateway's responses and utterances that a drain has to wait for.
+    #: A drain waits for these responses and utterances of the gateway.
     unfinished: set[object] = field(default_factory=set)
-    #: The gateway's, by HTTP status.
+    #: The gateway counts its responses here by HTTP status.
     responses: Counter[int] = field(default_factory=Counter)
 
     def check_ready(self) -> None:

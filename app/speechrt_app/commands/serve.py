@@ -40,14 +40,15 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     limits = parser.add_argument_group("limits", "docs/production.md explains each")
     for field in fields(Limits):
         gpu, cpu = (getattr(Limits.default(on_gpu), field.name) for on_gpu in (True, False))
-        default = f"default: {gpu}" + f", or {cpu} on a CPU" * (cpu != gpu)
+        default = f"default: {gpu}" if cpu == gpu else f"default: {gpu}, or {cpu} on a CPU"
         limits.add_argument(_flag(field.name), type=int if field.type == "int" else float, metavar="N", help=default)
 
 
 def run(args: argparse.Namespace) -> None:
     from speechrt_app.serving.launch import ServerLauncher
 
-    keys, chosen = api_keys(args.api_key_file), _chosen_limits(args)
+    keys = api_keys(args.api_key_file)
+    chosen_limits = _chosen_limits(args)
     if not keys and not args.no_auth and not _is_loopback(args.host):
         raise InputError(
             f"--host {args.host} would let anyone who reaches it speak and replace voices; set {KEY_VARIABLE}, "
@@ -56,7 +57,8 @@ def run(args: argparse.Namespace) -> None:
     if args.log_text:
         os.environ[LOG_TEXT] = "1"
     hosts = {"http": args.triton_host, "grpc": args.triton_host, "metrics": args.metrics_host or args.triton_host}
-    with ExitStack() as held:  # before a build that may take minutes
+    # The ports are opened first, so that one in use is reported before a build that may take minutes.
+    with ExitStack() as held:
         listeners = {
             name: held.enter_context(listen(hosts[name], getattr(args, f"{name}_port"), f"--{name}-port"))
             for name in PROTOCOLS
@@ -64,8 +66,9 @@ def run(args: argparse.Namespace) -> None:
         listeners["gateway"] = held.enter_context(_gateway_listener(args.host, args.port))
         deployment = deployment_from(args)
         name = (Path(args.model).name if Path(args.model).exists() else args.model) or deployment.model.family
-        limits = replace(Limits.default(bool(deployment.manifest.gpu)), **chosen)
-        ServerLauncher(deployment, name, limits, keys, args.offline, args.one_process).run(listeners)
+        limits = replace(Limits.default(bool(deployment.manifest.gpu)), **chosen_limits)
+        launcher = ServerLauncher(deployment, name, limits, keys, offline=args.offline, one_process=args.one_process)
+        launcher.run(listeners)
 
 
 def _flag(name: str) -> str:
@@ -75,7 +78,8 @@ def _flag(name: str) -> str:
 def _chosen_limits(args: argparse.Namespace) -> dict[str, int]:
     chosen = {field.name: value for field in fields(Limits) if (value := getattr(args, field.name)) is not None}
     for name, value in chosen.items():
-        if not (least := int(name not in _MAY_BE_ZERO)) <= value <= 10**9:
+        least = 0 if name in _MAY_BE_ZERO else 1
+        if not least <= value <= 10**9:
             raise InputError(f"{_flag(name)} is {value}; use {least} to a billion")
     return chosen
 
@@ -88,7 +92,7 @@ def _is_loopback(host: str) -> bool:
 
 
 def _gateway_listener(host: str, port: int | None) -> socket.socket:
-    """A port that nobody asked for does not keep Triton from starting."""
+    """Opens the gateway's port. If the default port is in use, it takes a free one, so that Triton still starts."""
     try:
         return listen(host, GATEWAY_PORT if port is None else port, "--port")
     except InputError:

@@ -13,7 +13,7 @@ KEY_VARIABLE = "SPEECHRT_API_KEY"
 
 
 def api_keys(file: Path | None) -> list[str]:
-    """Not a flag's value, which every user of the machine could read."""
+    """Returns the keys in `file` and in the environment. No flag takes a key, since other users could read it."""
     lines = [line.strip() for line in read_text(file).splitlines()] if file else []
     keys = [line for line in lines if line and not line.startswith("#")]
     if file and not keys:

@@ -30,8 +30,10 @@ _OPEN_FILES = 65_536
 
 @dataclass(frozen=True)
 class ServerLauncher:
+    """Runs the log, the metrics port, the relay and the gateway around a supervised Triton, until it is stopped."""
+
     deployment: Deployment
-    #: What the model was started as.
+    #: The name that the server was started with, which callers may use as a model id.
     name: str
     limits: Limits
     api_keys: list[str]
@@ -39,12 +41,13 @@ class ServerLauncher:
     one_process: bool
 
     def run(self, listeners: Mapping[str, socket.socket]) -> None:
-        """`listeners` has the gateway's, and one for each of Triton's protocols."""
+        """`listeners` has a socket under "gateway", and one under each of Triton's protocols."""
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
         for listener in listeners.values():
             tune(listener, self.limits.idle_seconds)
-        model, status = self.deployment.model, ServerStatus()
+        model = self.deployment.model
+        status = ServerStatus()
         where = {name: "{}:{}".format(*listener.getsockname()) for name, listener in listeners.items()}
         banner = (
             f"{model.family} is ready: gRPC on {where['grpc']}, HTTP on {where['http']}, metrics on "
@@ -58,10 +61,18 @@ class ServerLauncher:
         with suppress(KeyboardInterrupt), ExitStack() as running:
             running.enter_context(json_log())
             triton = running.enter_context(Addresses.reserved())
-            running.enter_context(exporting(metrics := Metrics(status, triton), listeners["metrics"]))
+            metrics = Metrics(status, triton)
+            running.enter_context(exporting(metrics, listeners["metrics"]))
             running.enter_context(relaying(listeners, triton, status, self.limits.max_connections))
             service = Service(model, self.name, self.limits, status, self.api_keys)
-            streaming = model.family + STREAM_SUFFIX * self.offline
-            running.enter_context(gateway(listeners["gateway"], service, triton.of("grpc"), streaming))
-            server = TritonServer(self.deployment, triton, self.offline, self.one_process, self.limits, on_request)
+            streaming_model = model.family + STREAM_SUFFIX if self.offline else model.family
+            running.enter_context(gateway(listeners["gateway"], service, triton.of("grpc"), streaming_model))
+            server = TritonServer(
+                self.deployment,
+                triton,
+                offline=self.offline,
+                one_process=self.one_process,
+                limits=self.limits,
+                on_request=on_request,
+            )
             Supervisor(server, self.limits, status, metrics).run(lambda: print(banner, flush=True))

@@ -12,10 +12,10 @@ from logging.handlers import QueueHandler
 
 from speechrt_triton.logs import JsonFormatter
 
-_MOST_WAITING_LINES = 10_000
+_MAX_WAITING_LINES = 10_000
 
 
-class _Dropping(QueueHandler):
+class _DroppingHandler(QueueHandler):
     def enqueue(self, record: logging.LogRecord) -> None:
         with suppress(queue.Full):
             self.queue.put_nowait(record.msg)
@@ -23,17 +23,21 @@ class _Dropping(QueueHandler):
 
 @contextmanager
 def json_log() -> Iterator[None]:
-    """To standard error, from a thread: a log that nobody reads, or a full disk, loses lines and stops no audio."""
-    lines: queue.Queue[str | None] = queue.Queue(_MOST_WAITING_LINES)
+    """Writes the log to standard error as JSON lines.
+
+    A thread does the writing, so that a log that nobody reads, or a full disk, loses lines but stops no audio.
+    """
+    lines: queue.Queue[str | None] = queue.Queue(_MAX_WAITING_LINES)
 
     def write() -> None:
-        # Not through sys.stderr, whose lock a blocked write would keep past the interpreter's exit.
+        # The writer avoids sys.stderr, whose lock a blocked write would keep past the interpreter's exit.
         with open(sys.stderr.fileno(), "wb", buffering=0, closefd=False) as stream:
             while line := lines.get():
                 with suppress(OSError):
                     stream.write(f"{line}\n".encode())
 
-    handler, writer = _Dropping(lines), threading.Thread(target=write, name="speechrt-log", daemon=True)
+    writer = threading.Thread(target=write, name="speechrt-log", daemon=True)
+    handler = _DroppingHandler(lines)
     handler.setFormatter(JsonFormatter())
     loggers = {logger: logger.handlers for logger in map(logging.getLogger, ("", "speechrt", "speechrt_app"))}
     for logger in loggers:

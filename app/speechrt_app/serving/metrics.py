@@ -1,4 +1,4 @@
-"""The metrics port: Triton's figures, and those that have to outlive its restarts."""
+"""The metrics port, which serves Triton's metrics together with the launcher's."""
 
 from __future__ import annotations
 
@@ -23,24 +23,29 @@ _TIMES_REAL_TIME = (0.1, 0.25, 0.5, 0.75, 1, 1.5, 2, 3, 5, 10, 20, 50)
 
 
 class Metrics(Collector):
+    """The server's Prometheus metrics. The launcher keeps them, so that they outlive Triton's restarts."""
+
     def __init__(self, status: ServerStatus, triton: Addresses) -> None:
-        self.load, self._status, self._triton = Load(), status, triton
+        self._status, self._triton = status, triton
+        #: The supervisor copies this from the status table.
+        self.load = Load()
         self._registry = CollectorRegistry()
-        own: dict[str, Any] = {"namespace": "speechrt", "registry": self._registry}
-        self._requests = Counter("requests", "Requests that ended, on any protocol", ["outcome"], **own)
+        common: dict[str, Any] = {"namespace": "speechrt", "registry": self._registry}
+        self._requests = Counter("requests", "Requests that ended, on any protocol", ["outcome"], **common)
         for outcome in (*OUTCOMES, "lost"):
             self._requests.labels(outcome)
         self._sums = {
-            "audio_seconds": Counter("audio_seconds", "Audio sent", **own),
-            "underruns": Counter("underruns", "Chunks that came after their stream had run dry", **own),
-            "truncated": Counter("truncated_requests", "Requests in which the model hit its token limit", **own),
+            "audio_seconds": Counter("audio_seconds", "Audio sent", **common),
+            "underruns": Counter("underruns", "Chunks that came after their stream had run dry", **common),
+            "truncated": Counter("truncated_requests", "Requests in which the model hit its token limit", **common),
         }
-        self._first_audio = Histogram("first_audio_seconds", "Of streams", buckets=_FIRST_AUDIO_SECONDS, **own)
-        self._pace = Histogram("times_real_time", "Of each finished request", buckets=_TIMES_REAL_TIME, **own)
-        self._restarts = Counter("restarts", "Faults that restarted Triton", **own)
-        Gauge("ready", "1 while requests are taken", **own).set_function(lambda: status.phase == "ready")
-        Gauge("open_requests", "Requests in progress", **own).set_function(lambda: self.load.requests)
-        Gauge("queue_depth", "Requests that wait for their first audio", **own).set_function(lambda: self.load.queue)
+        self._first_audio = Histogram("first_audio_seconds", "Of streams", buckets=_FIRST_AUDIO_SECONDS, **common)
+        self._pace = Histogram("times_real_time", "Of each finished request", buckets=_TIMES_REAL_TIME, **common)
+        self._restarts = Counter("restarts", "Faults that restarted Triton", **common)
+        Gauge("ready", "1 while requests are taken", **common).set_function(lambda: status.phase == "ready")
+        Gauge("open_requests", "Requests in progress", **common).set_function(lambda: self.load.requests)
+        queue_depth = Gauge("queue_depth", "Requests that wait for their first audio", **common)
+        queue_depth.set_function(lambda: self.load.queue)
         self._registry.register(self)
 
     def collect(self) -> Iterator[CounterMetricFamily]:
@@ -50,7 +55,7 @@ class Metrics(Collector):
         yield responses
 
     def observe(self, fields: dict[str, Any]) -> None:
-        """A request's log fields. Live text has the pace of its writer, and is not timed."""
+        """Counts a finished request from its log fields. Live text is not timed, since its writer sets the pace."""
         self._requests.labels(fields["outcome"]).inc()
         for name, counter in self._sums.items():
             counter.inc(fields.get(name, 0))
@@ -61,6 +66,7 @@ class Metrics(Collector):
                 self._pace.observe(fields["audio_seconds"] / fields["seconds"])
 
     def restarted(self) -> None:
+        """Counts a restart, and counts the requests that were open as lost."""
         self._restarts.inc()
         self._requests.labels("lost").inc(self.load.requests)
         self.load = Load()
@@ -71,6 +77,8 @@ class Metrics(Collector):
 
 @contextmanager
 def exporting(metrics: Metrics, listener: socket.socket) -> Iterator[None]:
+    """Serves the metrics on `listener` inside the `with` block."""
+
     class Handler(BaseHTTPRequestHandler):
         timeout = 10
 

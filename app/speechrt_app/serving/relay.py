@@ -1,4 +1,4 @@
-"""Triton's public ports. Triton 2.51 can limit neither connections nor a request's size, so it listens behind these."""
+"""A TCP relay on Triton's public ports, since Triton 2.51 can limit neither connections nor a request's size."""
 
 from __future__ import annotations
 
@@ -17,50 +17,58 @@ from speechrt_app.serving.triton.addresses import Addresses
 _GUARDS: dict[str, type[HttpGuard | GrpcGuard]] = {"http": HttpGuard, "grpc": GrpcGuard}
 _READ_BYTES = 1 << 18
 _FIRST_BYTES_SECONDS = 30
-#: Closing on a caller who is still sending would reset the connection, and lose the refusal.
+#: A refused caller's bytes are discarded for this long. Closing at once would reset the connection, and lose the
+#: refusal.
 _LINGER_SECONDS = 2
 
 
 class _Relay:
+    """Copies bytes between each caller and Triton, and passes the caller's through a guard."""
+
     def __init__(self, triton: Addresses, status: ServerStatus, max_connections: int) -> None:
         self._triton, self._status, self._max_connections = triton, status, max_connections
-        #: One for each connection. The event loop itself keeps no task alive.
+        #: Each connection's task is held here, since the event loop itself keeps no task alive.
         self._tasks: set[object] = set()
 
     async def serve(self, listeners: Mapping[str, socket.socket], stop: threading.Event) -> None:
-        servers = [await asyncio.start_server(partial(self._take, name), sock=listeners[name]) for name in _GUARDS]
+        servers = [await asyncio.start_server(partial(self._accept, name), sock=listeners[name]) for name in _GUARDS]
         while not stop.is_set():
             await asyncio.sleep(0.1)
         for server in servers:
             server.close()
 
-    async def _take(self, protocol: str, reader: StreamReader, writer: StreamWriter) -> None:
+    async def _accept(self, protocol: str, reader: StreamReader, writer: StreamWriter) -> None:
         guard = _GUARDS[protocol](self._status)
         with closing(writer), suppress(OSError, asyncio.TimeoutError, asyncio.CancelledError):
             try:
                 if len(self._tasks) >= self._max_connections:
-                    raise guard.crowded()
-                await self._join(protocol, reader, writer, guard.read)
+                    raise guard.too_many_connections()
+                await self._forward(protocol, reader, writer, guard.read)
             except Refusal as refusal:
                 if answer := refusal.args[0]:
                     writer.write(answer)
                     await asyncio.wait_for(_discard(reader), _LINGER_SECONDS)
 
-    async def _join(
+    async def _forward(
         self, protocol: str, reader: StreamReader, writer: StreamWriter, check: Callable[[bytes], None]
     ) -> None:
-        self._tasks.add(own := asyncio.current_task())
+        connection_task = asyncio.current_task()
+        self._tasks.add(connection_task)
         try:
             if not (first := await asyncio.wait_for(reader.read(_READ_BYTES), _FIRST_BYTES_SECONDS)):
                 return
             check(first)
             answers, requests = await asyncio.open_connection(self._triton.host, getattr(self._triton, protocol))
             requests.write(first)
-            up, down = map(asyncio.create_task, (_pump(reader, requests, check), _pump(answers, writer, len)))
-            # An HTTP caller who has only stopped sending still gets its answer.
-            up.add_done_callback(
-                lambda task: task.cancelled() or (not task.exception() and protocol == "http") or down.cancel()
-            )
+            up = asyncio.create_task(_pump(reader, requests, check))
+            down = asyncio.create_task(_pump(answers, writer, check=lambda data: None))
+
+            def on_caller_done(task: asyncio.Task[None]) -> None:
+                # An HTTP caller who has only stopped sending still gets its answer.
+                if not task.cancelled() and (task.exception() or protocol != "http"):
+                    down.cancel()
+
+            up.add_done_callback(on_caller_done)
             with closing(requests):
                 try:
                     await asyncio.wait([down])
@@ -71,10 +79,10 @@ class _Relay:
                 if task.done() and not task.cancelled():
                     task.result()
         finally:
-            self._tasks.remove(own)
+            self._tasks.remove(connection_task)
 
 
-async def _pump(reader: StreamReader, writer: StreamWriter, check: Callable[[bytes], object]) -> None:
+async def _pump(reader: StreamReader, writer: StreamWriter, check: Callable[[bytes], None]) -> None:
     while data := await reader.read(_READ_BYTES):
         check(data)
         writer.write(data)
@@ -91,6 +99,7 @@ async def _discard(reader: StreamReader) -> None:
 def relaying(
     listeners: Mapping[str, socket.socket], triton: Addresses, status: ServerStatus, max_connections: int
 ) -> Iterator[None]:
+    """Relays the HTTP and gRPC listeners to Triton, on a thread, inside the `with` block."""
     stop = threading.Event()
     work = _Relay(triton, status, max_connections).serve(listeners, stop)
     thread = threading.Thread(target=asyncio.run, args=[work], name="speechrt-relay", daemon=True)

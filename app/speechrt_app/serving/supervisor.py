@@ -16,21 +16,28 @@ from speechrt_triton.limits import Limits
 
 log = logging.getLogger(__name__)
 
-_LOOK_SECONDS = 0.1
-#: For the gateway to connect after a start, and for the last audio to leave before a stop.
+_POLL_SECONDS = 0.1
+#: This pause lets the gateway connect after a start, and lets the last audio leave before a stop.
 _SETTLE_SECONDS = 0.3
 _PAUSES_BETWEEN_STARTS = (1, 2, 5, 10, 30)
 
 
 class Supervisor:
-    """Any fault restarts all of Triton. Every request needs every stage, and only closing their connections tells
-    callers of a dead one."""
+    """Restarts Triton after a fault, and drains its requests on a signal.
+
+    Any fault restarts all of Triton, because every request needs every stage, and because callers learn of a dead
+    stage only when their connections close.
+    """
 
     def __init__(self, server: TritonServer, limits: Limits, status: ServerStatus, metrics: Metrics) -> None:
         self._server, self._limits, self._status, self._metrics = server, limits, status, metrics
 
     def run(self, announce: Callable[[], None]) -> None:
-        """Until a signal, which comes as `KeyboardInterrupt`. If the first start fails, no other would do better."""
+        """Serves until a signal, which comes as `KeyboardInterrupt`. It calls `announce` when Triton is first ready.
+
+        A failed restart is tried again after a growing pause. A failed first start is not, since a retry would do no
+        better.
+        """
         failed_starts = 0
         while True:
             try:
@@ -48,17 +55,18 @@ class Supervisor:
                 failed_starts += 1
 
     def _serve(self, announce: Callable[[], None]) -> bool:
-        """Whether to start again."""
+        """Watches a running Triton. Returns True after a fault, and False after a signal and its drain."""
         watchdog = Watchdog(self._server, self._limits.stall_seconds)
         time.sleep(_SETTLE_SECONDS)
         try:
-            is_first, self._status.phase = self._status.phase == "starting", "ready"
+            is_first = self._status.phase == "starting"
+            self._status.phase = "ready"
             if is_first:
                 announce()
             log.info("ready")
             while not (fault := watchdog.fault()):
                 self._metrics.load = self._server.status_table.load()
-                time.sleep(_LOOK_SECONDS)
+                time.sleep(_POLL_SECONDS)
         except KeyboardInterrupt:
             self._drain(watchdog)
             return False
@@ -68,17 +76,20 @@ class Supervisor:
         return True
 
     def _drain(self, watchdog: Watchdog) -> None:
-        for number in (signal.SIGTERM, signal.SIGHUP):  # `make` passes on a signal that its whole group has had
+        # A second SIGTERM or SIGHUP must not cut the drain short: `make` passes on a signal that its group has had.
+        for number in (signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, signal.SIG_IGN)
-        status_table, give_up_at = self._server.status_table, time.monotonic() + self._limits.drain_seconds
+        status_table = self._server.status_table
+        give_up_at = time.monotonic() + self._limits.drain_seconds
         self._status.phase = "draining"
         with status_table.locked():
             status_table.start_draining()
         log.info("finishing %d requests before stopping; Ctrl-C stops at once", status_table.load().requests)
         while status_table.load().requests or self._status.unfinished:
             self._metrics.load = status_table.load()
-            if cause := watchdog.fault() or (time.monotonic() > give_up_at and "--drain-seconds have passed"):
-                log.error("%s, so requests in progress are cut", cause)
+            fault = watchdog.fault()
+            if fault or time.monotonic() > give_up_at:
+                log.error("%s, so requests in progress are cut", fault or "--drain-seconds have passed")
                 return
-            time.sleep(_LOOK_SECONDS)
+            time.sleep(_POLL_SECONDS)
         time.sleep(_SETTLE_SECONDS)

@@ -1,4 +1,4 @@
-"""Where Triton listens."""
+"""Triton's addresses, and the server's listening sockets."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ PROTOCOLS = ("http", "grpc", "metrics")
 
 @dataclass(frozen=True)
 class Addresses:
+    """A host, and a port for each of Triton's protocols."""
+
     host: str = "127.0.0.1"
     http: int = 8000
     grpc: int = 8001
@@ -29,13 +31,13 @@ class Addresses:
     @classmethod
     @contextmanager
     def reserved(cls) -> Iterator[Addresses]:
-        """Free ports that a server can listen on, and that no outgoing connection takes while it restarts."""
+        """Reserves free ports. A server can listen on them, and no outgoing connection takes one while it restarts."""
         with ExitStack() as held:
             sockets = [held.enter_context(socket.socket()) for _ in PROTOCOLS]
-            for own in sockets:
-                own.bind((cls.host, 0))
-                own.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            yield cls(cls.host, *(own.getsockname()[1] for own in sockets))
+            for placeholder in sockets:
+                placeholder.bind((cls.host, 0))
+                placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            yield cls(cls.host, *(placeholder.getsockname()[1] for placeholder in sockets))
 
     def of(self, protocol: str) -> str:
         return f"{self.host}:{getattr(self, protocol)}"
@@ -48,11 +50,12 @@ class Addresses:
         ]
 
     def get(self, protocol: str, path: str) -> bytes | None:
-        """The body of a prompt 200. Not by urllib, which would send this through the user's proxy."""
+        """Returns the body of a prompt 200 response, or None. It avoids urllib, which would use the user's proxy."""
         with closing(HTTPConnection(self.host, getattr(self, protocol), timeout=2)) as connection:
             try:
                 connection.request("GET", path)
-                return response.read() if (response := connection.getresponse()).status == 200 else None
+                response = connection.getresponse()
+                return response.read() if response.status == 200 else None
             except (OSError, HTTPException):
                 return None
 
@@ -69,9 +72,9 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
 
 
 def tune(listener: socket.socket, idle_seconds: float) -> None:
-    """Connections inherit these."""
+    """Sets the TCP options that the listener's connections inherit."""
     for level, option, value in (
-        # Or the first audio waits 40 ms for the headers to be acknowledged.
+        # Without this, the first audio waits 40 ms for the headers to be acknowledged.
         (socket.IPPROTO_TCP, socket.TCP_NODELAY, 1),
         # A slow reader then holds the sender up, and fills no megabytes of socket buffer.
         (socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 1 << 17),

@@ -1,4 +1,4 @@
-"""Finding a `tritonserver`, and the environment in which its Python backend sees our packages."""
+"""Finds a `tritonserver`, and sets up the environment in which its Python backend sees our packages."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from speechrt.errors import ModelError
 
 
 def triton_command(run_folder: Path) -> tuple[list[str], dict[str, str]]:
-    """The `tritonserver` on PATH, or else the one in the nvidia-pytriton wheel; and its environment."""
+    """Returns the command and environment of the `tritonserver` on PATH, or else of the nvidia-pytriton wheel's."""
     # The backend picks its site-packages by the first Python on PATH, and ignores PYTHONPATH.
     environment = _prepend(dict(os.environ), "PATH", str(Path(sys.executable).parent))
     # Three processes share the cores, and threads that spin while they wait would hold them.

@@ -1,6 +1,7 @@
-"""Triton's parent. When its input closes, as it does however the launcher ends, it removes all that Triton started.
+"""Triton's parent process, which kills Triton and its descendants and removes their files.
 
-It is run as a script, and needs only the standard library: `keeper.py FOLDER SHARED_MEMORY_PREFIX COMMAND...`
+It does so when Triton exits, or when its standard input closes, as that does however the launcher ends.
+It is run as a script, and needs only the standard library: `reaper.py FOLDER SHARED_MEMORY_PREFIX COMMAND...`
 """
 
 from __future__ import annotations
@@ -34,17 +35,17 @@ def _children() -> list[int]:
     return found
 
 
-def _keep(folder: str, prefix: str, *command: str) -> int:
+def _run(folder: str, prefix: str, *command: str) -> int:
     prctl = ctypes.CDLL(None).prctl
-    prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans become our children, even those that left the process group
+    prctl(_PR_SET_CHILD_SUBREAPER, 1)  # Orphans become our children, even those that left the process group.
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
-        signal.signal(number, lambda *_: None)  # when to stop is the launcher's to say
+        signal.signal(number, lambda *_: None)  # Only the launcher decides when to stop.
     triton = subprocess.Popen(
         command, stdin=subprocess.DEVNULL, preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
     )
     while triton.poll() is None and not select.select([sys.stdin], [], [], 0.1)[0]:
         pass
-    # Triton holds nothing worth saving, and after some cancels 2.51 would never finish unloading.
+    # Triton is killed, since it holds nothing worth saving, and after some cancels 2.51 never finishes unloading.
     while children := _children():
         for pid in children:
             os.kill(pid, signal.SIGKILL)
@@ -56,4 +57,4 @@ def _keep(folder: str, prefix: str, *command: str) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(_keep(*sys.argv[1:]))
+    sys.exit(_run(*sys.argv[1:]))

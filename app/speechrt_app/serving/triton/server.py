@@ -34,7 +34,7 @@ from speechrt_triton.status_table import StatusTable
 log = logging.getLogger(__name__)
 
 _START_SECONDS = 900
-# What Triton says on every machine without a GPU.
+#: Triton prints lines like these on every machine without a GPU.
 _HARMLESS = re.compile(
     r"CudaDriverHelper|CUDA driver|unable to create stream|NVML|DCGM|pinned (system )?memory|CUDA memory pool"
 )
@@ -43,18 +43,22 @@ _CLOSED_APIS = "model-repository,shared-memory,logging,trace"
 
 @dataclass(eq=False)
 class TritonServer:
-    """Ready inside the `with` block. After it, no process, file or shared memory of the server is left."""
+    """A Triton that is ready inside the `with` block, which may be entered again to restart it.
+
+    After the block, no process, file or shared memory of the server is left.
+    """
 
     deployment: Deployment
     addresses: Addresses
     offline: bool = False
     one_process: bool = False
     limits: Limits | None = None
-    #: Gets the log fields of each request that has ended.
+    #: This is called with the log fields of each request that has ended.
     on_request: Callable[[dict[str, Any]], None] = lambda fields: None
 
     def __post_init__(self) -> None:
-        # The front end shares the next stage's process. A restart keeps the plan, while the old processes still end.
+        # The front end shares the next stage's process. Memory is planned once, because at a restart the old processes
+        # may still hold theirs.
         processes = 1 if self.one_process else len(self.deployment.family.stage_names) - 1
         self.deployment = replace(self.deployment, memory=self.deployment.memory_plan(processes))
 
@@ -62,7 +66,8 @@ class TritonServer:
         self._output: deque[str] = deque(maxlen=500)
         self._is_ready = False
         with contextlib.ExitStack() as cleanup:
-            folder, prefix = tempfile.mkdtemp(prefix="speechrt-"), f"speechrt_{secrets.token_hex(16)}_"
+            folder = tempfile.mkdtemp(prefix="speechrt-")
+            prefix = f"speechrt_{secrets.token_hex(16)}_"
             cleanup.callback(reaper.remove_files, folder, prefix)
             self._start(Path(folder), prefix)
             cleanup.callback(self._stop)
@@ -72,11 +77,6 @@ class TritonServer:
 
     def __exit__(self, *exception: object) -> None:
         self._cleanup.close()
-
-    @property
-    def pid(self) -> int:
-        """Of Triton's parent, whose process group holds it and its children."""
-        return self._process.pid
 
     def exit_status(self) -> int | None:
         return self._process.poll()
@@ -92,18 +92,19 @@ class TritonServer:
             *self.addresses.flags(),
             "--disable-auto-complete-config",
             "--model-control-mode=none",
-            # With a key that no client is given.
+            # These APIs are closed with a key that no client is given.
             f"--http-restricted-api={_CLOSED_APIS}:key={secrets.token_hex(16)}",
             f"--grpc-restricted-protocol={_CLOSED_APIS}:key={secrets.token_hex(16)}",
             f"--backend-config=python,shm-region-prefix-name={prefix}",
             "--log-info=false",
         ]
         log.info("starting Triton")
-        self.status_table = StatusTable.create(status_table := reaper.SHARED_MEMORY / f"{prefix}board")
+        table_path = reaper.SHARED_MEMORY / f"{prefix}status_table"
+        self.status_table = StatusTable.create(table_path)
         limits = self.limits or Limits.default(bool(self.deployment.manifest.gpu))
         self._process = subprocess.Popen(
             [sys.executable, "-I", "-S", reaper.__file__, str(folder), prefix, *command],
-            env=environment | settings.to_environment(self.deployment, limits, status_table, self.addresses.of("grpc")),
+            env=environment | settings.to_environment(self.deployment, limits, table_path, self.addresses.of("grpc")),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -117,7 +118,7 @@ class TritonServer:
         assert self._process.stdout is not None
         with self._process.stdout as lines:
             for line in map(str.rstrip, lines):
-                if fields := _our_fields(line):
+                if fields := _log_fields(line):
                     self._pass_on(fields)
                 elif line and (self.deployment.manifest.gpu or not _HARMLESS.search(line)):
                     (log.warning if self._is_ready else self._output.append)(line)
@@ -144,14 +145,14 @@ class TritonServer:
     def _stop(self) -> None:
         assert self._process.stdin is not None
         self._process.stdin.close()
-        if self._process.wait() < 0:  # the keeper itself was killed
+        if self._process.wait() < 0:  # The reaper was killed, but its process group holds Triton and its children.
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(self.pid, signal.SIGKILL)
+                os.killpg(self._process.pid, signal.SIGKILL)
         self._reader.join(5)
 
 
-def _our_fields(line: str) -> dict[str, Any] | None:
-    """A long line may be cut by another process's."""
+def _log_fields(line: str) -> dict[str, Any] | None:
+    """Parses one of our JSON log lines. Returns None for other lines, and for one that another process cut into."""
     with contextlib.suppress(ValueError):
         return json.loads(line) if line.startswith('{"time": ') else None
     return None

@@ -1,4 +1,4 @@
-"""Finds a dead or stuck part of Triton, whose own health routes stay green."""
+"""Finds a dead or stuck process of Triton, which Triton's health routes do not report."""
 
 from __future__ import annotations
 
@@ -8,24 +8,30 @@ from pathlib import Path
 
 from speechrt_app.serving.triton.server import TritonServer
 
-#: How long a process, or a stage's thread, may do nothing at all.
+#: A process, or a stage's thread, that does nothing at all for this long is frozen.
 _FROZEN_SECONDS = 20.0
 _ASK_EVERY_SECONDS = 2.0
-#: Of the time between two looks. A pause of the whole machine must not count as a stall.
-_MOST_COUNTED_SECONDS = 2.5
+#: At most this much time is counted between two checks, so that a pause of the whole machine is not a stall.
+_MAX_COUNTED_SECONDS = 2.5
 
 
 class Watchdog:
+    """Checks Triton's exit status, its readiness route, and each process's heartbeat in the status table."""
+
     def __init__(self, server: TritonServer, stall_seconds: float, clock: Callable[[], float] = time.monotonic) -> None:
         self._server, self._stall_seconds, self._clock = server, stall_seconds, clock
-        self._looked_at, self._watched = clock(), 0.0
-        self._asked_at = self._answered_at = 0.0
+        self._checked_at = clock()
+        #: `_watched` is the time counted so far. The other two times, and those in `_changes`, are readings of it.
+        self._watched = self._asked_at = self._answered_at = 0.0
+        #: Maps (pid, column) to the column's last value, and the time at which it took that value.
         self._changes: dict[tuple[int, str], tuple[float, float]] = {}
 
     def fault(self) -> str | None:
-        """Call it several times a second."""
-        now, frozen = self._clock(), min(_FROZEN_SECONDS, self._stall_seconds)
-        self._looked_at, self._watched = now, self._watched + min(now - self._looked_at, _MOST_COUNTED_SECONDS)
+        """Returns a description of what is wrong, or None. It has to be called several times a second."""
+        now = self._clock()
+        self._watched += min(now - self._checked_at, _MAX_COUNTED_SECONDS)
+        self._checked_at = now
+        frozen = min(_FROZEN_SECONDS, self._stall_seconds)
         if (status := self._server.exit_status()) is not None:
             return f"Triton stopped with status {status}"
         for row in self._server.status_table.members():
@@ -34,8 +40,8 @@ class Watchdog:
                 return f"{name} died"
             if row["is_broken"]:
                 return f"{name} can no longer run"
-            for figure, limit in (("beat", frozen), ("progress", self._stall_seconds)):
-                if self._seconds_unchanged((pid, figure), row[figure]) > limit:
+            for column, limit in (("beat", frozen), ("progress", self._stall_seconds)):
+                if self._seconds_unchanged((pid, column), row[column]) > limit:
                     return f"{name} was stuck for {limit:g} s"
         if self._watched - self._answered_at > frozen:
             return f"Triton gave no answer for {frozen:g} s"
