@@ -1,4 +1,4 @@
-"""Each protocol as a generator of 16-bit chunks, which raises `Cut` unless the server says that the audio is whole."""
+"""A caller for each protocol. Each yields 16-bit chunks, and raises `Cut` unless the server completes the audio."""
 
 import base64
 import json
@@ -18,7 +18,7 @@ from tests.trials.harness import AUTH, KEY
 
 
 class Cut(Exception):
-    pass
+    """The request was refused, or its audio ended early."""
 
 
 def raw(server, text, **fields):
@@ -33,7 +33,7 @@ def raw(server, text, **fields):
 
 
 def http_1_0(server, text, **fields):
-    """As nginx calls its upstream by default. The body has neither a length nor chunks."""
+    """Calls as nginx calls its upstream by default. The response has neither a length nor chunks."""
     body = json.dumps({"input": text, "response_format": "pcm", "seed": 0, "voice": "low"} | fields)
     head = f"POST /v1/audio/speech HTTP/1.0\r\nauthorization: Bearer {KEY}\r\ncontent-type: application/json"
     with socket.create_connection(("127.0.0.1", server.port), 120) as line, line.makefile("rb") as answer:
@@ -115,5 +115,4 @@ def samples(chunks):
 
 def assert_is(chunks, expected):
     """The seeded model's samples are about 0.02 in size, and 16 bits round them by 1.5e-5."""
-    heard = samples(chunks)
-    np.testing.assert_allclose(heard, expected.samples, atol=1e-3, rtol=0)
+    np.testing.assert_allclose(samples(chunks), expected.samples, atol=1e-3, rtol=0)

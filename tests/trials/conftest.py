@@ -15,7 +15,7 @@ def servers():
 
 @pytest.fixture
 def server(servers, tmp_path_factory):
-    """The same one, until a trial stops it."""
+    """A ready and idle server. Trials share it until one of them stops it."""
     if not servers or servers[-1].process.poll() is not None:
         servers.append(Server(tmp_path_factory.mktemp("server"), "--cache-gib", "0.25"))
     eventually(lambda: servers[-1].is_ready() and servers[-1].is_idle(), 180)
@@ -24,6 +24,6 @@ def server(servers, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def oracle():
-    """The same model in this process, one request at a time."""
+    """The served model in this process, which gives the expected audio one request at a time."""
     with load(SEEDED, backend="torch", steps=STEPS) as engine:
         yield engine

@@ -1,6 +1,6 @@
-"""Run as a script in a mount namespace of its own, on a folder that is a small file system.
+"""A script that test_disk.py runs in a new mount namespace, on a folder that is a small file system.
 
-Each job is stopped at several points, by a full disk and by SIGKILL, while it replaces an earlier result.
+Each command is stopped at several points, by a full disk and by SIGKILL, while it replaces an earlier result.
 """
 
 import json
@@ -26,7 +26,7 @@ DISK, SOURCES = map(Path, sys.argv[1:])
 
 
 def speechrt(*args, kill_at=None):
-    """The exit code and standard error. It is killed just before its `kill_at`th rename or removal on the disk."""
+    """Returns a command's exit code and standard error. It is killed just before rename or removal number `kill_at`."""
     if pid := os.fork():
         return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), (SOURCES / "errors").read_text()
     changes = count()
@@ -46,12 +46,16 @@ def speechrt(*args, kill_at=None):
 
 
 def trial(name, first, second, state, rooms, stride):
-    """`state` raises unless all is whole, and gives a value for each part: that of the first command, or the second."""
+    """Interrupts `second` while it replaces the result of `first`.
+
+    `state` raises if a file is damaged, and otherwise returns a list. Each item has to match one of the two results.
+    """
     work, saved = DISK / "work", SOURCES / f"saved {name}"
     shutil.rmtree(work, ignore_errors=True)
     work.mkdir()
     assert (result := speechrt(*first))[0] == 0, result
-    old, _ = state(), shutil.copytree(work, saved)
+    old = state()
+    shutil.copytree(work, saved)
     assert (result := speechrt(*second))[0] == 0, result
     assert (new := state()) != old
 

@@ -15,10 +15,11 @@ from tests.support import FULL, SEEDED
 
 KEY = "sk-trial"
 AUTH = {"authorization": f"Bearer {KEY}"}
-STEPS, CAPACITY, MAX_CONNECTIONS, MAX_VOICES = 1, 8, 100, 3
-#: Each is about 5 s of the seeded model's noise.
+STEPS = 1
+CAPACITY, MAX_CONNECTIONS, MAX_VOICES = 8, 100, 3
+#: This sentence gives about 5 s of the seeded model's noise.
 SENTENCE = "This sentence is said again and again, for a long time. "
-#: For comparing batched audio: the other meets a tie between two tokens, which a batch's rounding breaks.
+#: Batched audio is compared on this one. `SENTENCE` meets a tie between two tokens, which a batch's rounding breaks.
 STEADY = "Eight streams are open, and all of them have to end well. "
 
 
@@ -39,8 +40,8 @@ def free_port():
         return listener.getsockname()[1]
 
 
-class Site:
-    """Something that answers as the gateway does."""
+class Endpoint:
+    """An address that serves the gateway's API: a server, or a proxy in front of some."""
 
     def __init__(self, port):
         self.port, self.address = port, f"127.0.0.1:{port}"
@@ -78,10 +79,13 @@ class Site:
             return False
 
 
-class Server(Site):
+class Server(Endpoint):
+    """A `speechrt serve` on the seeded model, with API keys, small limits and its log in `folder`."""
+
     def __init__(self, folder, *flags):
         super().__init__(free_port())
-        self.scratch, self._log, self._running = folder / "scratch", folder / "log", ExitStack()
+        self.scratch, self._log = folder / "scratch", folder / "log"
+        self._running = ExitStack()
         self.scratch.mkdir()
         self.triton, self.process = self._running.enter_context(
             serve_command(

@@ -88,9 +88,9 @@ def test_one_id_joins_a_requests_log_lines_and_none_has_its_text(server):
         list(UNARY[0](server, "Hi.", voice="Zebra"))
     assert server.ask("DELETE", "/v1/audio/voices/Zebra")[0] == 404
     eventually(lambda: any(line.get("status") == 404 and line["method"] == "DELETE" for line in server.log()))
-    own = {line["message"]: line for line in server.log() if line.get("request_id") == "call-7"}
-    assert (own["request"]["outcome"], own["request"]["audio_seconds"]) == ("done", pytest.approx(seconds))
-    assert (own["response"]["status"], own["response"]["route"]) == (200, "/v1/audio/speech")
+    lines = {line["message"]: line for line in server.log() if line.get("request_id") == "call-7"}
+    assert (lines["request"]["outcome"], lines["request"]["audio_seconds"]) == ("done", pytest.approx(seconds))
+    assert (lines["response"]["status"], lines["response"]["route"]) == (200, "/v1/audio/speech")
     written = (server.scratch.parent / "log").read_text()
     assert last in written and "zebra" not in written.lower() and KEY not in written
 

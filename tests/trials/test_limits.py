@@ -29,7 +29,7 @@ JSON = AUTH | {"content-type": "application/json"}
 
 @pytest.fixture
 def timed(server, request):
-    """Also checks that the server comes through."""
+    """Caps the server's memory and gives a stopwatch for refusals. Afterwards it checks that the server survived."""
     times, restarts = [], server.metrics()["speechrt_restarts_total"]
     processes = [server.process.pid, *server.processes()]
     for pid in processes:
@@ -43,7 +43,7 @@ def timed(server, request):
 
 
 def flat_flac(seconds, rate):
-    """Small, however long it plays."""
+    """Returns a FLAC file that is small however long it plays."""
     with av.open(file := io.BytesIO(), "w", "flac") as container:
         stream = container.add_stream("flac", rate, layout="mono")
         for _ in range(seconds):
@@ -120,7 +120,7 @@ def test_the_websocket(server, timed):
             line.recv(30)
 
 
-def test_tritons_own_ports(server, timed):
+def test_tritons_ports(server, timed):
     grpc, unary = GrpcClient(server.triton.of("grpc")), HttpClient(server.triton.of("http"))
     for say, cause in [
         (lambda: list(grpc.stream("a" * 1_000_001)), "over 1000000 characters"),

@@ -9,7 +9,7 @@ from speechrt_app.serving.triton.watchdog import is_running
 from tests.helpers.audio import tone
 from tests.support import eventually, program
 from tests.trials.callers import Cut, assert_is, events, grpc_stream, raw, samples, websocket
-from tests.trials.harness import SENTENCE, Server, Site, free_port
+from tests.trials.harness import SENTENCE, Endpoint, Server, free_port
 
 
 @pytest.fixture
@@ -20,8 +20,9 @@ def other(tmp_path):
 
 @pytest.fixture
 def proxy(server, other, tmp_path):
-    """As docs/kubernetes.md advises: a health check, and a retry when a replica cannot be reached."""
-    site, servers = Site(free_port()), [{"url": f"http://{replica.address}"} for replica in (server, other)]
+    """Traefik as docs/kubernetes.md advises, with a health check and a retry when a replica cannot be reached."""
+    endpoint = Endpoint(free_port())
+    servers = [{"url": f"http://{replica.address}"} for replica in (server, other)]
     balancer = {"servers": servers, "healthCheck": {"path": "/health/ready", "interval": "1s"}}
     routes = {
         "routers": {"speech": {"rule": "PathPrefix(`/`)", "service": "speech", "middlewares": ["again"]}},
@@ -29,11 +30,11 @@ def proxy(server, other, tmp_path):
         "services": {"speech": {"loadBalancer": balancer}},
     }
     (tmp_path / "routes.yaml").write_text(json.dumps({"http": routes}))
-    flags = [f"--entrypoints.web.address={site.address}", f"--providers.file.filename={tmp_path / 'routes.yaml'}"]
+    flags = [f"--entrypoints.web.address={endpoint.address}", f"--providers.file.filename={tmp_path / 'routes.yaml'}"]
     with subprocess.Popen([program("traefik"), *flags, "--global.checknewversion=false"]) as traefik:
         try:
-            eventually(site.is_ready)
-            yield site
+            eventually(endpoint.is_ready)
+            yield endpoint
         finally:
             traefik.kill()
 

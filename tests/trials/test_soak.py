@@ -23,7 +23,7 @@ TEXTS = ["Hi.", "No.", "Yes", "Go!", "7", "好", "Oh.", "Why?", "Not now, but a 
 
 
 def memory(server):
-    """Proportional, so that shared libraries and shared memory count once."""
+    """Returns each process's proportional set size in MiB, so that shared libraries and shared memory count once."""
     files = [Path(f"/proc/{pid}/smaps_rollup") for pid in (server.process.pid, *server.processes())]
     return [int(re.search(r"Pss: +(\d+)", file.read_text())[1]) / 1024 for file in files]
 
@@ -33,7 +33,7 @@ def descriptors(server):
 
 
 class Case:
-    """No two sound alike, so crossed audio is wrong audio."""
+    """A request and its expected audio. No two cases sound alike, so audio sent to the wrong caller is noticed."""
 
     def __init__(self, number, oracle, folder):
         self.text, self.options = TEXTS[number % len(TEXTS)], {"seed": number, "speed": (1, 1, 1.5)[number % 3]}

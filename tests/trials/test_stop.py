@@ -30,8 +30,8 @@ def test_sigterm_with_eight_streams_open(server, oracle):
             assert refusal.status == 503
         with pytest.raises(SynthesisError, match="is stopping"):
             GrpcClient(server.triton.of("grpc")).synthesize("Hi.")
-        *heard, sentences = ([first, *rest] for first, rest in zip(firsts, threads.map(list, streams), strict=True))
-    for chunks in heard:
+        *received, sentences = ([first, *rest] for first, rest in zip(firsts, threads.map(list, streams), strict=True))
+    for chunks in received:
         assert_is(chunks, expected)
     assert len(b"".join(sentences)) == 12 * 2 * len(oracle.synthesize("One two three.", voice="low", seed=0).samples)
     assert server.process.wait(60) == 0

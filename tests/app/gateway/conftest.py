@@ -19,13 +19,13 @@ def served():
 
 @pytest.fixture(scope="session")
 def client(served):
-    with OpenAI(base_url=f"{served.url}/v1", api_key="unused", max_retries=0, timeout=60) as own:
-        yield own
+    with OpenAI(base_url=f"{served.url}/v1", api_key="unused", max_retries=0, timeout=60) as openai_client:
+        yield openai_client
 
 
 @pytest.fixture(scope="session")
 def web(client):
-    """The HTTP client inside OpenAI's, for what that has no method for."""
+    """The HTTP client inside OpenAI's client, for routes that OpenAI's has no method for."""
     return client._client
 
 

@@ -21,14 +21,14 @@ from tests.helpers.audio import tone
 @pytest.fixture(scope="module")
 def address(seeded_model):
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        own = f"127.0.0.1:{listener.getsockname()[1]}"
+        port = listener.getsockname()[1]
         with gateway(
             listener,
             Service(seeded_model, "seeded", Limits(), ServerStatus("ready"), []),
             Addresses.unused().of("grpc"),
             "cosyvoice3",
         ):
-            yield own
+            yield f"127.0.0.1:{port}"
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""The README's three jobs, from docs/examples, as Whisper hears them."""
+"""Runs the three examples in docs/examples, and checks their audio with Whisper."""
 
 import asyncio
 import json
@@ -22,8 +22,8 @@ EXAMPLES = ROOT / "docs/examples"
 
 
 def assert_says(audio, text):
-    (heard,) = load_whisper().transcribe([Speech(*audio)], "en")
-    assert compare(text, heard, "en", {}).rate <= 0.1, heard
+    (transcript,) = load_whisper().transcribe([Speech(*audio)], "en")
+    assert compare(text, transcript, "en", {}).rate <= 0.1, transcript
 
 
 def test_the_voice_agent(served):

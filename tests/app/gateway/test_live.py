@@ -9,21 +9,23 @@ from tests.helpers.serving import gauges, holds_nothing
 from tests.support import eventually
 
 
-class Line:
+class Caller:
+    """The client's end of the WebSocket."""
+
     def __init__(self, socket):
         self.socket = socket
 
-    def send(self, kind, **fields):
-        self.socket.send(json.dumps({"type": kind, **fields}))
+    def send(self, message_type, **fields):
+        self.socket.send(json.dumps({"type": message_type, **fields}))
 
     def write(self, *pieces):
         for piece in pieces:
             self.send("input.text", text=piece)
 
-    def until(self, kind):
-        """The frames up to the first of this type, which is `bytes` for audio."""
+    def until(self, message_type):
+        """Returns the frames up to the first of this type, which is `bytes` for audio."""
         frames = []
-        while not frames or (bytes if isinstance(frames[-1], bytes) else frames[-1]["type"]) != kind:
+        while not frames or (bytes if isinstance(frames[-1], bytes) else frames[-1]["type"]) != message_type:
             frame = self.socket.recv(60)
             frames.append(frame if isinstance(frame, bytes) else json.loads(frame))
         return frames
@@ -32,7 +34,7 @@ class Line:
 @pytest.fixture
 def line(served):
     with connect(f"ws://{served.address}/v1/audio/speech/stream", max_size=None, max_queue=None) as socket:
-        yield Line(socket)
+        yield Caller(socket)
     eventually(lambda: holds_nothing(served.triton))
 
 

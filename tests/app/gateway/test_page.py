@@ -1,4 +1,4 @@
-"""In headless Chromium, whose microphone plays a clip."""
+"""Drives the web page in headless Chromium, whose microphone plays a clip."""
 
 import re
 import time
@@ -14,8 +14,8 @@ return canvas.getContext("2d").getImageData(0, 0, canvas.width, 100).data.filter
 
 @pytest.fixture(scope="module")
 def browser():
-    with chromium() as own:
-        yield own
+    with chromium() as driver:
+        yield driver
 
 
 @pytest.fixture

@@ -103,12 +103,12 @@ def test_a_broken_body_is_a_400(web, served, body):
 
 
 def test_a_url_is_not_fetched(say):
-    with socket.create_server(("127.0.0.1", 0)) as mine:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
         with pytest.raises(openai.BadRequestError, match="no URL or path"):
-            say(ref_audio=f"http://127.0.0.1:{mine.getsockname()[1]}/a.wav")
-        mine.setblocking(False)
+            say(ref_audio=f"http://127.0.0.1:{listener.getsockname()[1]}/a.wav")
+        listener.setblocking(False)
         with pytest.raises(BlockingIOError):
-            mine.accept()
+            listener.accept()
 
 
 def test_a_voice_is_saved_listed_spoken_and_deleted(web, served, say):
@@ -143,10 +143,8 @@ def test_a_refused_upload_saves_nothing(web, served, name, clip, headers, status
 def test_a_conversion_keeps_the_length_and_changes_the_voice(web, served):
     form = {"voice": "linda", "response_format": "wav"}
     response = web.post(f"{served.url}/v1/audio/conversions", data=form, files={"file": TOM})
-    speech, similarity_model = (
-        Speech(*decoded(response.content, "wav")),
-        SpeakerSimilarity(converted("mini"), None),
-    )
+    speech = Speech(*decoded(response.content, "wav"))
+    similarity_model = SpeakerSimilarity(converted("mini"), None)
     assert speech.seconds == pytest.approx(Speech(*decoded(TOM, "wav")).seconds, abs=0.04)
     assert (
         similarity_model.of(speech, Item("", "", "linda"))
@@ -156,15 +154,15 @@ def test_a_conversion_keeps_the_length_and_changes_the_voice(web, served):
     )
 
 
-@pytest.mark.parametrize("heard_bytes", [0, 2])
-def test_a_caller_who_leaves_frees_every_stage(served, heard_bytes):
+@pytest.mark.parametrize("received_bytes", [0, 2])
+def test_a_caller_who_leaves_frees_every_stage(served, received_bytes):
     eventually(lambda: holds_nothing(served.triton))
     before, connection = gauges(served.triton)["llm", "rows"], http.client.HTTPConnection(served.address)
     body = json.dumps({"input": LONG, "response_format": "pcm"})
     connection.request("POST", "/v1/audio/speech", body, {"content-type": "application/json"})
-    if heard_bytes:
+    if received_bytes:
         with connection.getresponse() as response:
-            response.read(heard_bytes)
+            response.read(received_bytes)
     eventually(lambda: gauges(served.triton)["llm", "rows"] > before)
     connection.close()
     eventually(lambda: holds_nothing(served.triton))

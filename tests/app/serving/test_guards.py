@@ -1,4 +1,4 @@
-"""The guards of Triton's ports, on bytes cut anywhere."""
+"""The guards of Triton's ports give the same verdict wherever the bytes are cut into reads."""
 
 import pytest
 from hypothesis import given
@@ -31,9 +31,9 @@ def frame(stream, payload, padding):
 @given(st.lists(st.binary(max_size=30), max_size=4), st.sampled_from([0, 1, 2]), st.integers(0, 3), st.data())
 def test_grpc_finds_each_messages_length_among_frames_of_other_streams(bodies, last, padding, data):
     head = bytes([last == 2]) + (MAX_MESSAGE_BYTES + (last == 1)).to_bytes(4, "big")
-    own = cut(b"".join(b"\0" + len(body).to_bytes(4, "big") + body for body in bodies) + head, data)
+    pieces = cut(b"".join(b"\0" + len(body).to_bytes(4, "big") + body for body in bodies) + head, data)
     other = frame(3, b"\0\0\0\0\2\xff\xff", 0)
-    wire = PREFACE + b"".join(frame(1, piece, padding) + other for piece in own)
+    wire = PREFACE + b"".join(frame(1, piece, padding) + other for piece in pieces)
     assert refusal(GrpcGuard(ServerStatus("ready")), cut(wire, data)) == (b"" if last else None)
 
 

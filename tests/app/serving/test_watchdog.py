@@ -1,4 +1,4 @@
-"""Real workers on a real board, watched with a fake clock."""
+"""The watchdog on a fake clock, with real workers and a real status table."""
 
 import os
 import threading
@@ -18,19 +18,20 @@ from tests.support import eventually
 
 @pytest.fixture
 def watched(tmp_path):
-    status_table = StatusTable.create(tmp_path / "board")
-    own = SimpleNamespace(status_table=status_table, row=status_table.join("flow"), now=0.0, exit_status=lambda: None)
-    own.answers_ready = lambda: True
-    own.dog = Watchdog(own, 60, lambda: own.now)
-    return own
+    status_table = StatusTable.create(tmp_path / "status_table")
+    server = SimpleNamespace(status_table=status_table, row=status_table.join("flow"), now=0.0)
+    server.exit_status = lambda: None
+    server.answers_ready = lambda: True
+    server.watchdog = Watchdog(server, 60, lambda: server.now)
+    return server
 
 
 def first_fault(watched, *moving, step=1):
     for _ in range(200):
         watched.now += step
-        for figure in moving:
-            watched.row[figure] += 1
-        if fault := watched.dog.fault():
+        for column in moving:
+            watched.row[column] += 1
+        if fault := watched.watchdog.fault():
             return fault, watched.now
     return None
 
@@ -45,9 +46,9 @@ def test_a_frozen_process_is_found_sooner_than_a_step_that_never_ends(watched, m
 
 
 def test_a_pause_of_the_whole_machine_is_no_stall(watched):
-    assert watched.dog.fault() is None
+    assert watched.watchdog.fault() is None
     watched.now += 3600
-    assert watched.dog.fault() is None
+    assert watched.watchdog.fault() is None
 
 
 def test_a_triton_that_stops_answering(watched):
@@ -57,7 +58,7 @@ def test_a_triton_that_stops_answering(watched):
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
 @pytest.mark.parametrize("fault", ["deadlock", "fruitless", "cuda", "thread"])
-def test_what_a_stages_fault_shows_on_the_board(watched, fault):
+def test_what_a_stages_fault_shows_in_the_status_table(watched, fault):
     stage, release = Echo(), threading.Event()
 
     def run(batch):
@@ -72,12 +73,13 @@ def test_what_a_stages_fault_shows_on_the_board(watched, fault):
 
     stage.run = run
     pipeline = Pipeline([[Echo()], [stage]], sink, nullcontext)
-    pulse, row = Heartbeat(watched.row, pipeline), watched.row
+    row = watched.row
+    heartbeat = Heartbeat(row, pipeline)
     try:
         eventually(lambda: row["beat"] and row["progress"])
         pipeline.submit(Message("a"))
         if fault in ("cuda", "thread"):
-            eventually(lambda: watched.dog.fault() == "flow can no longer run")
+            eventually(lambda: watched.watchdog.fault() == "flow can no longer run")
         else:
             seen = []
             for _ in range(2):
@@ -87,11 +89,11 @@ def test_what_a_stages_fault_shows_on_the_board(watched, fault):
             assert (seen[1][0] > seen[0][0], seen[1][1] > seen[0][1]) == (fault == "fruitless", False)
     finally:
         release.set()
-        pulse.close()
+        heartbeat.close()
         pipeline.close()
 
 
 def test_a_row_whose_process_is_gone(watched):
     os.waitpid(pid := os.posix_spawnp("true", ["true"], {}), 0)
     watched.row["pid"] = pid
-    assert watched.dog.fault() == "flow died"
+    assert watched.watchdog.fault() == "flow died"
