@@ -1,1 +1,1 @@
-"""Converted models to verified engines. Internal: use `speechrt build`."""
+"""Builds verified engines from converted models. The package is internal: use `speechrt build`."""

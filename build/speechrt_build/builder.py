@@ -18,23 +18,23 @@ from speechrt.formats.model_folder import ModelFolder, file_sizes
 from speechrt.models.spec import model_family
 from speechrt_build.failures import FailureRecord
 from speechrt_build.recipe import QUANTISED, NotOffered, Recipe
-from speechrt_build.report import REPORT_FILE, Report
+from speechrt_build.report import REPORT_FILE
 from speechrt_build.spec import EngineBuild, family_builder
 from speechrt_convert.conversion import scratch_folder
 
 log = logging.getLogger(__name__)
 
-#: Raise it when the audit can put more into 16 bits, so that engines from before are built again.
+#: Raise this when the audit can put more sites into 16 bits, so that older engines are built again.
 AUDIT_REVISION = 2
 
 
 def build(model: ModelFolder, recipe: Recipe, retry: bool = True) -> Path:
-    """The engines' folder. It appears only once every check that this machine can run has passed.
+    """Returns the engines' folder, which appears only once every check that this machine can run has passed.
 
     Without `retry`, a build that failed before with the same weights, libraries and GPU fails again at once.
     """
     folder = model.path / recipe.name
-    if _is_ready(_current(model, recipe, folder), recipe):
+    if _is_ready(_reusable_manifest(model, recipe, folder), recipe):
         log.info("the %s engines are current", recipe.name)
         return folder
     failures = FailureRecord(model, recipe)
@@ -42,15 +42,16 @@ def build(model: ModelFolder, recipe: Recipe, retry: bool = True) -> Path:
         raise ModelError(f"{reason} (on an earlier run; `speechrt build` tries again)")
     with scratch_folder(model.path) as scratch:
         # Another process may have done the work while this one waited for the lock.
-        manifest = _current(model, recipe, folder)
+        manifest = _reusable_manifest(model, recipe, folder)
         if not _is_ready(manifest, recipe):
             failures.forget()
             try:
-                _make_ready(model, recipe, manifest, scratch, failures.folder)
+                _make_ready(model, recipe, manifest, scratch)
             except NotOffered:
                 raise
             except SpeechError as error:
-                failures.record(reason := f"{error}; {_remedy(recipe)}")
+                reason = f"{error}; {_remedy(recipe)}"
+                failures.record(reason)
                 raise ModelError(reason) from None
             except torch.OutOfMemoryError:
                 raise ModelError(f"the GPU ran out of memory for {recipe.name}; stop what else is using it") from None
@@ -61,8 +62,8 @@ def _is_ready(manifest: Manifest | None, recipe: Recipe) -> bool:
     return manifest is not None and (not recipe.can_run_here or (manifest.verified and manifest.gpu == recipe.gpu))
 
 
-def _current(model: ModelFolder, recipe: Recipe, folder: Path) -> Manifest | None:
-    """The manifest, if these engines could be used here without compiling them again."""
+def _reusable_manifest(model: ModelFolder, recipe: Recipe, folder: Path) -> Manifest | None:
+    """Returns the folder's manifest if its engines could be used here without compiling them again."""
     manifest = Manifest.find(folder)
     if manifest is None or Deployment(model, folder, manifest).outdated():
         return None
@@ -73,21 +74,31 @@ def _current(model: ModelFolder, recipe: Recipe, folder: Path) -> Manifest | Non
     return manifest if "tensorrt" not in manifest.libraries or manifest.gpu == recipe.gpu else None
 
 
-def _make_ready(model: ModelFolder, recipe: Recipe, manifest: Manifest | None, scratch: Path, failed: Path) -> None:
-    job = family_builder(model.family).start_build(model, recipe, scratch)
+def _make_ready(model: ModelFolder, recipe: Recipe, manifest: Manifest | None, scratch: Path) -> None:
+    """Compiles the engines if there is no `manifest`, verifies them, and moves them into the model's folder."""
+    engine_build = family_builder(model.family).start_build(model, recipe, scratch)
     final = folder = model.path / recipe.name
     if manifest is None:
         folder = scratch / "engines"
-        manifest = _compile(job, model, recipe, folder)
+        manifest = _compile(engine_build, model, recipe, folder)
 
     if recipe.can_run_here:
-        log.info("verifying the %s engines on %s", recipe.name, where := recipe.gpu or "the CPU")
-        report, verification = job.verify(Deployment(model, folder, manifest)), f"verified on {where}"
+        processor = recipe.gpu or "the CPU"
+        log.info("verifying the %s engines on %s", recipe.name, processor)
+        report = engine_build.verify(Deployment(model, folder, manifest))
+        verification = f"verified on {processor}"
     else:
         log.info("evaluating the networks of %s on the CPU", recipe.name)
-        report = job.verify_without_gpu()
+        report = engine_build.verify_without_gpu()
         verification = "not yet verified on a device; the checks are of its networks, evaluated on the CPU"
-    _require(report, recipe, folder, failed, verification)
+    log.info("%s", report.text())
+    if report.fault is not None:
+        failed = FailureRecord(model, recipe).folder
+        failed.mkdir(parents=True)
+        report.save(failed, f"{recipe.name}: failed verification")
+        raise ModelError(f"{recipe.name} failed verification: {report.fault} (see {failed / REPORT_FILE})")
+
+    report.save(folder, f"{recipe.name}: {verification}")
     checks = {check.name: {"error": check.error, "limit": check.limit} for check in report.checks}
     manifest = replace(manifest, gpu=recipe.gpu, verified=recipe.can_run_here, verification=verification, checks=checks)
     manifest.write(folder)
@@ -100,10 +111,10 @@ def _make_ready(model: ModelFolder, recipe: Recipe, manifest: Manifest | None, s
         log.warning("the plans are not yet verified on a device; that happens when they are first loaded on one")
 
 
-def _compile(job: EngineBuild, model: ModelFolder, recipe: Recipe, folder: Path) -> Manifest:
+def _compile(engine_build: EngineBuild, model: ModelFolder, recipe: Recipe, folder: Path) -> Manifest:
     log.info("building the %s engines", recipe.name)
     folder.mkdir()
-    result = job.compile(folder)
+    result = engine_build.compile(folder)
     return Manifest(
         backend=recipe.backend,
         precision=recipe.precision,
@@ -120,18 +131,9 @@ def _compile(job: EngineBuild, model: ModelFolder, recipe: Recipe, folder: Path)
     )
 
 
-def _require(report: Report, recipe: Recipe, passed: Path, failed: Path, verification: str) -> None:
-    log.info("%s", report.text())
-    if report.fault is None:
-        report.save(passed, f"{recipe.name}: {verification}")
-        return
-    failed.mkdir(parents=True)
-    report.save(failed, f"{recipe.name}: failed verification")
-    raise ModelError(f"{recipe.name} failed verification: {report.fault} (see {failed / REPORT_FILE})")
-
-
 def _remedy(recipe: Recipe) -> str:
     if recipe.precision in QUANTISED and not recipe.is_cpu_int8:
         return "build with --precision mixed"
-    safer = ["--precision fp32"] * (recipe.precision != "fp32") + ["--backend torch"] * (recipe.backend != "torch")
+    safest = (("--precision", "fp32", recipe.precision), ("--backend", "torch", recipe.backend))
+    safer = [f"{flag} {value}" for flag, value, current in safest if current != value]
     return f"build with {' or '.join(safer)}" if safer else "check the checkpoint"

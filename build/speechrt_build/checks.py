@@ -1,4 +1,4 @@
-"""One comparison of an engine with FP32."""
+"""The comparisons with FP32 that verification is made of."""
 
 from __future__ import annotations
 
@@ -11,15 +11,18 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Check:
+    """One measured distance between an engine's result and FP32's, with the limit that it must stay within."""
+
     name: str
-    #: Relative L2 distance; NaN or infinite if either side is not finite.
+    #: The relative L2 distance. It is NaN or infinite if either result is not finite.
     error: float
     limit: float
-    #: Where in the network the error arises, if that can be told.
+    #: The place in the network where the error arises, if that can be told.
     origin: str | None = None
 
     @property
     def fault(self) -> str | None:
+        """A description of the failure, or None if the check passed."""
         if self.error <= self.limit:
             return None
         size = f"is {self.error:.2g} from FP32 (relative L2), and the limit is {self.limit:g}"
@@ -33,5 +36,5 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
 
 
 def worst(errors: Sequence[float]) -> float:
-    """Gives the largest error, or NaN if there is one; `max` would pass over it."""
+    """Returns the largest error, or NaN if there is one, which `max` could pass over."""
     return math.nan if any(map(math.isnan, errors)) else max(errors)

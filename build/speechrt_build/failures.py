@@ -16,20 +16,18 @@ _FORMAT_VERSION = 1
 
 
 class FailureRecord:
+    """The stored reason why a recipe failed. It applies only to the same weights, networks, GPU and libraries."""
+
     def __init__(self, model: ModelFolder, recipe: Recipe) -> None:
         #: The failed verification's report goes here too.
         self.folder = model.path / "failed" / recipe.name
         self._file = self.folder / "failure.json"
         versions = [library_version(name) for name in recipe.libraries]
-        self._inputs = [
-            model.weights_hash,
-            model_family(model.family).network_revisions[recipe.backend],
-            recipe.gpu,
-            *versions,
-        ]
+        network_revision = model_family(model.family).network_revisions[recipe.backend]
+        self._inputs = [model.weights_hash, network_revision, recipe.gpu, *versions]
 
     def recall(self) -> str | None:
-        """Why the same build failed, if it did."""
+        """Returns why the same build failed before, or None if it did not."""
         record: dict[str, Any] | None = read_record(self._file, _FORMAT, _FORMAT_VERSION, dict)
         return record["reason"] if record and record["inputs"] == self._inputs else None
 

@@ -1,4 +1,4 @@
-"""A PyTorch network to an ONNX file with dynamic sizes."""
+"""Exports a PyTorch network to an ONNX file with dynamic sizes."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-#: An example, and which of its axes are dynamic.
+#: An example input, and which of its axes are dynamic.
 Example = tuple[Tensor, Sequence[int]]
 
 
 def export_onnx(network: nn.Module, inputs: Mapping[str, Example], outputs: Sequence[str], path: Path) -> None:
-    """By tracing: `torch.export` takes over ten times as long on the vocoder's symbolic sizes.
+    """Exports by tracing, because `torch.export` takes over ten times as long on the vocoder's symbolic sizes.
 
-    A trace can freeze a size without a word, so verification runs at other sizes than the examples have.
+    A trace can silently freeze a size, so verification runs at other sizes than the examples have.
     """
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

@@ -1,4 +1,4 @@
-"""Which engines to build: the user's flags, resolved against this machine."""
+"""Chooses which engines to build, by resolving the user's flags against this machine."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from speechrt.layers.linear import has_x86_kernels
 
 log = logging.getLogger(__name__)
 
-#: Each backend's precisions. The last two of `tensorrt` are `mixed`, with the LLM's weights in that type.
-#: The `int8` of `torch` is for a CPU.
+#: Each backend's precisions. On `tensorrt`, `int8` and `fp8` mean `mixed` with the LLM's weights in that type. On
+#: `torch`, `int8` is for a CPU.
 PRECISIONS = {"torch": ("mixed", "fp32", "int8"), "onnx": ("fp32",), "tensorrt": ("mixed", "fp32", "int8", "fp8")}
 QUANTISED = ("int8", "fp8")
 RTX = "tensorrt_rtx"
@@ -30,18 +30,21 @@ class NotOffered(ModelError):
 
 @dataclass(frozen=True)
 class Recipe:
+    """One way to build a model's engines. Its `name` is their folder inside the converted model."""
+
     backend: str
     precision: str
     #: The module that compiles the networks.
     library: str
-    #: The GPU that will run and verify the engines; None on the CPU, and for a plan that is for another machine.
+    #: The GPU that will run and verify the engines. It is None on the CPU, and for a plan for another machine.
     gpu: str | None = None
+    #: The GPU architecture that a TensorRT plan is for, such as "sm89".
     target: str | None = None
 
     @property
     def name(self) -> str:
-        kind = "trtllm" if self.library == TENSORRT_LLM else self.backend
-        return "-".join(filter(None, (kind, self.precision, self.target)))
+        prefix = "trtllm" if self.library == TENSORRT_LLM else self.backend
+        return "-".join(filter(None, (prefix, self.precision, self.target)))
 
     @property
     def can_run_here(self) -> bool:
@@ -62,28 +65,27 @@ class Recipe:
 
     @property
     def rtx_target(self) -> str | None:
-        """Only TensorRT-RTX is told which GPU to build for."""
+        """The target to pass to the builder, or None, since only TensorRT-RTX is told which GPU to build for."""
         return self.target if self.library == RTX else None
 
     @property
     def llm_weights(self) -> str:
-        """In a TensorRT-LLM engine."""
+        """The type of the LLM's weights in a TensorRT-LLM engine."""
         return self.precision if self.precision in QUANTISED else "bf16"
 
 
 def choose_recipes(backend: str = "auto", precision: str = "auto", target: str | None = None) -> list[Recipe]:
-    """Fastest first; never empty. A backend or precision that was named and is unavailable is an error."""
+    """Returns at least one recipe, fastest first. It raises if a named backend or precision is unavailable."""
     if backend != "auto" and backend not in PRECISIONS:
         raise ModelError(f"there is no backend {backend!r}; use auto, {', '.join(PRECISIONS)}")
     if target is not None and backend not in ("auto", "tensorrt"):
         raise ModelError(f"--target is for TensorRT plans, not for the {backend} backend; leave one of them out")
-    if backend == "auto" and (
-        target is not None or precision == "fp8" or (precision == "int8" and torch.cuda.is_available())
-    ):
+    is_quantised_on_gpu = precision == "fp8" or (precision == "int8" and torch.cuda.is_available())
+    if backend == "auto" and (target is not None or is_quantised_on_gpu):
         backend = "tensorrt"
     named = "torch" if backend == "auto" else backend
     if precision not in ("auto", *PRECISIONS[named]):
-        offered = "; ".join(f"{name} has {', '.join(kinds)}" for name, kinds in PRECISIONS.items())
+        offered = "; ".join(f"{name} has {', '.join(choices)}" for name, choices in PRECISIONS.items())
         raise ModelError(f"the {named} backend has no precision {precision!r} ({offered}); pick one of those")
     if backend == "tensorrt":
         return _tensorrt_recipes(precision, target)
@@ -103,12 +105,12 @@ def choose_recipes(backend: str = "auto", precision: str = "auto", target: str |
             log.warning("not using tensorrt: %s", error)
     gpu = gpu_name(device_for("torch"))
     # A CPU only imitates FP16, which is slower than FP32.
-    kinds = [precision] if precision != "auto" else ["mixed", "fp32"] if gpu else ["fp32"]
-    return recipes + [Recipe("torch", kind, "torch", gpu) for kind in kinds]
+    precisions = [precision] if precision != "auto" else ["mixed", "fp32"] if gpu else ["fp32"]
+    return recipes + [Recipe("torch", name, "torch", gpu) for name in precisions]
 
 
 def why_no_tensorrt_llm(precision: str = "mixed") -> str | None:
-    """None where its engine backend can run on this machine's GPU."""
+    """Returns why TensorRT-LLM's engine backend cannot run on this machine's GPU, or None if it can."""
     version = library_version(TENSORRT_LLM)
     if version is None:
         return "TensorRT-LLM is not installed"
@@ -129,10 +131,10 @@ def why_no_tensorrt_llm(precision: str = "mixed") -> str | None:
 def _tensorrt_recipes(precision: str, target: str | None) -> list[Recipe]:
     precision = "mixed" if precision == "auto" else precision
     gpu = gpu_name(device_for("tensorrt"))
-    own_target = "sm{}{}".format(*torch.cuda.get_device_capability(0)) if gpu else None
-    is_for_here = target in (None, own_target)
+    local_target = "sm{}{}".format(*torch.cuda.get_device_capability(0)) if gpu else None
+    is_for_here = target in (None, local_target)
     obstacle = why_no_tensorrt_llm(precision) if is_for_here else "TensorRT-LLM builds only for the GPU that it is on"
-    with_llm = [] if obstacle else [Recipe("tensorrt", precision, TENSORRT_LLM, gpu, own_target)]
+    with_llm = [] if obstacle else [Recipe("tensorrt", precision, TENSORRT_LLM, gpu, local_target)]
     if precision in QUANTISED:
         if obstacle:
             raise ModelError(f"{precision} weights need TensorRT-LLM on a GPU, but {obstacle}; use --precision mixed")
@@ -142,16 +144,17 @@ def _tensorrt_recipes(precision: str, target: str | None) -> list[Recipe]:
             "the tensorrt backend needs a CUDA GPU, and none is visible; use --backend torch, "
             "or build a plan for another machine with `speechrt build --target sm89`"
         )
-    library = _plain_library(target or own_target, is_for_here)
-    return [*with_llm, Recipe("tensorrt", precision, library, gpu if is_for_here else None, target or own_target)]
+    library = _plain_library(target or local_target, is_for_here)
+    return [*with_llm, Recipe("tensorrt", precision, library, gpu if is_for_here else None, target or local_target)]
 
 
 def _plain_library(target: str | None, is_for_here: bool) -> str:
+    """Returns the module that builds plans without TensorRT-LLM. Only TensorRT-RTX can build for another GPU."""
     libraries = [name for name in _tensorrt_libraries() if is_for_here or name == RTX]
     if not libraries:
         extra = "tensorrt" if is_for_here else "tensorrt-rtx"
         raise ModelError(f"this build needs a TensorRT that is not installed; run `pip install {extra}`")
-    library_version(libraries[0])  # raises if it does not import
+    library_version(libraries[0])  # This raises if the library does not import.
     if libraries[0] == RTX:
         capabilities = dir(import_library(RTX).ComputeCapability)
         known = [name.lower() for name in capabilities if re.fullmatch(r"SM\d+", name)]

@@ -1,4 +1,4 @@
-"""What a build measured: as text for the terminal, and as a page with a plot."""
+"""Reports what a build measured, as text for the terminal and as a page with a plot."""
 
 from __future__ import annotations
 
@@ -17,20 +17,23 @@ _SMALLEST_SHOWN = 1e-8
 
 @dataclass(frozen=True)
 class Report:
+    """The checks of one verification, with tables that show the precision of each part."""
+
     checks: list[Check]
-    #: A header, then a row for each of the network's blocks.
+    #: The main table has a header, then a row for each of the network's blocks.
     blocks: list[list[str]]
-    #: By probe: [steps, blocks], relative L2 from FP32.
+    #: For each probe, this holds the relative L2 from FP32 as [steps, blocks].
     errors: dict[str, Tensor]
-    #: A header, then a row for each other network that was audited; or nothing.
+    #: The second table has a header, then a row for each other network that was audited. It may be empty.
     other_networks: list[list[str]] = field(default_factory=list)
 
     @property
     def fault(self) -> str | None:
+        """A description of the first check that failed, or None if all passed."""
         return next(filter(None, (check.fault for check in self.checks)), None)
 
     def text(self) -> str:
-        """Markdown that also reads well as it is."""
+        """Returns the tables as Markdown that also reads well in a terminal."""
         checks = [[c.name, f"{c.error:.1e}", f"{c.limit:g}", "FAILED" if c.fault else "passed"] for c in self.checks]
         tables = self.blocks, self.other_networks, [["check", "from FP32", "limit", "result"], *checks]
         return "\n\n".join(map(table, filter(None, tables)))
@@ -53,7 +56,8 @@ class Report:
         panels = figure.subplots(1, len(self.errors), sharey=True, squeeze=False)[0]
         shown = [errors.clamp(min=_SMALLEST_SHOWN) for errors in self.errors.values()]
         finite = [value for errors in shown for value in errors[errors.isfinite()].tolist()] or [1.0]
-        colours, scale = colormaps["viridis"].with_extremes(bad="red"), LogNorm(min(finite) / 1.1, max(finite) * 1.1)
+        colours = colormaps["viridis"].with_extremes(bad="red")
+        scale = LogNorm(min(finite) / 1.1, max(finite) * 1.1)
         for panel, probe, errors in zip(panels, self.errors, shown, strict=True):
             extent = 0.5, len(errors) + 0.5, len(names) - 0.5, -0.5
             image = panel.imshow(errors.T.numpy(), colours, scale, aspect="auto", extent=extent)
@@ -64,6 +68,7 @@ class Report:
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
+    """Returns a Markdown table with aligned columns. The first row is its header."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [rows[0], ["-" * width for width in widths], *rows[1:]]
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)

@@ -24,7 +24,7 @@ ALL_FP16 = FP32_SOFTMAX_ONLY.lowered(site("softmax", layer) for layer in LAYERS)
 BACKENDS = {"torch": lambda model, precision: ModelLoader(model, CPU, precision), "tensorrt": evaluated}
 GATE_ROWS = torch.tensor([1, 1, 1e6, 1, 1, 1]).repeat_interleave(QUICK.dit_dim)
 
-#: What is scaled; the peak that it gives; where naive builds fail; and what has to be FP32.
+#: Each case has the tensors to scale, the peak that results, where naive builds fail, and what has to be FP32.
 CASES = {
     "scores": (
         {"transformer_blocks.1.attn.to_q": 600, "transformer_blocks.1.attn.to_k": 600},
@@ -32,7 +32,7 @@ CASES = {
         "block 1",
         {"blocks.1.qk"},
     ),
-    # Through a gate, so that no projection overflows with it.
+    # This scales a gate, so that no projection overflows with the residual.
     "residual": ({"transformer_blocks.1.attn_norm.linear": GATE_ROWS}, ("blocks.1.residual", 1e5), "block 1", set()),
     "feed-forward": ({"transformer_blocks.2.ff.ff.0.0": 1e5}, ("blocks.2.ff", 1e5), "block 2", {"blocks.2.ff"}),
     "values": ({"transformer_blocks.0.attn.to_v": 1e5}, ("blocks.0.values", 1e5), "block 0", {"blocks.0.values"}),
@@ -62,7 +62,7 @@ class Fp16ScoresAttention(PagedAttention):
 
 
 def made_up_call():
-    """Inputs that the audit has not seen."""
+    """Returns inputs for the estimator that the audit has not seen."""
     random = torch.Generator().manual_seed(1)
     vectors = {f"estimator.{name}": torch.randn(2, 80, 130, generator=random) for name in ("x", "cond", "mu")}
     vectors["estimator.spks"], vectors["estimator.t"] = torch.randn(2, 80, generator=random), torch.tensor([0.3])
@@ -72,7 +72,7 @@ def made_up_call():
 def test_the_audit_sees_the_peak_and_keeps_the_rest_in_fp16(case):
     assert case.probes.ranges.peaks[case.peak[0]] > case.peak[1]
     promoted = MIXED.fp16_sites - case.mixed.fp16_sites
-    # Sharp attention may need more than its own part, but never what comes after it.
+    # Sharp attention may need earlier parts in FP32 too, but never what comes after it.
     assert case.promoted <= promoted if "scores" in case.peak[0] else case.promoted == promoted
     assert case.mixed.is_fp16("qk", 2)
 
@@ -122,9 +122,9 @@ def reference_precision(reference_model):
 
 
 def test_promotion_widens_from_the_block_to_what_feeds_it_to_everything():
-    own = _promote(MIXED, 2, 3, amplifies=False)
-    assert MIXED.fp16_sites - own.fp16_sites == {"blocks.1.qk", "blocks.1.values", "blocks.1.ff"}
-    before = _promote(own, 2, 3, amplifies=False)
+    block = _promote(MIXED, 2, 3, amplifies=False)
+    assert MIXED.fp16_sites - block.fp16_sites == {"blocks.1.qk", "blocks.1.values", "blocks.1.ff"}
+    before = _promote(block, 2, 3, amplifies=False)
     assert before.fp16_sites == {"blocks.2.qk", "blocks.2.values", "blocks.2.ff"}
     assert _promote(before, 2, 3, amplifies=False) == FP32
     fed_first = MIXED.fp16_sites - _promote(MIXED, 2, 3, amplifies=True).fp16_sites

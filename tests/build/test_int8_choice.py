@@ -1,4 +1,4 @@
-"""INT8 on a CPU. These products are too small to gain from it, so the tests decide what counts as faster."""
+"""INT8 on a CPU. These linear layers are too small to gain from it, so the tests decide what counts as faster."""
 
 from types import SimpleNamespace
 
@@ -32,7 +32,7 @@ def all_are_faster(monkeypatch):
     monkeypatch.setattr(family, "Probes", lambda model, device, with_long: Probes(model, device, False))
 
 
-def test_a_build_verifies_and_serves_its_int8_products(quick_checkpoint):
+def test_a_build_verifies_and_serves_its_int8_linear_layers(quick_checkpoint):
     (recipe,) = choose_recipes("torch", "int8")
     deployment = Deployment.open(build(converted(quick_checkpoint), recipe))
     errors = {name: check["error"] for name, check in deployment.manifest.checks.items()}
@@ -44,7 +44,7 @@ def test_a_build_verifies_and_serves_its_int8_products(quick_checkpoint):
         assert isinstance(engine._core._pipeline.stages[2]._solver.estimator._blocks[2]._down, Int8Linear)
 
 
-def test_sharp_attention_and_a_product_that_outliers_ruin_stay_in_fp32(quick_checkpoint):
+def test_sharp_attention_and_a_linear_layer_that_outliers_ruin_stay_in_fp32(quick_checkpoint):
     # One hidden channel dwarfs the others, and the next layer ignores it.
     tensors = torch.load(quick_checkpoint / "flow.pt")
     tensors["decoder.estimator.transformer_blocks.1.ff.ff.0.0.bias"][0] = 1e4
@@ -67,7 +67,7 @@ def test_a_wrong_int8_kernel_fails_the_build(quick_checkpoint, monkeypatch):
         build(converted(quick_checkpoint), *choose_recipes("torch", "int8"))
 
 
-def test_speed_is_judged_by_shape_and_one_slow_call_decides_nothing():
+def test_speed_is_decided_by_shape_and_one_slow_call_decides_nothing():
     speedups = {"a": ("wide", [1.5, 0.1]), "b": ("wide", [1.4, 1.6]), "c": ("narrow", [0.9, 9.0, 0.8])}
-    trials = {name: SimpleNamespace(shape=shape, speedups=own) for name, (shape, own) in speedups.items()}
+    trials = {name: SimpleNamespace(shape=shape, speedups=calls) for name, (shape, calls) in speedups.items()}
     assert faster_sites(trials) == ["a", "b"]

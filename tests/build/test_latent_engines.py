@@ -20,9 +20,9 @@ from tests.support import VIBE, VOX, needs_no_gpu, slow
 
 @pytest.fixture
 def overflowing(tmp_path):
-    """The second feed-forward of the head is the same in FP32, and passes 65,504 in the middle."""
+    """A model whose head has a second feed-forward that is unchanged in FP32, but passes 65,504 between its layers."""
     write_named(VIBE, tmp_path)
-    tensors = {name: own.clone() for name, own in load_file(tmp_path / "model.safetensors").items()}
+    tensors = {name: tensor.clone() for name, tensor in load_file(tmp_path / "model.safetensors").items()}
     tensors["model.prediction_head.layers.1.ffn.up_proj.weight"] *= 2**16
     tensors["model.prediction_head.layers.1.ffn.down_proj.weight"] /= 2**16
     save_file(tensors, tmp_path / "model.safetensors")
@@ -44,7 +44,7 @@ def test_without_the_audit_the_build_fails_and_names_the_network(overflowing, mo
         build(overflowing, *choose_recipes("torch", "mixed"))
 
 
-def test_an_engine_that_loses_its_tails_fails_the_build(tmp_path, monkeypatch):
+def test_an_engine_that_loses_its_conv_state_fails_the_build(tmp_path, monkeypatch):
     def run(self, inputs, outputs, right=OnnxRunner.run):
         right(self, inputs | {name: 0 * inputs[name] for name in inputs.keys() & {"tails"}}, outputs)
 
@@ -59,7 +59,7 @@ def test_int8_is_used_where_it_is_faster_and_bf16_only_where_the_processor_has_i
     if has_bf16 and not linear.has_bf16_kernels():
         pytest.skip("needs a processor with BF16")
 
-    def faster(trials):  # INT8 is tried first, on all of a network's products
+    def faster(trials):  # INT8 is tried first, on all of a network's linear layers.
         is_first = any(site.endswith("0.up") for site in trials)
         return [site for site in trials if site.endswith("0.up" if is_first else "0.down")]
 
@@ -78,17 +78,12 @@ def test_real_plans_build_from_audited_networks(name, tmp_path, monkeypatch):
     casts, right = [], engine_build.compiling.build_plan
 
     def build_plan(latent_model, network, path, *rest):
-        casts.append(
-            sum(
-                node.attribute[0].i == onnx.TensorProto.FLOAT16
-                for node in onnx.load(path).graph.node
-                if node.op_type == "Cast"
-            )
-        )
+        nodes = [node for node in onnx.load(path).graph.node if node.op_type == "Cast"]
+        casts.append(sum(node.attribute[0].i == onnx.TensorProto.FLOAT16 for node in nodes))
         right(latent_model, network, path, *rest)
 
     monkeypatch.setattr(engine_build.compiling, "build_plan", build_plan)
     manifest = Manifest.find(build(converted(name, out=tmp_path / "out"), *choose_recipes(target="sm89")))
     assert manifest.files.keys() == {"head.plan", "decoder.plan"} and not manifest.verified
-    assert casts == [sum(site.startswith(own) for site in manifest.fp16_sites) for own in ("head", "decoder")]
+    assert casts == [sum(site.startswith(prefix) for site in manifest.fp16_sites) for prefix in ("head", "decoder")]
     assert min(casts) > 5

@@ -18,7 +18,7 @@ from tests.support import CPU, CUDA
 
 pytestmark = pytest.mark.usefixtures("few_steps")
 
-LLM = {"llm.cache", *(f"llm.{layer}.{product}" for layer in range(2) for product in ("qkv", "out", "up", "down"))}
+LLM = {"llm.cache", *(f"llm.{layer}.{linear}" for layer in range(2) for linear in ("qkv", "out", "up", "down"))}
 VOCODER = {
     f"vocoder.{level}.{part}" for level in range(3) for part in ("up", "source_block", "block_0", "block_1", "block_2")
 }
@@ -51,7 +51,7 @@ def test_the_llm_keeps_in_fp32_what_would_fail_verification(quick_checkpoint, fa
     sites = audit_llm(probes)
     # Sharp attention also amplifies the rounding of what comes before it.
     assert LLM - set(sites) >= promoted and sites if "k_proj" in str(factors) else LLM - set(sites) == promoted
-    candidates = (ModelLoader(probes.fp32.model, CPU, FP32.lowered(own)) for own in (sites, LLM))
+    candidates = (ModelLoader(probes.fp32.model, CPU, FP32.lowered(fp16)) for fp16 in (sites, LLM))
     audited, naive = (check_llm(candidate, probes, LLM_LIMITS["fp16"]) for candidate in candidates)
     assert audited.fault is None and audited.error > 1e-5 and naive.fault is not None
 
@@ -69,7 +69,7 @@ def test_the_vocoder_keeps_in_fp32_what_would_fail_verification(quick_checkpoint
     sites = audit_vocoder(probes)
     assert VOCODER - set(sites) == promoted
     audited, naive = (
-        check_vocoder(ModelLoader(probes.fp32.model, CPU, FP32.lowered(own)), probes) for own in (sites, VOCODER)
+        check_vocoder(ModelLoader(probes.fp32.model, CPU, FP32.lowered(fp16)), probes) for fp16 in (sites, VOCODER)
     )
     assert audited.fault is None and audited.error > 1e-5 and (naive.fault is not None) == bool(promoted)
 

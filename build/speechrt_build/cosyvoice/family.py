@@ -1,4 +1,4 @@
-"""What each backend compiles for this family, and how it is verified."""
+"""CosyVoice's `FamilyBuilder`: what each backend compiles, and how the result is verified."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from speechrt.models.cosyvoice.precision import FP32, MIXED_BLOCK_PARTS, Part, P
 from speechrt.models.cosyvoice.vocoder.hift_fused import rounded_parts
 from speechrt_build.checks import Check
 from speechrt_build.cosyvoice import graph_checks, verification
-from speechrt_build.cosyvoice.audit.estimator import audit, with_fused_attention, with_split_products
+from speechrt_build.cosyvoice.audit.estimator import audit, with_fused_attention, with_split_linears
 from speechrt_build.cosyvoice.audit.int8_choice import choose_int8
 from speechrt_build.cosyvoice.audit.llm import audit_llm
 from speechrt_build.cosyvoice.audit.vocoder import audit_vocoder
@@ -43,14 +43,16 @@ log = logging.getLogger(__name__)
 _CPU = torch.device("cpu")
 _PEAK_COLUMNS: tuple[Part, ...] = ("scores", *MIXED_BLOCK_PARTS, "residual")
 _CHOSEN_PARTS: tuple[Part, ...] = (*MIXED_BLOCK_PARTS, "fused", "split")
-_PRODUCTS = ("qkv", "out", "up", "down")
+_LINEARS = ("qkv", "out", "up", "down")
 
 
 class CosyVoiceBuild:
-    """One recipe on one model. Its steps share the FP32 probes, and `work` is a folder for their own files."""
+    """The `EngineBuild` of CosyVoice. Its steps share the FP32 probes, and keep intermediate files in `scratch`."""
 
-    def __init__(self, model: ModelFolder, recipe: Recipe, work: Path) -> None:
-        self._model, self._recipe, self._work = model, recipe, work
+    def __init__(self, model: ModelFolder, recipe: Recipe, scratch: Path) -> None:
+        self._model = model
+        self._recipe = recipe
+        self._scratch = scratch
         self._device = device_for(recipe.backend) if recipe.gpu else _CPU
         # In FP32 on a CPU, a long probe would add minutes to a first run, and there is no rounding for it to show.
         with_long = recipe.precision != "fp32" or recipe.backend == "tensorrt" or recipe.gpu is not None
@@ -74,20 +76,23 @@ class CosyVoiceBuild:
             if no_llm_engine:
                 log.info("the LLM will run on PyTorch: %s", no_llm_engine)
             else:
-                limits["llm"] = build_llm_engine(self._probes, recipe.llm_weights, self._work, folder / LLM_FOLDER)
+                limits["llm"] = build_llm_engine(self._probes, recipe.llm_weights, self._scratch, folder / LLM_FOLDER)
             self._build_estimator(folder / "estimator.plan")
-            export_hift(ModelLoader(model, _CPU), self._work / "hift.onnx")
-            plans.build_vocoder(self._work / "hift.onnx", self._config.vocoder, recipe, folder / "hift.plan")
+            export_hift(ModelLoader(model, _CPU), self._scratch / "hift.onnx")
+            plans.build_vocoder(self._scratch / "hift.onnx", self._config.vocoder, recipe, folder / "hift.plan")
             limits["estimator_profiles"] = plans.estimator_profiles(self._config.flow)
             limits["vocoder_profiles"] = [plans.VOCODER_PROFILE]
         return CompileResult(limits, sorted(self._precision.fp16_sites), sorted(self._precision.int8_sites))
 
     def verify(self, deployment: Deployment) -> Report:
-        probes, loader = self._probes, model_loader(deployment)
-        is_quantised = loader.llm_engine or loader.precision.has_int8("llm")
-        llm_type = self._recipe.llm_weights if is_quantised else "fp16" if loader.precision.has_fp16("llm") else "fp32"
-        llm_limit = verification.LLM_LIMITS[llm_type]
-        llm, vocoder = verification.check_llm(loader, probes, llm_limit), verification.check_vocoder(loader, probes)
+        probes = self._probes
+        loader = model_loader(deployment)
+        if loader.llm_engine or loader.precision.has_int8("llm"):
+            llm_limit = verification.LLM_LIMITS[self._recipe.llm_weights]
+        else:
+            llm_limit = verification.LLM_LIMITS["fp16" if loader.precision.has_fp16("llm") else "fp32"]
+        llm = verification.check_llm(loader, probes, llm_limit)
+        vocoder = verification.check_vocoder(loader, probes)
         results, flow = verification.verify_flow(loader, probes.flow)
         checks = [*flow, llm, vocoder]
         if loader.device.type == "cuda" and not any(check.fault for check in checks):
@@ -101,11 +106,11 @@ class CosyVoiceBuild:
         return self._report(loader.precision, results, checks)
 
     def verify_without_gpu(self) -> Report:
-        """After `compile`: the estimator's TensorRT network layer by layer, and the ONNX that the vocoder came from."""
+        """Checks the estimator's TensorRT network layer by layer, and the ONNX file behind the vocoder's plan."""
 
         def runner(network: str) -> Runner:
             if network == "hift":
-                return OnnxRunner(self._work / "hift.onnx", _CPU)
+                return OnnxRunner(self._scratch / "hift.onnx", _CPU)
             return NetworkEvaluator(plans.estimator_network(self._model, self._recipe.runtime, self._precision))
 
         loader = ModelLoader(self._model, _CPU, self._precision, runner=runner)
@@ -113,12 +118,12 @@ class CosyVoiceBuild:
         return self._report(self._precision, results, [*checks, verification.check_vocoder(loader, self._probes)])
 
     def _build_estimator(self, plan: Path) -> None:
-        """With fused attention if that passes on this GPU: nothing else can tell how its kernel rounds."""
+        """Builds the plan with fused attention if that passes on this GPU. Only a run shows how that kernel rounds."""
         model, recipe = self._model, self._recipe
         fused = with_fused_attention(self._precision, self._config.flow.depth)
         if recipe.can_run_here and fused != self._precision:
             try:
-                plans.build_estimator(model, fused, recipe, self._work, plan)
+                plans.build_estimator(model, fused, recipe, self._scratch, plan)
                 loader = ModelLoader(
                     model, self._device, fused, runner=lambda _: TensorRTRunner(plan, recipe.runtime, self._device)
                 )
@@ -130,13 +135,14 @@ class CosyVoiceBuild:
                 self._precision = fused
                 return
             log.info("not using fused attention: %s", fault)
-        plans.build_estimator(model, self._precision, recipe, self._work, plan)
+        plans.build_estimator(model, self._precision, recipe, self._scratch, plan)
 
     def _audit(self, has_llm_engine: bool) -> Precision:
-        """The LLM and the vocoder are audited where they run on PyTorch."""
-        precision, is_torch = audit(self._probes), self._recipe.backend == "torch"
+        """Audits the estimator, and also the LLM and the vocoder where they run on PyTorch."""
+        precision = audit(self._probes)
+        is_torch = self._recipe.backend == "torch"
         if is_torch and self._recipe.gpu:
-            precision = with_split_products(self._probes, precision)
+            precision = with_split_linears(self._probes, precision)
         if not has_llm_engine:
             precision = precision.lowered(audit_llm(self._probes))
         return precision.lowered(audit_vocoder(self._probes)) if is_torch else precision
@@ -147,7 +153,7 @@ class CosyVoiceBuild:
         return Report(checks, self._block_table(precision, worst), errors, self._network_table(precision))
 
     def _network_table(self, precision: Precision) -> list[list[str]]:
-        llm = [linear_site("llm", layer, name) for layer in range(self._config.llm.layers) for name in _PRODUCTS]
+        llm = [linear_site("llm", layer, name) for layer in range(self._config.llm.layers) for name in _LINEARS]
         with torch.device("meta"):
             vocoder = [site for site, _, _ in rounded_parts(networks.hift(self._config.vocoder))]
         rows = []
@@ -163,11 +169,11 @@ class CosyVoiceBuild:
         rows = [["input", *[""] * (len(_PEAK_COLUMNS) - 1), *position]]
         for layer in range(self._config.flow.depth):
             rounded: list[str] = [part for part in _CHOSEN_PARTS if precision.is_fp16(part, layer)]
-            rounded += [name for name in _PRODUCTS if linear_site("estimator", layer, name) in precision.int8_sites]
+            rounded += [name for name in _LINEARS if linear_site("estimator", layer, name) in precision.int8_sites]
             row = [f"{peaks[site(part, layer)]:.1e}" for part in _PEAK_COLUMNS]
             rows.append([f"block {layer}", *row, " ".join(rounded) or "nothing"])
-        kind = "INT8" if self._recipe.is_cpu_int8 else "FP16"
-        header = ["estimator", *(f"peak {part}" for part in _PEAK_COLUMNS), f"in {kind}", "worst error"]
+        narrow_type = "INT8" if self._recipe.is_cpu_int8 else "FP16"
+        header = ["estimator", *(f"peak {part}" for part in _PEAK_COLUMNS), f"in {narrow_type}", "worst error"]
         return [header, *([*row, f"{error:.1e}"] for row, error in zip(rows, errors, strict=True))]
 
 

@@ -26,7 +26,7 @@ from speechrt.models.cosyvoice.vocoder.stage import VocoderStage
 from speechrt_build.checks import Check, relative_error, worst
 from speechrt_build.cosyvoice.probes import Probes
 
-#: The rows of a batch take turns among this many inputs, so that neighbours differ and FP32 has little to compute.
+#: A batch's rows cycle through this many inputs, so that neighbours differ and FP32 has little to compute.
 _VARIANTS = 3
 
 
@@ -38,12 +38,13 @@ def check_llm_graphs(candidate: ModelLoader, probes: Probes, limit: float) -> It
         if not isinstance(decoder, GraphDecoder):
             return
         decoder.warm_up(decoder.max_batch)
-        plain, utterance = probes.fp32.llm(), probes.utterances[-1]
+        plain = probes.fp32.llm()
+        utterance = probes.utterances[-1]
         ids = (utterance.prompt_ids + utterance.tokens) * PREFILL_TOKENS[-1]
 
         @cache
-        def expected(read: tuple[int, ...]) -> Tensor:
-            logits = plain.extend({"probe": read})[0].cpu()
+        def expected(prefix: tuple[int, ...]) -> Tensor:
+            logits = plain.extend({"probe": prefix})[0].cpu()
             plain.truncate("probe", 0)
             return logits
 
@@ -52,35 +53,37 @@ def check_llm_graphs(candidate: ModelLoader, probes: Probes, limit: float) -> It
         errors = []
         for rows, tokens, count in prefills + bursts:
             prompts = [ids[row % _VARIANTS : tokens] for row in range(rows)]
-            reads, logits = zip(*_decode(decoder, prompts, count), strict=True)
-            errors.append(relative_error(torch.stack(logits), torch.stack(list(map(expected, reads)))))
+            prefixes, logits = zip(*_decode(decoder, prompts, count), strict=True)
+            errors.append(relative_error(torch.stack(logits), torch.stack(list(map(expected, prefixes)))))
         if decoder.graphs.is_on:
             yield Check("llm logits from graphs", worst(errors), limit)
 
 
-def _decode(decoder: GraphDecoder, prompts: list[list[int]], count: int) -> list[tuple[tuple[int, ...], Tensor]]:
-    """Decodes `count` tokens greedily after each prompt. For each token it gives the ids before it, and its logits."""
-    rows = [
-        TokenSequence(str(n), ids, count, count, 0, torch.Generator(decoder.device)) for n, ids in enumerate(prompts)
+def _decode(decoder: GraphDecoder, prompts: list[list[int]], count: int) -> Iterator[tuple[tuple[int, ...], Tensor]]:
+    """Decodes `count` tokens greedily after each prompt. For each token it yields the ids before it, and its logits."""
+    sequences = [
+        TokenSequence(str(row), ids, count, count, temperature=0, generator=torch.Generator(decoder.device))
+        for row, ids in enumerate(prompts)
     ]
     logits: dict[TokenSequence, list[Tensor]] = defaultdict(list)
 
-    def note(placed: Sequence[TokenSequence], scores: Tensor) -> None:
-        for row, row_scores in zip(placed, scores.cpu(), strict=False):
-            logits[row].append(row_scores)
+    def note(batch: Sequence[TokenSequence], scores: Tensor) -> None:
+        for sequence, row in zip(batch, scores.cpu(), strict=False):
+            logits[sequence].append(row)
 
     decoder.on_logits = note
-    steps, results = [decoder.next_tokens(rows) for _ in range(count)], []
-    for row in rows:
-        decoder.drop(row.name)
-        tokens = [max(0, step[row.name]) for step in steps]  # logits that are not finite give -1
-        results += [((*row.prompt_ids, *tokens[:index]), scores) for index, scores in enumerate(logits[row])]
-    return results
+    steps = [decoder.next_tokens(sequences) for _ in range(count)]
+    for sequence in sequences:
+        decoder.drop(sequence.name)
+        tokens = [max(0, step[sequence.name]) for step in steps]  # Logits that are not finite give -1.
+        for index, scores in enumerate(logits[sequence]):
+            yield (*sequence.prompt_ids, *tokens[:index]), scores
 
 
 def check_flow_graphs(candidate: ModelLoader, probes: Probes, limit: float) -> Iterator[Check]:
     """Streams the long probe block by block, and then fills each graph with pieces of it that start at other blocks."""
-    probe, size = probes.flow[-2], candidate.config.flow.block_frames
+    probe = probes.flow[-2]
+    size = candidate.config.flow.block_frames
     total = len(probe.context) // size
     solver = candidate.flow_solver(total * block_bytes(candidate.config.flow, candidate.precision))
     solver.warm_up(flow_stage.MAX_BATCH)
@@ -92,7 +95,9 @@ def check_flow_graphs(candidate: ModelLoader, probes: Probes, limit: float) -> I
         mels = solver.solve([Span(t, probe.context[at], True, keep) for t, at in zip(tables, pieces, strict=True)])
         return relative_error(torch.cat(mels), torch.cat([probe.expected.mel[at] for at in pieces]))
 
-    table, earlier, errors = BlockTable(), [], []
+    table = BlockTable()
+    earlier = []
+    errors = []
     for _ in range(total):
         earlier.append(replace(table, blocks=list(table.blocks)))
         errors.append(error([table], 1, keep=True))
@@ -103,7 +108,7 @@ def check_flow_graphs(candidate: ModelLoader, probes: Probes, limit: float) -> I
 
 
 def check_vocoder_graphs(candidate: ModelLoader, probes: Probes, limit: float) -> Iterator[Check]:
-    """Feeds each graph two pieces of the probe's mel, so that the second reads what the first has carried."""
+    """Feeds each graph two pieces of the probe's mel, so that the second reads the state that the first left."""
     vocoder, plain = candidate.vocoder(), probes.fp32.vocoder()
     stage = VocoderStage(vocoder, candidate.config.sample_rate)
     stage.warm_up()

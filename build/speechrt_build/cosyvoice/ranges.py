@@ -1,4 +1,4 @@
-"""The largest magnitude that each part of an FP32 network holds: weights, inputs and results."""
+"""Measures the largest magnitude in each part of an FP32 network, over its weights, inputs and results."""
 
 from __future__ import annotations
 
@@ -15,8 +15,10 @@ from speechrt.models.cosyvoice.precision import site
 
 
 class Ranges:
+    """The peaks of the layers that it watches, which forward hooks collect while the network runs."""
+
     def __init__(self) -> None:
-        #: By site. Each block also has a "residual": its input and output. NaN counts as infinite.
+        #: The peak of each site, where NaN counts as infinite. A block's "residual" covers its input and output.
         self.peaks: dict[str, float] = defaultdict(float)
 
     def watch(self, estimator: object) -> None:
@@ -29,7 +31,7 @@ class Ranges:
                 self.watch_layer(block.get_submodule(projection), site(part, layer))
 
     def note_scores(self, layer: int, queries: Tensor, keys: Tensor) -> None:
-        """An `OnAttend`. The attention kernel never shows its scores."""
+        """Computes and records a layer's attention scores, which the kernel never shows. It is an `OnAttend`."""
         self._note(site("scores", layer), split_heads(queries, keys.shape[1]) * keys.shape[3] ** -0.5 @ keys.mT)
 
     def watch_layer(self, layer: nn.Module, name: str) -> None:

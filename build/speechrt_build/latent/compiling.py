@@ -1,4 +1,4 @@
-"""The head and the decoder as ONNX files, and those as TensorRT plans."""
+"""Exports the head and the decoder as ONNX files, and builds TensorRT plans from those."""
 
 from __future__ import annotations
 
@@ -23,15 +23,13 @@ from speechrt.models.latent.model import (
 )
 from speechrt_build.onnx_export import export_onnx
 from speechrt_build.recipe import Recipe
-from speechrt_build.tensorrt.plan_builder import PlanBuilder
+from speechrt_build.tensorrt.plan_builder import PlanBuilder, shape_ranges
 
-#: Least, usual and most.
-HEAD_ROWS, DECODER_ROWS, DECODER_STEPS = (
-    (2, 8, 2 * generator_stage.MAX_BATCH),
-    (1, 4, decoder_stage.MAX_BATCH),
-    (1, 1, decoder_stage.MAX_STEPS),
-)
-_EXAMPLE = 3
+#: Each of these is the minimum, optimum and maximum of one dynamic size.
+HEAD_ROWS = (2, 8, 2 * generator_stage.MAX_BATCH)
+DECODER_ROWS = (1, 4, decoder_stage.MAX_BATCH)
+DECODER_STEPS = (1, 1, decoder_stage.MAX_STEPS)
+_EXAMPLE_SIZE = 3
 
 
 class _Traced(nn.Module):
@@ -43,20 +41,21 @@ class _Traced(nn.Module):
         return self._network(*inputs)
 
 
-def export(kind: type[LatentModel], model: ModelFolder, name: str, fp16_sites: Collection[str], path: Path) -> None:
-    """Its types are explicit casts around the products, which a strongly typed network keeps."""
+def export(
+    model_class: type[LatentModel], model: ModelFolder, name: str, fp16_sites: Collection[str], path: Path
+) -> None:
+    """Writes one network as ONNX. FP16 layers have explicit casts around them, which a strongly typed network keeps."""
 
-    def make(site: str, weight: Tensor, bias: Tensor | None) -> Linear:
+    def make_linear(site: str, weight: Tensor, bias: Tensor | None) -> Linear:
         return HalfLinear(torch.float16, weight, bias, is_traced=True) if site in fp16_sites else Linear(weight, bias)
 
-    latent_model = kind(model, torch.device("cpu"), make_linear=make)
-    examples = {
-        own: (torch.full(shape, _EXAMPLE) if own == "steps" else torch.zeros(shape), range(max(1, len(shape) - 1)))
-        for own, shape in _shapes(latent_model, name, _EXAMPLE, _EXAMPLE).items()
-    }
-    export_onnx(
-        _Traced(latent_model.in_torch(name)), examples, [HEAD_OUTPUT] if name == HEAD else DECODER_OUTPUTS, path
-    )
+    latent_model = model_class(model, torch.device("cpu"), make_linear=make_linear)
+    examples = {}
+    for input_name, shape in _shapes(latent_model, name, rows=_EXAMPLE_SIZE, steps=_EXAMPLE_SIZE).items():
+        example = torch.full(shape, _EXAMPLE_SIZE) if input_name == "steps" else torch.zeros(shape)
+        examples[input_name] = example, range(max(1, len(shape) - 1))
+    outputs = [HEAD_OUTPUT] if name == HEAD else DECODER_OUTPUTS
+    export_onnx(_Traced(latent_model.in_torch(name)), examples, outputs, path)
 
 
 def build_plan(latent_model: LatentModel, name: str, onnx: Path, recipe: Recipe, plan: Path) -> None:
@@ -64,7 +63,7 @@ def build_plan(latent_model: LatentModel, name: str, onnx: Path, recipe: Recipe,
     builder.parse(onnx)
     sizes = zip(HEAD_ROWS if name == HEAD else DECODER_ROWS, DECODER_STEPS, strict=True)
     bounds = [_shapes(latent_model, name, rows, steps) for rows, steps in sizes]
-    builder.build(plan, [{own: [shapes[own] for shapes in bounds] for own in bounds[0]}], recipe.rtx_target)
+    builder.build(plan, [shape_ranges(bounds)], recipe.rtx_target)
 
 
 def _shapes(latent_model: LatentModel, name: str, rows: int, steps: int) -> dict[str, tuple[int, ...]]:

@@ -1,6 +1,7 @@
-"""Every call of every network while the checkpoint speaks in plain FP32.
+"""Records every call of every network while the checkpoint speaks in plain FP32.
 
-A quantiser inside the loop turns the least rounding into other speech, so a candidate gets these calls' inputs.
+A quantiser inside the decoding loop turns the least rounding into other speech. So a candidate network is given the
+inputs of the recorded calls, and does not generate any itself.
 """
 
 from __future__ import annotations
@@ -31,46 +32,46 @@ from speechrt_build.checks import relative_error, worst
 
 
 class Probes:
+    """The recorded FP32 calls of two requests: a stream, and a shorter one that is not streamed."""
+
     @torch.inference_mode()
     def __init__(self, model_class: type[LatentModel], model: ModelFolder, device: torch.device, steps: int) -> None:
-        """Two requests: a stream, and a shorter one that is not streamed."""
         self._calls: dict[str, list[tuple[list[Tensor], tuple[Tensor, ...]]]] = defaultdict(list)
         latent_model = model_class(model, device, make_linear=lambda site, weight, bias: Linear(weight, bias))
         latent_model.loaded = {
             name: partial(self._record, name, latent_model.network(name)) for name in latent_model.NETWORKS
         }
-        self._frontend, generator, decoder = (
-            model_family(model.family).frontend(model),
-            GeneratorStage(latent_model, MemoryPlan(0)),
-            DecoderStage(latent_model),
-        )
+        self._frontend = model_family(model.family).frontend(model)
+        stages = _eager_stages(latent_model)
         stream = Request(BENCH_TEXT, seed=0, normalize=False, stream=True, exact_tokens=steps)
         whole = Request("Is it 3:45 yet?", seed=1, normalize=False, exact_tokens=steps // 2 + 1)
         prompts = _drive(self._frontend, [Start("stream", stream), Start("whole", whole)])
-        for message in _speak(generator, decoder, prompts):
+        for message in _speak(*stages, prompts):
             if isinstance(message, Failed):
                 raise ModelError(f"the checkpoint cannot speak in FP32: {message.reason.partition(';')[0]}")
 
     @torch.inference_mode()
     def error(self, name: str, candidate: LatentModel) -> float:
-        """Relative L2 of the worst result of any call of that network."""
+        """Returns the relative L2 of the candidate's worst result, over all recorded calls of the network `name`."""
         return worst(list(self._errors(name, candidate.network(name), candidate.cache_dtype)))
 
     def cache_peak(self, name: str) -> float:
-        """Gives the largest key or value that an LLM has read."""
+        """Returns the largest key or value that an LLM has read."""
         return max(float(inputs[-1].abs().max()) for inputs, _ in self._calls[name])
 
     def graph_error(self, latent_model: LatentModel, memory: MemoryPlan) -> float | None:
-        """Compares two steps of real requests from graphs and without, at every batch size. None means no graphs.
+        """Returns the audio's error from CUDA graphs against eager steps, or None if there are no graphs.
 
-        The median row stands for its batch, since the least rounding can move one row to another quantised level.
+        It runs two steps of real requests at every batch size. The median row represents its batch, since the least
+        rounding can move one row to another quantised level.
         """
         graphed = GeneratorStage(latent_model, memory, uses_graphs=True), DecoderStage(latent_model, uses_graphs=True)
         for stage in graphed:
             stage.warm_up()
         if not any(stage.graphs.is_on for stage in graphed):
             return None
-        eager, errors = (GeneratorStage(latent_model, MemoryPlan(0)), DecoderStage(latent_model)), []
+        eager = _eager_stages(latent_model)
+        errors = []
         request = Request(BENCH_TEXT, normalize=False, stream=True, exact_tokens=2)
         for size in buckets_down_from(graphed[0].max_batch, ROW_BUCKETS):
             starts: list[Message] = [Start(f"{size} {seed}", replace(request, seed=seed)) for seed in range(size)]
@@ -89,10 +90,14 @@ class Probes:
             yield from map(relative_error, _as_tuple(candidate(*inputs, last)), expected)
 
     def _record(self, name: str, network: Network, *inputs: Tensor) -> Any:
-        before = list(map(torch.clone, inputs))  # an LLM writes to its cache
+        before = list(map(torch.clone, inputs))  # An LLM writes to its cache.
         results = network(*inputs)
         self._calls[name].append((before, _as_tuple(results)))
         return results
+
+
+def _eager_stages(latent_model: LatentModel) -> tuple[GeneratorStage, DecoderStage]:
+    return GeneratorStage(latent_model, MemoryPlan(0)), DecoderStage(latent_model)
 
 
 def _drive(stage: Stage[Any], messages: list[Message]) -> list[Message]:
@@ -104,13 +109,13 @@ def _drive(stage: Stage[Any], messages: list[Message]) -> list[Message]:
 
 def _speak(generator: GeneratorStage, decoder: DecoderStage, prompts: list[Message]) -> list[Message]:
     messages = _drive(decoder, generator.receive(prompts))
-    while generator.has_work():  # in turns, so that the decoder carries its tails
+    while generator.has_work():  # The stages take turns, so that the decoder carries its convolution state.
         messages += _drive(decoder, generator.step())
     return messages
 
 
 def _audio(messages: list[Message]) -> dict[str, Tensor]:
-    """Gives the samples of each request that did not fail."""
+    """Returns the samples of each request that did not fail."""
     chunks: dict[str, list[Tensor]] = defaultdict(list)
     for message in messages:
         if isinstance(message, Audio):

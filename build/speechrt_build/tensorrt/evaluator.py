@@ -30,18 +30,18 @@ class _Step:
 
 
 class NetworkEvaluator:
-    """A `Runner`."""
+    """A `Runner` that computes a TensorRT network layer by layer in PyTorch, and checks each declared shape."""
 
     def __init__(self, definition: TensorRTNetwork) -> None:
-        self._definition = definition  # owns the weights
-        trt, network = definition.trt, definition.network
+        self._definition = definition  # The definition keeps the weights alive.
+        network = definition.network
         dtypes = {theirs: ours for ours, theirs in definition.dtypes.items()}
         inputs = map(network.get_input, range(network.num_inputs))
         self._inputs = {tensor.name: (dtypes[tensor.dtype], tuple(tensor.shape)) for tensor in inputs}
         self._steps = []
         for layer in map(network.get_layer, range(network.num_layers)):
             interface, read = _LAYERS[layer.type.name]
-            layer.__class__ = getattr(trt, interface)
+            layer.__class__ = getattr(definition.trt, interface)
             names = [tensor.name for tensor in map(layer.get_input, range(layer.num_inputs)) if tensor is not None]
             result = layer.get_output(0)
             self._steps.append(_Step(read(layer), names, result.name, dtypes[result.dtype], tuple(result.shape)))
@@ -81,21 +81,22 @@ def _matmul(layer: Any) -> Operation:
 
 def _convolution(layer: Any) -> Operation:
     kernel = torch.from_numpy(layer.kernel).view(layer.num_output_maps, -1, *layer.kernel_size_nd).float()
-    step_shape = (tuple(layer.stride_nd), tuple(layer.padding_nd), tuple(layer.dilation_nd), layer.num_groups)
+    stride, padding, dilation = map(tuple, (layer.stride_nd, layer.padding_nd, layer.dilation_nd))
     bias = torch.from_numpy(layer.bias).float()
-    return lambda x: functional.conv2d(x, kernel, bias, *step_shape)
+    groups = layer.num_groups
+    return lambda x: functional.conv2d(x, kernel, bias, stride, padding, dilation, groups)
 
 
 def _activation(layer: Any) -> Operation:
-    # `layer.type` now reads the activation's kind, which hides the layer's.
+    # On an `IActivationLayer`, `layer.type` is the activation's type, which hides the layer's.
     alpha, beta = layer.alpha, layer.beta
-    kinds: dict[str, Operation] = {
+    activations: dict[str, Operation] = {
         "GELU_ERF": functional.gelu,
         "GELU_TANH": partial(functional.gelu, approximate="tanh"),
         "SOFTPLUS": lambda x: alpha * torch.log1p(torch.exp(beta * x)),
         "TANH": torch.tanh,
     }
-    return kinds[layer.type.name]
+    return activations[layer.type.name]
 
 
 def _axis(bits: int) -> int:
@@ -104,7 +105,8 @@ def _axis(bits: int) -> int:
 
 
 def _normalization(layer: Any) -> Operation:
-    axis, eps = _axis(layer.axes), layer.epsilon
+    axis = _axis(layer.axes)
+    eps = layer.epsilon
 
     def normalize(x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
         variance, mean = torch.var_mean(x, axis, correction=0, keepdim=True)
@@ -138,12 +140,13 @@ def _concatenation(layer: Any) -> Operation:
 
 
 def _attention(layer: Any) -> Operation:
-    """TensorRT shows it as two layers. This is the first, and the second passes its result on."""
+    """TensorRT shows attention as two layers. The first one computes it here, and the second passes the result on."""
     assert layer.attention.norm_op.name == "SOFTMAX" and not layer.attention.causal
     return partial(functional.scaled_dot_product_attention, scale=1.0)
 
 
 _ELEMENTWISE: dict[str, Operation] = {"SUM": torch.add, "SUB": torch.sub, "PROD": torch.mul}
+#: For each type of layer, this has its Python interface and the function that reads its operation.
 _LAYERS: dict[str, tuple[str, Callable[[Any], Operation]]] = {
     "ACTIVATION": ("IActivationLayer", _activation),
     "ATTENTION_INPUT": ("IAttentionInputLayer", _attention),

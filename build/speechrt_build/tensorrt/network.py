@@ -1,4 +1,4 @@
-"""`Ops` on a strongly typed TensorRT network. It uses only calls that TensorRT 10.14, 11 and RTX share."""
+"""Binds `Ops` to a strongly typed TensorRT network, with only the calls that TensorRT 10.14, 11 and RTX share."""
 
 from __future__ import annotations
 
@@ -14,12 +14,15 @@ from speechrt_build.tensorrt.plan_builder import PlanBuilder
 
 
 class TensorRTNetwork:
+    """A TensorRT network under construction. Each of its `Ops` methods adds layers, and `build` writes the plan."""
+
     def __init__(self, library: str, weights: Mapping[str, Tensor]) -> None:
-        self._builder, self._named = PlanBuilder(library), weights
+        self._builder = PlanBuilder(library)
+        self._tensors = weights
         self.trt, self.network = self._builder.trt, self._builder.network
         self.dtypes = {torch.float32: self.trt.float32, torch.float16: self.trt.float16, torch.bool: self.trt.bool}
         self._shapes: dict[str, Sequence[int | str]] = {}
-        # The network points into these until the build ends.
+        # The network points into these arrays until the build ends.
         self._buffers: list[Any] = []
 
     def build(self, path: Path, profiles: Sequence[Profile], target: str | None) -> None:
@@ -45,7 +48,7 @@ class TensorRTNetwork:
         return self.network.add_constant(tuple(value.shape), self._weights(value)).get_output(0)
 
     def weight(self, name: str, rank: int) -> Any:
-        value = self._named[name]
+        value = self._tensors[name]
         return self.constant(value[(None,) * (rank - value.ndim)])
 
     def cast(self, x: Any, dtype: torch.dtype) -> Any:
@@ -65,16 +68,17 @@ class TensorRTNetwork:
         return self.network.add_matrix_multiply(a, plain, b, transposed if transpose_b else plain).get_output(0)
 
     def conv1d(self, x: Any, name: str, groups: int) -> Any:
-        weight, bias = self._named[f"{name}.weight"], self._named[f"{name}.bias"]
+        weight, bias = self._tensors[f"{name}.weight"], self._tensors[f"{name}.bias"]
         # TensorRT has no 1-D convolution, so time becomes the height of an image one pixel wide.
-        image, kernel = self.reshape(x, (0, 0, 0, 1)), (weight.shape[2], 1)
+        image = self.reshape(x, (0, 0, 0, 1))
+        kernel = (weight.shape[2], 1)
         layer = self.network.add_convolution_nd(image, len(weight), kernel, self._weights(weight), self._weights(bias))
         layer.num_groups = groups
         return self.reshape(layer.get_output(0), (0, 0, 0))
 
-    def activation(self, x: Any, kind: Activation) -> Any:
-        layer = self.network.add_activation(x, getattr(self.trt.ActivationType, kind.upper()))
-        if kind == "softplus":
+    def activation(self, x: Any, function: Activation) -> Any:
+        layer = self.network.add_activation(x, getattr(self.trt.ActivationType, function.upper()))
+        if function == "softplus":
             layer.alpha = layer.beta = 1.0
         return layer.get_output(0)
 

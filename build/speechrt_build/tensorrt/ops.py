@@ -1,4 +1,4 @@
-"""The vocabulary that hand-written networks use. A binding maps it onto one builder's API."""
+"""The operations that hand-written networks use. A binding maps them onto one builder's API."""
 
 from __future__ import annotations
 
@@ -11,22 +11,25 @@ from torch import Tensor
 Node = TypeVar("Node")
 
 Activation = Literal["gelu_erf", "gelu_tanh", "softplus", "tanh"]
-#: For each dynamic size: least, usual, most.
+#: A profile gives the minimum, optimum and maximum of each dynamic size.
 Profile = Mapping[str, tuple[int, int, int]]
 
 
 class Ops(Protocol[Node]):
-    """Strongly typed: operands share a type and a rank, and nothing converts but `cast`. Size 1 broadcasts."""
+    """The operations of a strongly typed graph.
+
+    Operands share a type and a rank, and only `cast` converts. An axis of size 1 broadcasts.
+    """
 
     def input(self, name: str, dtype: torch.dtype, shape: Sequence[int | str]) -> Node:
-        """A string names a dynamic size; equal names are equal sizes."""
+        """Declares an input. A string in `shape` names a dynamic size, and equal names are equal sizes."""
 
     def output(self, name: str, x: Node) -> None: ...
 
     def constant(self, value: Tensor) -> Node: ...
 
     def weight(self, name: str, rank: int) -> Node:
-        """One of the tensors that the binding was given, for use beside operands of `rank`."""
+        """Returns one of the tensors that the binding was given, for use beside operands of `rank`."""
 
     def cast(self, x: Node, dtype: torch.dtype) -> Node: ...
 
@@ -39,18 +42,21 @@ class Ops(Protocol[Node]):
     def matmul(self, a: Node, b: Node, transpose_b: bool = False) -> Node: ...
 
     def conv1d(self, x: Node, name: str, groups: int) -> Node:
-        """[B, channels, T] without padding, with `name`.weight [out, in / groups, kernel, 1] and `name`.bias."""
+        """Convolves [B, channels, T] without padding.
 
-    def activation(self, x: Node, kind: Activation) -> Node: ...
+        It uses the tensors `name`.weight, which is [out, in / groups, kernel, 1], and `name`.bias.
+        """
+
+    def activation(self, x: Node, function: Activation) -> Node: ...
 
     def softmax(self, x: Node) -> Node:
-        """Over the last axis."""
+        """Takes the softmax over the last axis."""
 
     def attention(self, queries: Node, keys: Node, values: Node, mask: Node) -> Node:
-        """softmax(queries · keys where mask) · values in one kernel, on [B, heads, T, D] in FP16."""
+        """Computes softmax(queries · keys where mask) · values in one kernel, on [B, heads, T, D] in FP16."""
 
     def layer_norm(self, x: Node, eps: float) -> Node:
-        """Over the last axis, without weights."""
+        """Normalises over the last axis, without weights."""
 
     def where(self, condition: Node, a: Node, b: Node) -> Node: ...
 
@@ -59,6 +65,6 @@ class Ops(Protocol[Node]):
     def narrow(self, x: Node, axis: int, start: int, size: int) -> Node: ...
 
     def reshape(self, x: Node, shape: Sequence[int]) -> Node:
-        """0 keeps the size that is at that position, and -1 takes what is left."""
+        """Reshapes `x`. In `shape`, 0 keeps the size at that position, and -1 takes what is left."""
 
     def permute(self, x: Node, order: Sequence[int]) -> Node: ...

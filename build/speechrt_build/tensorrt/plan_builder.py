@@ -1,4 +1,4 @@
-"""A strongly typed network to a plan. It uses only calls that TensorRT 10.14, 11 and RTX share."""
+"""Builds a plan from a strongly typed network, with only the calls that TensorRT 10.14, 11 and RTX share."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from typing import Any
 
 from speechrt.errors import ModelError
 
-#: For each input with a dynamic size: its least, usual and largest shape.
+#: This gives the minimum, optimum and maximum shape of each input that has a dynamic size.
 Shapes = Mapping[str, Sequence[Sequence[int]]]
 
 
 @functools.cache
 def _logger(library: str) -> Any:
-    """TensorRT keeps the first logger that it is given for the life of the process."""
+    """Returns the library's one logger. TensorRT keeps the first that it is given for the life of the process."""
     trt = importlib.import_module(library)
 
     class ErrorLog(trt.ILogger):  # type: ignore[name-defined,misc]
@@ -33,14 +33,21 @@ def _logger(library: str) -> Any:
 
 
 def configure(trt: Any, config: Any) -> None:
-    """What every plan of ours needs of an `IBuilderConfig`."""
-    # TF32 would round the operands of the products that the network keeps in FP32.
+    """Sets what every plan of ours needs in an `IBuilderConfig`."""
+    # TF32 would round the operands of the matrix products that the network keeps in FP32.
     config.clear_flag(trt.BuilderFlag.TF32)
     # Without this, scratch memory is that of a profile's largest shapes, whatever the real ones are.
     config.set_preview_feature(trt.PreviewFeature.RUNTIME_ACTIVATION_RESIZE_10_10, True)
 
 
+def shape_ranges(bounds: Sequence[Mapping[str, Sequence[int]]]) -> Shapes:
+    """Returns one profile, from the shapes of all inputs at the minimum, the optimum and the maximum."""
+    return {name: [shapes[name] for shapes in bounds] for name in bounds[0]}
+
+
 class PlanBuilder:
+    """A TensorRT builder with one network, which the caller defines layer by layer or fills with `parse`."""
+
     def __init__(self, library: str) -> None:
         self.trt = trt = importlib.import_module(library)
         self._log = _logger(library)
@@ -48,12 +55,12 @@ class PlanBuilder:
         self.network = self._builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
 
     def parse(self, onnx: Path) -> None:
-        self._parser = self.trt.OnnxParser(self.network, self._log)  # owns the weights
+        self._parser = self.trt.OnnxParser(self.network, self._log)  # The parser keeps the weights alive.
         if not self._parser.parse(onnx.read_bytes()):
             raise ModelError(f"TensorRT could not read {onnx.name} ({self._parser.get_error(0).desc()})")
 
     def build(self, path: Path, profiles: Sequence[Shapes], target: str | None) -> None:
-        """For this machine's GPU, or with TensorRT-RTX for a `target` such as "sm89"."""
+        """Writes a plan for this machine's GPU, or with TensorRT-RTX for a `target` such as "sm89"."""
         config = self._builder.create_builder_config()
         configure(self.trt, config)
         if target is not None:

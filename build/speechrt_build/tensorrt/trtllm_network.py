@@ -1,4 +1,4 @@
-"""`Ops` on TensorRT-LLM 1.2's graph API. docs/tensorrt-llm-api.md lists what was checked against its source.
+"""Binds `Ops` to TensorRT-LLM 1.2's graph API. docs/tensorrt-llm-api.md lists what was checked against its source.
 
 The graph uses no plugin, because TensorRT-LLM's attention plugins take no mask, and so cannot stream. The result is a
 plain TensorRT plan.
@@ -25,7 +25,7 @@ _DTYPES = {torch.float32: "float32", torch.float16: "float16", torch.bool: "bool
 
 
 def build_plan(checkpoint: Path, define: Callable[[Ops[Any]], None], profiles: Sequence[Profile], plan: Path) -> None:
-    """For this machine's GPU. `define` asks for the checkpoint's tensors by name."""
+    """Writes a plan for this machine's GPU. `define` asks for the checkpoint's tensors by name."""
     trtllm, trt = import_library(TENSORRT_LLM), import_library("tensorrt")
 
     class Network(trtllm.Module):  # type: ignore[name-defined,misc]
@@ -39,7 +39,8 @@ def build_plan(checkpoint: Path, define: Callable[[Ops[Any]], None], profiles: S
         def forward(self) -> None:
             define(_TrtLlmOps(trtllm, trt, dict(self.named_parameters()), profiles))
 
-    builder, module = trtllm.Builder(), Network(load_file(checkpoint / WEIGHTS_FILE))
+    builder = trtllm.Builder()
+    module = Network(load_file(checkpoint / WEIGHTS_FILE))
     network = builder.create_network()
     with trtllm.net_guard(network):
         network.set_named_parameters(module.named_parameters())
@@ -56,10 +57,11 @@ def build_plan(checkpoint: Path, define: Callable[[Ops[Any]], None], profiles: S
 class _TrtLlmOps:
     def __init__(self, trtllm: Any, trt: Any, parameters: Mapping[str, Any], profiles: Sequence[Profile]) -> None:
         self._trtllm, self._trt, self._functional = trtllm, trt, trtllm.functional
-        self._parameters, self._profiles = parameters, profiles
+        self._parameters = parameters
+        self._profiles = profiles
 
     def input(self, name: str, dtype: torch.dtype, shape: Sequence[int | str]) -> Any:
-        # Axes with one name are tied, so each static axis gets a name of its own.
+        # TensorRT-LLM ties axes that have one name, so each static axis gets a unique name.
         ranges = OrderedDict(
             (size, [profile[size] for profile in self._profiles])
             if isinstance(size, str)
@@ -76,7 +78,7 @@ class _TrtLlmOps:
         return self._functional.constant(value.contiguous().numpy())
 
     def weight(self, name: str, rank: int) -> Any:
-        """`functional` adds the leading axes where they are needed."""
+        """Ignores `rank`, because `functional` adds leading axes where they are needed."""
         return self._parameters[name].value
 
     def cast(self, x: Any, dtype: torch.dtype) -> Any:
@@ -98,18 +100,18 @@ class _TrtLlmOps:
         weight, bias = (self._parameters[f"{name}.{part}"].value for part in ("weight", "bias"))
         return self._functional.conv1d(x, weight, bias, groups=groups)
 
-    def activation(self, x: Any, kind: Activation) -> Any:
-        if kind == "softplus":
+    def activation(self, x: Any, function: Activation) -> Any:
+        if function == "softplus":
             return self._functional.softplus(x, beta=1.0, threshold=20.0)
-        if kind == "gelu_erf":  # its own `gelu` is the approximation
+        if function == "gelu_erf":  # TensorRT-LLM's `gelu` is the tanh approximation.
             return self._functional.activation(x, self._trt.ActivationType.GELU_ERF)
-        return self._functional.gelu(x) if kind == "gelu_tanh" else self._functional.tanh(x)
+        return self._functional.gelu(x) if function == "gelu_tanh" else self._functional.tanh(x)
 
     def softmax(self, x: Any) -> Any:
         return self._functional.softmax(x, dim=-1)
 
     def attention(self, queries: Any, keys: Any, values: Any, mask: Any) -> Any:
-        """`functional` has no such call, so this adds TensorRT's own layer to the network under it."""
+        """Adds TensorRT's attention layer to the underlying network, because `functional` has no such call."""
         tensors = (x.trt_tensor for x in (queries, keys, values))
         layer = self._trtllm.default_trtnet().add_attention(*tensors, self._trt.AttentionNormalizationOp.SOFTMAX, False)
         layer.mask = mask.trt_tensor
@@ -119,9 +121,8 @@ class _TrtLlmOps:
 
     def layer_norm(self, x: Any, eps: float) -> Any:
         size = x.shape[-1]
-        return self._functional.layer_norm(
-            x, size, self.constant(torch.ones(size)), self.constant(torch.zeros(size)), eps
-        )
+        scale, bias = self.constant(torch.ones(size)), self.constant(torch.zeros(size))
+        return self._functional.layer_norm(x, size, scale, bias, eps)
 
     def where(self, condition: Any, a: Any, b: Any) -> Any:
         return self._functional.where(condition, a, b)
@@ -130,9 +131,9 @@ class _TrtLlmOps:
         return self._functional.concat(list(parts), dim=axis)
 
     def narrow(self, x: Any, axis: int, start: int, size: int) -> Any:
-        functional, axes = self._functional, range(len(x.shape))
-        sizes = functional.concat([size if index == axis else functional.shape(x, index) for index in axes])
-        return functional.slice(x, [start if index == axis else 0 for index in axes], sizes)
+        axes = range(len(x.shape))
+        sizes = self._functional.concat([size if index == axis else self._functional.shape(x, index) for index in axes])
+        return self._functional.slice(x, [start if index == axis else 0 for index in axes], sizes)
 
     def reshape(self, x: Any, shape: Sequence[int]) -> Any:
         return self._functional.view(x, list(shape), zero_is_placeholder=True)

@@ -1,1 +1,1 @@
-"""VibeVoice-Realtime."""
+"""Engines for VibeVoice-Realtime."""

@@ -1,4 +1,4 @@
-"""How VibeVoice-Realtime's engines are built."""
+"""VibeVoice-Realtime's `FamilyBuilder`, which uses the build that the latent families share."""
 
 from __future__ import annotations
 

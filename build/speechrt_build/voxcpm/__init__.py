@@ -1,1 +1,1 @@
-"""VoxCPM2."""
+"""Engines for VoxCPM2."""

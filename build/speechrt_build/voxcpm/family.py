@@ -1,4 +1,4 @@
-"""How VoxCPM2's engines are built."""
+"""VoxCPM2's `FamilyBuilder`, which uses the build that the latent families share."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Chooses which of the LLM's products can be FP16 on PyTorch, and whether its cache can."""
+"""Chooses which of the LLM's linear layers can be FP16 on PyTorch, and whether its cache can."""
 
 from __future__ import annotations
 
@@ -14,26 +14,24 @@ from speechrt.models.cosyvoice.precision import FP32
 from speechrt_build.checks import relative_error
 from speechrt_build.cosyvoice.probes import Probes
 from speechrt_build.cosyvoice.verification import LLM_LIMITS
-from speechrt_build.linear_trials import BUDGET, MAX_FP16_PEAK, LinearTrial, closest_share
+from speechrt_build.linear_trials import BUDGET, MAX_FP16_PEAK, LinearTrial, closest_share, trial_factory
 
 
 @torch.inference_mode()
 def audit_llm(probes: Probes) -> list[str]:
-    """Gives the FP16 sites. The head stays FP32, since it is small and its results are the logits."""
-    model, device, trials = probes.fp32.model, probes.fp32.device, dict[str, LinearTrial]()
-    watched = ModelLoader(model, device)
-    watched.make_linear = lambda site, weight, bias: trials.setdefault(
-        site, LinearTrial(weight, bias, fp16_linear(weight, bias))
-    )
+    """Returns the FP16 sites. The head stays FP32, since it is small and its results are the logits."""
+    trials: dict[str, LinearTrial] = {}
+    watched = probes.candidate()
+    watched.make_linear = trial_factory(trials, lambda site, weight, bias: fp16_linear(weight, bias))
     expected, cache_peak = _read_probes(watched, probes)
 
     def is_close(sites: Iterable[str]) -> bool:
-        logits, _ = _read_probes(ModelLoader(model, device, FP32.lowered(sites)), probes)
+        logits, _ = _read_probes(probes.candidate(FP32.lowered(sites)), probes)
         return relative_error(logits, expected) <= BUDGET * LLM_LIMITS["fp16"]
 
     sites = [site for site, trial in trials.items() if trial.peak <= MAX_FP16_PEAK and not site.endswith("head")]
     if not is_close(sites):
-        # Sharp attention amplifies the rounding of queries and keys, which their own error does not show.
+        # Sharp attention amplifies the rounding of queries and keys, which the projection's error does not show.
         sites = closest_share(trials, (site for site in sites if not site.endswith("qkv")), is_close)
     if cache_peak <= MAX_FP16_PEAK and is_close([*sites, CACHE_SITE]):
         sites.append(CACHE_SITE)
@@ -41,9 +39,12 @@ def audit_llm(probes: Probes) -> list[str]:
 
 
 def _read_probes(loader: ModelLoader, probes: Probes) -> tuple[Tensor, float]:
-    """Gives the logits before every token of both utterances, and the largest cached key or value."""
-    network, embed, shape = loader.fused_llm(), loader.embeddings(), loader.slot_shape()
-    logits, peak = [], 0.0
+    """Returns the logits before every token of both utterances, and the largest cached key or value."""
+    network = loader.fused_llm()
+    embed = loader.embeddings()
+    shape = loader.slot_shape()
+    logits = []
+    peak = 0.0
     for utterance in probes.utterances:
         ids = torch.tensor([utterance.prompt_ids + utterance.tokens])
         size = 2 * shape.layers, 1, shape.heads, ids.shape[1], shape.head_dim

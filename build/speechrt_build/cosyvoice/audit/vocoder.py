@@ -7,7 +7,6 @@ from collections.abc import Iterable
 
 from torch import Tensor, nn
 
-from speechrt.models.cosyvoice.loader import ModelLoader
 from speechrt.models.cosyvoice.precision import FP32
 from speechrt.models.cosyvoice.vocoder.causal import Vocoder
 from speechrt.models.cosyvoice.vocoder.hift_fused import rounded_parts
@@ -19,8 +18,9 @@ from speechrt_build.linear_trials import BUDGET, MAX_FP16_PEAK, largest_close_sh
 
 
 def audit_vocoder(probes: Probes) -> list[str]:
-    """Gives the FP16 sites: those with headroom, less any that take the audio too far from FP32's."""
-    plain, ranges = probes.fp32.vocoder(), Ranges()
+    """Returns the FP16 sites: those with headroom, less any that take the audio too far from FP32's."""
+    plain = probes.fp32.vocoder()
+    ranges = Ranges()
     assert isinstance(plain.hift, nn.Module)
     for site, parent, name in rounded_parts(plain.hift):
         for layer in parent.get_submodule(name).modules():
@@ -33,7 +33,7 @@ def audit_vocoder(probes: Probes) -> list[str]:
     expected = audio(plain)
 
     def error(sites: Iterable[str]) -> float:
-        candidate = ModelLoader(probes.fp32.model, probes.fp32.device, FP32.lowered(sites)).vocoder()
+        candidate = probes.candidate(FP32.lowered(sites)).vocoder()
         largest = worst(list(map(relative_error, audio(candidate), expected)))
         return math.inf if math.isnan(largest) else largest
 

@@ -1,6 +1,6 @@
 """The estimator, written against `Ops`. It computes what `speechrt.models.cosyvoice.flow.estimator.Estimator` does.
 
-A `Precision` says which parts are FP16. Every change of type is a cast of its own, since TensorRT 11 has no other way.
+A `Precision` says which parts are FP16. Every change of type is an explicit cast, since TensorRT 11 has no other way.
 """
 
 from __future__ import annotations
@@ -19,12 +19,12 @@ from speechrt.models.cosyvoice.precision import Precision
 from speechrt_build.tensorrt.ops import Node, Ops
 
 FP32 = torch.float32
-# Finite, so that a fused softmax never subtracts one infinity from another.
+# The score is finite, so that a fused softmax never subtracts one infinity from another.
 _MASKED_SCORE = -1e30
 
 
 def estimator_weights(tensors: Mapping[str, Tensor], precision: Precision) -> dict[str, Tensor]:
-    """The converted estimator's tensors, in the types and shapes that `define_estimator` asks a binding for."""
+    """Returns the converted estimator's tensors, in the types and shapes that `define_estimator` asks a binding for."""
     weights = {}
     for name, tensor in tensors.items():
         match name.split("."):
@@ -39,21 +39,25 @@ def estimator_weights(tensors: Mapping[str, Tensor], precision: Precision) -> di
 
 
 def define_estimator(ops: Ops[Node], config: FlowConfig, precision: Precision) -> None:
-    """The dynamic sizes are `rows`, `frames`, `past` and `slots` (past + frames)."""
+    """Adds the estimator to `ops`. Its dynamic sizes are `rows`, `frames`, `past` and `slots` (past + frames)."""
     results = (_Unet if config.unet_levels else _Dit)(ops, config, precision).define()
     for name, result in zip(ESTIMATOR_OUTPUTS, results, strict=True):
         ops.output(name, result)
 
 
 class _Estimator(Generic[Node]):
+    """The inputs and the layers that the DiT and the UNet share."""
+
     def __init__(self, ops: Ops[Node], config: FlowConfig, precision: Precision) -> None:
-        self.ops, self.config, self.precision = ops, config, precision
+        self.ops = ops
+        self.config = config
+        self.precision = precision
+        #: The input of each causal convolution so far, with its width.
         self.signals: list[tuple[Node, int]] = []
         self.x = ops.input("x", FP32, ("rows", "frames", config.mel_bins))
         self.context = ops.input("context", FP32, ("rows", "frames", 3 * config.mel_bins))
-        self.modulation = ops.reshape(
-            ops.input("modulation", FP32, (config.modulation_rows, config.dim)), (1, -1, config.dim)
-        )
+        modulation = ops.input("modulation", FP32, (config.modulation_rows, config.dim))
+        self.modulation = ops.reshape(modulation, (1, -1, config.dim))
         if not config.unet_levels:
             self.cos, self.sin = (ops.input(n, FP32, ("rows", "frames", config.head_dim // 2)) for n in ("cos", "sin"))
         mask = ops.input("mask", torch.bool, ("rows", "frames", "slots"))
@@ -74,7 +78,7 @@ class _Estimator(Generic[Node]):
         return ops.cast(ops.permute(ops.conv1d(x, f"position.{index}", self.config.position_groups), (0, 2, 1)), FP32)
 
     def causal(self, index: int, x: Node, width: int) -> Node:
-        tail = self.ops.narrow(self.tails, 2, sum(own for _, own in self.signals), width)
+        tail = self.ops.narrow(self.tails, 2, sum(earlier_width for _, earlier_width in self.signals), width)
         self.signals.append((x, width))
         return self.convolve(index, self.ops.concat([tail, x], 1))
 
@@ -85,8 +89,8 @@ class _Estimator(Generic[Node]):
         return self.ops.mul(x, self.ops.activation(self.ops.activation(x, "softplus"), "tanh"))
 
     def attention(self, layer: int, x: Node) -> Node:
-        ops, config, dtypes = self.ops, self.config, self.precision.cache_dtypes(layer)
-        key_type, value_type = dtypes
+        ops, config = self.ops, self.config
+        key_type, value_type = dtypes = self.precision.cache_dtypes(layer)
         rounded = {dtype: ops.cast(x, dtype) for dtype in dict.fromkeys(dtypes)}
         queries, keys = (self.linear(f"blocks.{layer}.{name}", rounded[key_type], key_type) for name in "qk")
         values = self.linear(f"blocks.{layer}.v", rounded[value_type], value_type)
@@ -116,15 +120,14 @@ class _Estimator(Generic[Node]):
         return ops.matmul(ops.cast(weights, precision.dtype("values", layer)), values)
 
     def feed_forward(self, layer: int, x: Node) -> Node:
-        ops, dtype = self.ops, self.precision.dtype("ff", layer)
-        x = ops.activation(
-            ops.cast(self.linear(f"blocks.{layer}.up", x, dtype), FP32),
-            "gelu_tanh" if self.config.gelu == "tanh" else "gelu_erf",
-        )
-        return ops.cast(self.linear(f"blocks.{layer}.down", x, dtype), FP32)
+        dtype = self.precision.dtype("ff", layer)
+        x = self.ops.cast(self.linear(f"blocks.{layer}.up", x, dtype), FP32)
+        x = self.ops.activation(x, "gelu_tanh" if self.config.gelu == "tanh" else "gelu_erf")
+        return self.ops.cast(self.linear(f"blocks.{layer}.down", x, dtype), FP32)
 
     def rotate_first_head(self, x: Node) -> Node:
-        ops, half = self.ops, self.config.head_dim // 2
+        ops = self.ops
+        half = self.config.head_dim // 2
         x = ops.cast(x, FP32)
         if self.config.unet_levels:
             return x
@@ -141,8 +144,8 @@ class _Estimator(Generic[Node]):
         return self.ops.permute(self.ops.reshape(x, (0, 0, self.config.heads, self.config.head_dim)), (0, 2, 1, 3))
 
     def modulate(self, x: Node, shift: Node, scale: Node) -> Node:
-        ops = self.ops
-        return ops.add(ops.mul(ops.layer_norm(x, self.config.norm_eps), ops.add(scale, self.scalar(1, 3))), shift)
+        normed = self.ops.layer_norm(x, self.config.norm_eps)
+        return self.ops.add(self.ops.mul(normed, self.ops.add(scale, self.scalar(1, 3))), shift)
 
     def linear(self, name: str, x: Node, dtype: torch.dtype) -> Node:
         ops = self.ops

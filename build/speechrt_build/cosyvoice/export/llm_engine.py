@@ -1,4 +1,4 @@
-"""The LLM as a TensorRT-LLM engine."""
+"""Builds the LLM as a TensorRT-LLM engine."""
 
 from __future__ import annotations
 
@@ -23,19 +23,20 @@ from speechrt_convert.cosyvoice.export.trtllm import write_trtllm_checkpoint
 
 log = logging.getLogger(__name__)
 
-#: Different text tokens in one prompt: a transcript has up to 1,024 tokens, and a segment up to 1,125.
+#: The most distinct text tokens in one prompt. A transcript has up to 1,024 tokens, and a segment up to 1,125.
 _TABLE_ROWS = 2304
-#: What TensorRT-LLM has attention kernels for.
+#: The head sizes that TensorRT-LLM has attention kernels for.
 _HEAD_SIZES = (32, 48, 64, 80, 96, 104, 112, 128, 144, 160, 192, 224, 256)
 
 
 def why_no_llm_engine(config: LlmConfig, recipe: Recipe) -> str | None:
-    """Raises if quantised weights were asked for and cannot be had."""
+    """Returns why the LLM stays on PyTorch, or None. It raises if the recipe's quantised weights cannot be had."""
     if recipe.library != TENSORRT_LLM:
         return "TensorRT-LLM 1.2 is not in use"
     if recipe.precision == "fp32":
         return "TensorRT-LLM's fast kernels have no FP32"
-    reason, widths = None, (config.hidden, config.heads * config.head_dim, config.kv_width, config.intermediate)
+    reason = None
+    widths = (config.hidden, config.heads * config.head_dim, config.kv_width, config.intermediate)
     if config.head_dim not in _HEAD_SIZES:
         reason = f"TensorRT-LLM has no kernel for heads of size {config.head_dim}"
     elif recipe.precision == "int8" and any(width % 64 for width in widths):
@@ -45,9 +46,9 @@ def why_no_llm_engine(config: LlmConfig, recipe: Recipe) -> str | None:
     return reason
 
 
-def build_llm_engine(probes: Probes, weights: str, work: Path, folder: Path) -> dict[str, int]:
-    """Returns the engine's limits."""
-    checkpoint = work / "llm"
+def build_llm_engine(probes: Probes, weights: str, scratch: Path, folder: Path) -> dict[str, int]:
+    """Builds the engine into `folder` with `weights` as the type of its weights, and returns its limits."""
+    checkpoint = scratch / "llm"
     write_trtllm_checkpoint(probes.fp32.model, checkpoint, weights, input_peaks(probes) if weights == "fp8" else None)
     limits = {
         "max_batch_size": MAX_BATCH,
@@ -66,12 +67,12 @@ def build_llm_engine(probes: Probes, weights: str, work: Path, folder: Path) -> 
         "gpt_attention_plugin": "auto",
         # The cache stays BF16, also beside FP8 weights.
         "use_fp8_context_fmha": "disable",
-        "output_timing_cache": work.resolve() / "timing.cache",
+        "output_timing_cache": scratch.resolve() / "timing.cache",
         "log_level": "warning",
     }
     log.info("running trtllm-build for the LLM, with %s weights", weights)
-    # The module behind `trtllm-build`, so that it is this Python's. `os.environ` lacks what MPI has set in this process
-    # since it started, which would make the child take itself for a part of our MPI job.
+    # Running the module behind `trtllm-build` makes sure that it is this Python's. `os.environ` lacks what MPI has set
+    # in this process since it started, which would make the child take itself for a part of our MPI job.
     command = [sys.executable, "-m", "tensorrt_llm.commands.build", *(f"--{n}={value}" for n, value in flags.items())]
     result = subprocess.run(
         command, env=dict(os.environ), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace"
@@ -86,9 +87,9 @@ def build_llm_engine(probes: Probes, weights: str, work: Path, folder: Path) -> 
 
 
 def input_peaks(probes: Probes) -> dict[str, float]:
-    """The largest input of each projection over the probe utterances, which sets its FP8 scale."""
-    loader, peaks = probes.fp32, dict[str, float]()
-    network, config = loader.torch_llm(), loader.config.llm
+    """Returns the largest input of each projection over the probe utterances, which sets its FP8 scale."""
+    peaks: dict[str, float] = {}
+    network = probes.fp32.torch_llm()
     names = {module: name for name, module in network.named_modules() if isinstance(module, nn.Linear)}
 
     def note(module: Any, inputs: tuple[Tensor, ...]) -> None:
@@ -96,7 +97,8 @@ def input_peaks(probes: Probes) -> dict[str, float]:
 
     for module in names:
         module.register_forward_pre_hook(note)
-    backend = EagerModelRunner(network, loader.embeddings(), config.layers, config.kv_width, loader.device)
+    config = probes.fp32.config.llm
+    runner = EagerModelRunner(network, probes.fp32.embeddings(), config.layers, config.kv_width, probes.fp32.device)
     for row, utterance in enumerate(probes.utterances):
-        backend.extend({str(row): utterance.prompt_ids + utterance.tokens})
+        runner.extend({str(row): utterance.prompt_ids + utterance.tokens})
     return peaks

@@ -1,4 +1,4 @@
-"""The runtime's three networks, exported with the tensor names that `speechrt.models.cosyvoice.compiled` feeds."""
+"""Exports the three networks to ONNX, with the tensor names that `speechrt.models.cosyvoice.compiled` feeds."""
 
 from __future__ import annotations
 
@@ -10,12 +10,13 @@ from torch import Tensor, nn
 
 from speechrt.layers.attention import split_heads
 from speechrt.models.cosyvoice import compiled
+from speechrt.models.cosyvoice.config import VocoderConfig
 from speechrt.models.cosyvoice.flow.estimator import Estimator, EstimatorInputs
 from speechrt.models.cosyvoice.loader import ModelLoader
 from speechrt.models.cosyvoice.vocoder.hift import tail_size
 from speechrt_build.onnx_export import Example, export_onnx
 
-# Example sizes: all different, and above 1 so that nothing broadcasts by accident.
+# The examples' sizes all differ, and are above 1 so that nothing broadcasts by accident.
 _ROWS, _NEW, _PAST = 2, 5, 7
 
 
@@ -63,15 +64,25 @@ def _export_estimator(loader: ModelLoader, path: Path) -> None:
 
 def export_hift(loader: ModelLoader, path: Path) -> None:
     config = loader.config.vocoder
-    examples: list[Example] = [
-        (torch.zeros(_ROWS, config.mel_bins, _NEW + config.lookahead_frames * config.is_causal), (0, 2)),
-        (torch.zeros(_ROWS, _NEW * config.frame_samples + config.fft_size), (0, 1)),
-        (torch.full((_ROWS,), _NEW), (0,)),
-        (torch.ones(_ROWS, dtype=torch.bool), (0,)),
-        (torch.zeros(_ROWS, tail_size(config)), (0,)),
-    ]
-    inputs = dict(zip(compiled.hift_inputs(config), examples, strict=False))
-    export_onnx(loader.torch_hift(), inputs, compiled.HIFT_OUTPUTS[: 1 + config.is_causal], path)
+    inputs: dict[str, Example] = {}
+    for name, shape in hift_shapes(config, _ROWS, _NEW).items():
+        # The fill value also sets the example's type.
+        example = torch.full(shape, {"frames": _NEW, "is_first": True}.get(name, 0.0))
+        inputs[name] = example, (0, len(shape) - 1) if name in ("mel", "source") else (0,)
+    outputs = compiled.HIFT_OUTPUTS if config.is_causal else compiled.HIFT_OUTPUTS[:1]
+    export_onnx(loader.torch_hift(), inputs, outputs, path)
+
+
+def hift_shapes(config: VocoderConfig, rows: int, frames: int) -> dict[str, tuple[int, ...]]:
+    """Returns the shape of each of the vocoder's inputs, for a batch of this size."""
+    shapes = {
+        "mel": (rows, config.mel_bins, frames + (config.lookahead_frames if config.is_causal else 0)),
+        "source": (rows, frames * config.frame_samples + config.fft_size),
+        "frames": (rows,),
+        "is_first": (rows,),
+        "tails": (rows, tail_size(config)),
+    }
+    return {name: shapes[name] for name in compiled.hift_inputs(config)}
 
 
 def _mask() -> Example:
@@ -79,6 +90,8 @@ def _mask() -> Example:
 
 
 class _ExplicitCache(nn.Module):
+    """The estimator with its past keys and values as inputs, and its new ones as outputs."""
+
     def __init__(self, estimator: Estimator) -> None:
         super().__init__()
         self.estimator = estimator
@@ -86,11 +99,13 @@ class _ExplicitCache(nn.Module):
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         given = dict(zip(compiled.estimator_inputs(self.estimator.config), tensors, strict=False))
         inputs = EstimatorInputs(*(given.get(name, torch.empty(0)) for name in EstimatorInputs._fields))
-        history = _TensorHistory(tensors[len(given) :])
-        return *self.estimator(inputs, history), *history.new
+        attention = _TensorAttention(tensors[len(given) :])
+        return *self.estimator(inputs, attention), *attention.new
 
 
-class _TensorHistory:
+class _TensorAttention:
+    """A `FlowAttention` that reads the past from plain tensors, and collects the new keys and values."""
+
     def __init__(self, past: Sequence[Tensor]) -> None:
         self._past = past
         self.new: list[Tensor] = []
@@ -102,10 +117,11 @@ class _TensorHistory:
         self.new += [keys, values]
 
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
-        """Joins the scores and not the keys: a plain export concatenates, scales and transposes the whole history."""
+        """Concatenates the scores, not the keys: a plain export would copy, scale and transpose all past keys."""
         self.write(layer, keys, values)
         past_keys, past_values = self.read(layer)
         q = split_heads(queries * int(keys.shape[3]) ** -0.5, int(keys.shape[1]))
         scores = torch.cat([q @ past_keys.transpose(2, 3), q @ keys.transpose(2, 3)], 3)
-        weights, past = torch.where(mask[:, None], scores, -torch.inf).softmax(3), past_keys.shape[2]
+        weights = torch.where(mask[:, None], scores, -torch.inf).softmax(3)
+        past = past_keys.shape[2]
         return (weights[..., :past] @ past_values + weights[..., past:] @ values).transpose(1, 2).flatten(2)

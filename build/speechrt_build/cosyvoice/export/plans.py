@@ -10,7 +10,6 @@ from pathlib import Path
 
 from speechrt.backends.libraries import TENSORRT_LLM
 from speechrt.formats.model_folder import ModelFolder
-from speechrt.models.cosyvoice.compiled import hift_inputs
 from speechrt.models.cosyvoice.config import (
     FLOW_FILE,
     GUIDANCE_ROWS,
@@ -23,13 +22,13 @@ from speechrt.models.cosyvoice.flow import stage as flow_stage
 from speechrt.models.cosyvoice.precision import Precision
 from speechrt.models.cosyvoice.vocoder import stage as vocoder_stage
 from speechrt.models.cosyvoice.vocoder.causal import MAX_DECODE_FRAMES
-from speechrt.models.cosyvoice.vocoder.hift import tail_size
 from speechrt_build.cosyvoice.export.estimator_graph import define_estimator, estimator_weights
+from speechrt_build.cosyvoice.export.onnx_networks import hift_shapes
 from speechrt_build.recipe import Recipe
 from speechrt_build.tensorrt import trtllm_network
 from speechrt_build.tensorrt.network import TensorRTNetwork
 from speechrt_build.tensorrt.ops import Profile
-from speechrt_build.tensorrt.plan_builder import PlanBuilder
+from speechrt_build.tensorrt.plan_builder import PlanBuilder, shape_ranges
 from speechrt_convert.trtllm_checkpoint import write_checkpoint
 
 log = logging.getLogger(__name__)
@@ -38,8 +37,8 @@ VOCODER_PROFILE = {"rows": (1, 4, vocoder_stage.MAX_BATCH), "frames": (1, 50, MA
 
 
 def estimator_profiles(config: FlowConfig) -> list[Profile]:
-    """Attention's memory is rows * frames * slots, so no one profile allows the most of all three."""
-    block, limit = config.block_frames, MAX_SEGMENT_FRAMES
+    """Returns three profiles. Attention's memory is rows * frames * slots, so none allows the most of all three."""
+    block = config.block_frames
 
     def profile(requests: int, frames: tuple[int, int], past: tuple[int, int]) -> Profile:
         return {
@@ -50,9 +49,11 @@ def estimator_profiles(config: FlowConfig) -> list[Profile]:
         }
 
     return [
-        profile(flow_stage.MAX_BATCH, frames=(block, 2 * block), past=(8 * block, limit)),  # streams
+        profile(flow_stage.MAX_BATCH, frames=(block, 2 * block), past=(8 * block, MAX_SEGMENT_FRAMES)),  # streams
         profile(4, frames=(500, 1000), past=(block, block)),  # prompts, and whole sentences
-        profile(1, frames=(1500, limit), past=(block, limit)),  # long segments, and recomputation
+        profile(
+            1, frames=(1500, MAX_SEGMENT_FRAMES), past=(block, MAX_SEGMENT_FRAMES)
+        ),  # long segments, and recomputation
     ]
 
 
@@ -62,35 +63,29 @@ def estimator_network(model: ModelFolder, library: str, precision: Precision) ->
     return network
 
 
-def build_estimator(model: ModelFolder, precision: Precision, recipe: Recipe, work: Path, plan: Path) -> None:
-    config, started = Config.from_dict(model.config).flow, time.perf_counter()
+def build_estimator(model: ModelFolder, precision: Precision, recipe: Recipe, scratch: Path, plan: Path) -> None:
+    started = time.perf_counter()
+    config = Config.from_dict(model.config).flow
     profiles = estimator_profiles(config)
     if recipe.library == TENSORRT_LLM:
         weights = estimator_weights(model.tensors(FLOW_FILE, "estimator."), precision)
         fields = {"architecture": "SpeechrtEstimator", **asdict(config), "fp16_sites": sorted(precision.fp16_sites)}
-        write_checkpoint(work / "estimator", fields, weights)
+        write_checkpoint(scratch / "estimator", fields, weights)
         define = partial(define_estimator, config=config, precision=precision)
-        trtllm_network.build_plan(work / "estimator", define, profiles, plan)
+        trtllm_network.build_plan(scratch / "estimator", define, profiles, plan)
     else:
         estimator_network(model, recipe.runtime, precision).build(plan, profiles, recipe.rtx_target)
     _log_built(plan, started)
 
 
 def build_vocoder(onnx: Path, config: VocoderConfig, recipe: Recipe, plan: Path) -> None:
-    """In FP32: its last layer's results are exponents and phases."""
-    builder, started = PlanBuilder(recipe.runtime), time.perf_counter()
+    """Builds the vocoder's plan in FP32, because its last layer's results are exponents and phases."""
+    builder = PlanBuilder(recipe.runtime)
+    started = time.perf_counter()
     builder.parse(onnx)
-    bounds = [
-        [
-            (rows, config.mel_bins, frames + config.lookahead_frames * config.is_causal),
-            (rows, frames * config.frame_samples + config.fft_size),
-            (rows,),
-            (rows,),
-            (rows, tail_size(config)),
-        ]
-        for rows, frames in zip(VOCODER_PROFILE["rows"], VOCODER_PROFILE["frames"], strict=True)
-    ]
-    builder.build(plan, [dict(zip(hift_inputs(config), zip(*bounds, strict=True), strict=False))], recipe.rtx_target)
+    sizes = zip(VOCODER_PROFILE["rows"], VOCODER_PROFILE["frames"], strict=True)
+    bounds = [hift_shapes(config, rows, frames) for rows, frames in sizes]
+    builder.build(plan, [shape_ranges(bounds)], recipe.rtx_target)
     _log_built(plan, started)
 
 
