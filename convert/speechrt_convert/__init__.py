@@ -1,1 +1,1 @@
-"""Published checkpoints to the format that the runtime loads. Internal: use `speechrt convert`."""
+"""Converts published checkpoints to the runtime's format. The package is internal: use `speechrt convert`."""

@@ -1,10 +1,10 @@
-"""Strict reading of PyTorch checkpoints."""
+"""Reads a checkpoint's tensors, and checks them strictly."""
 
 from __future__ import annotations
 
 import pickle
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import torch
@@ -15,18 +15,24 @@ from torch import Tensor
 from speechrt.errors import ModelError, first_line
 
 _TRAINING_ENTRIES = ("epoch", "step")
-#: The suffixes of a weight-normalised tensor's magnitude and direction. The first is how PyTorch saves it today.
+#: The suffixes of a weight-normalised tensor's magnitude and direction. Current PyTorch saves the first pair.
 WEIGHT_NORM_SPELLINGS = (
     ("parametrizations.weight.original0", "parametrizations.weight.original1"),
     ("weight_g", "weight_v"),
 )
 
 
+def require_files(checkpoint: Path, names: Iterable[str]) -> None:
+    for name in names:
+        if not (checkpoint / name).is_file():
+            raise ModelError(f"{checkpoint} has no {name}; download or copy the whole checkpoint")
+
+
 def read_checkpoint(path: Path) -> dict[str, Tensor]:
-    """Never runs code from the file."""
+    """Returns the tensors of a pickled state dict. It never runs code from the file."""
     try:
         entries = torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # damage surfaces as many types
+    except Exception as error:  # A damaged file raises many types of error.
         refused = re.search(r"Unsupported global: GLOBAL (\S+)", str(error))
         if refused and isinstance(error, pickle.UnpicklingError):
             raise ModelError(f"{path} holds {refused[1]}, which is not a tensor; save the state_dict alone") from None
@@ -49,7 +55,7 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
 
 
 def fold_weight_norm(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Each magnitude and direction pair becomes a plain `weight`."""
+    """Returns the tensors with each pair of a magnitude and a direction folded into a plain `weight`."""
     folded = dict(tensors)
     for suffixes in WEIGHT_NORM_SPELLINGS:
         for layer in sorted({name.removesuffix(s) for name in tensors for s in suffixes if name.endswith("." + s)}):
@@ -67,6 +73,7 @@ def fold_weight_norm(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, Ten
 
 
 def check_tensors(path: Path, tensors: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]]) -> None:
+    """Raises unless the tensors have exactly these names and shapes, and are finite."""
     remedy = "use the config files that this checkpoint was trained with"
     for verb, names in (("lacks the", shapes.keys() - tensors), ("has the extra", tensors.keys() - shapes)):
         if names:

@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from speechrt.errors import ModelError
@@ -25,26 +26,26 @@ _SCRATCH_FOLDER = ".speechrt.partial"
 
 
 def convert(source: Source, out: Path) -> ModelFolder:
-    """Does nothing if `out` is current. If it fails, what was in `out` stays as it was."""
+    """Converts `source` into `out`, unless `out` is current. If it fails, what was in `out` stays as it was."""
     location = Path(source.location)
     if source.kind == "converted":
         model = ModelFolder.open(location)
-        return model if out.resolve() == location else _update(out, model.source, lambda to: _copy(model, to))
+        return model if out.resolve() == location else _update(out, model.source, partial(_copy, model))
     if source.kind == "seeded":
         revision = family_converter(SEEDED[source.location]).seeded_revision
         stamp = f"{source.location} revision {revision}"
-        return _update(out, stamp, lambda to: _convert_seeded(source.location, to, stamp))
+        return _update(out, stamp, partial(_convert_seeded, source.location, stamp=stamp))
     if source.kind == "hub":
         family = _family_of(hub.download(source.location, _markers()))
         location = hub.download(source.location, family_converter(family).wanted_files(family, source.rl))
     family = _family_of(location)
     stamp = stamp_of(location, family_converter(family).wanted_files(family, source.rl))
-    return _update(out, stamp, lambda to: _convert(family, location, to, source.rl, stamp))
+    return _update(out, stamp, partial(_convert, family, location, rl=source.rl, stamp=stamp))
 
 
 @contextmanager
 def scratch_folder(out: Path) -> Iterator[Path]:
-    """Exclusive use of `out`, and an empty folder inside it that is removed afterwards."""
+    """Locks `out` against other processes, and yields an empty folder inside it that is removed afterwards."""
     from filelock import FileLock
 
     scratch = out / _SCRATCH_FOLDER
@@ -61,7 +62,7 @@ def scratch_folder(out: Path) -> Iterator[Path]:
         raise ModelError(f"cannot write the model to {out} ({error}); free some space or use another --out") from None
 
 
-def _update(out: Path, stamp: str, make: Callable[[Path], ModelFolder]) -> ModelFolder:
+def _update(out: Path, stamp: str, write_model: Callable[[Path], ModelFolder]) -> ModelFolder:
     if model := _current(out, stamp):
         log.info("the converted model in %s is current", out)
         return model
@@ -72,7 +73,7 @@ def _update(out: Path, stamp: str, make: Callable[[Path], ModelFolder]) -> Model
     try:
         with scratch_folder(out) as scratch:
             # Another process may have done the work while this one waited for the lock.
-            return _current(out, stamp) or _install(make(scratch), out)
+            return _current(out, stamp) or _install(write_model(scratch), out)
     finally:
         if is_new and out.is_dir() and all(entry.name == _LOCK_FILE for entry in out.iterdir()):
             shutil.rmtree(out)
@@ -88,45 +89,45 @@ def _is_ours(out: Path) -> bool:
 
 
 def _install(model: ModelFolder, out: Path) -> ModelFolder:
-    """One rename decides it, so a kill or a full disk leaves the old model or the new."""
+    """Moves a new model into `out`. One rename decides it, so a kill or a full disk leaves the old model or the new."""
     model.write(model.path)
     model.path.rename(out / INCOMING_FOLDER)
     log.info("converted the model into %s", out)
     return ModelFolder.open(out)
 
 
-def _convert(family: str, checkpoint: Path, to: Path, rl: bool, stamp: str) -> ModelFolder:
-    config = family_converter(family).convert(family, checkpoint, to, rl)
-    files = sorted(filter(Path.is_file, to.iterdir()))
+def _convert(family: str, checkpoint: Path, folder: Path, rl: bool, stamp: str) -> ModelFolder:
+    config = family_converter(family).convert(family, checkpoint, folder, rl)
+    files = sorted(filter(Path.is_file, folder.iterdir()))
     digest = hashlib.sha256(repr(config).encode())
     for file in files:
         with file.open("rb") as stream:
             while piece := stream.read(1 << 24):
                 digest.update(piece)
-    _copy_voices(checkpoint, to)
+    _copy_voices(checkpoint, folder)
     sizes = {file.name: file.stat().st_size for file in files}
-    return ModelFolder(to, family, config, digest.hexdigest(), sizes, stamp, seeded=False)
+    return ModelFolder(folder, family, config, digest.hexdigest(), sizes, stamp, seeded=False)
 
 
-def _convert_seeded(name: str, to: Path, stamp: str) -> ModelFolder:
-    """Through a real checkpoint folder, so that seeded models take the path that published ones do."""
-    with tempfile.TemporaryDirectory(dir=to) as checkpoint:
+def _convert_seeded(name: str, folder: Path, stamp: str) -> ModelFolder:
+    """Converts a seeded model through a real checkpoint folder, so that it takes the path that published ones do."""
+    with tempfile.TemporaryDirectory(dir=folder) as checkpoint:
         family_converter(SEEDED[name]).write_seeded(name, Path(checkpoint))
-        return replace(_convert(SEEDED[name], Path(checkpoint), to, False, stamp), seeded=True)
+        return replace(_convert(SEEDED[name], Path(checkpoint), folder, rl=False, stamp=stamp), seeded=True)
 
 
-def _copy(model: ModelFolder, to: Path) -> ModelFolder:
+def _copy(model: ModelFolder, folder: Path) -> ModelFolder:
     for name in model.files:
-        shutil.copyfile(model.path / name, to / name)
-    _copy_voices(model.path, to)
-    return replace(model, path=to)
+        shutil.copyfile(model.path / name, folder / name)
+    _copy_voices(model.path, folder)
+    return replace(model, path=folder)
 
 
-def _copy_voices(source: Path, to: Path) -> None:
+def _copy_voices(source: Path, folder: Path) -> None:
     for clip in (source / VOICES_FOLDER).glob("*.wav"):
         for file in filter(None, (clip, transcript_of(clip))):
-            (to / VOICES_FOLDER).mkdir(exist_ok=True)
-            shutil.copyfile(file, to / VOICES_FOLDER / file.name)
+            (folder / VOICES_FOLDER).mkdir(exist_ok=True)
+            shutil.copyfile(file, folder / VOICES_FOLDER / file.name)
 
 
 def _markers() -> list[str]:
@@ -142,7 +143,11 @@ def _family_of(checkpoint: Path) -> str:
 
 
 def stamp_of(checkpoint: Path, patterns: Sequence[str]) -> str:
-    """Changes with any source file, without reading gigabytes. Engines outlive a change that alters no weight."""
+    """Returns a hash that changes with any source file, without reading gigabytes.
+
+    Engines depend on `weights_hash` and not on this stamp, so they outlive a change that alters no weight.
+    """
     files = sorted(file for pattern in patterns for file in checkpoint.glob(pattern) if file.is_file())
-    facts = [(str(file), (s := file.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for file in files]
+    stats = ((file, file.stat()) for file in files)
+    facts = [(str(file), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for file, stat in stats]
     return hashlib.sha256(ascii(facts).encode()).hexdigest()

@@ -1,4 +1,4 @@
-"""What `--draft` can name, converted into a folder of its model's."""
+"""Converts the draft that `--draft` names, into a folder inside its converted model."""
 
 from __future__ import annotations
 
@@ -21,7 +21,10 @@ _SEEDED = "random:dspark"
 
 
 def converted_draft(name: str | os.PathLike[str], model: ModelFolder) -> Path:
-    """Does nothing if it is current. A folder wins over a name that it shadows."""
+    """Returns the converted draft's folder, and converts only if it is not current.
+
+    A local folder wins over a shipped name or a Hugging Face id that it shadows.
+    """
     from speechrt.llm.speculation.draft import DraftConfig
 
     drafts = family_converter(model.family).drafts
@@ -46,11 +49,11 @@ def converted_draft(name: str | os.PathLike[str], model: ModelFolder) -> Path:
     if not DraftConfig.find(folder):
         log.info("converting the draft")
         with scratch_folder(model.path) as scratch:
-            if not DraftConfig.find(folder):  # another process may have done it meanwhile
+            if not DraftConfig.find(folder):  # Another process may have done it while this one waited.
                 if source is None:
-                    drafts.write_seeded(source := scratch, model)
+                    drafts.write_seeded(scratch, model)
                 (scratch / "draft").mkdir()
-                drafts.convert(source, model, scratch / "draft")
+                drafts.convert(source or scratch, model, scratch / "draft")
                 shutil.rmtree(folder, ignore_errors=True)
                 folder.parent.mkdir(exist_ok=True)
                 (scratch / "draft").rename(folder)

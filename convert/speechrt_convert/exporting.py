@@ -22,7 +22,7 @@ _FORMAT_VERSION = 1
 
 
 def export(model: ModelFolder, name: str) -> Path:
-    """Into the model's folder, under `name`."""
+    """Writes the export `name` into the model's folder unless it is current, and returns the export's folder."""
     writers = family_converter(model.family).exports
     if name not in writers:
         raise not_offered(model, "exports")

@@ -1,4 +1,4 @@
-"""The values of a checkpoint's config, each checked as it is read."""
+"""Reads the values of a checkpoint's config, and checks each one as it is read."""
 
 from __future__ import annotations
 
@@ -22,11 +22,14 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 class Fields:
+    """A parsed config file, read by dotted keys. A missing or malformed value is a `ModelError` that names its key."""
+
     def __init__(self, path: Path, root: Any) -> None:
-        self.path, self._root = path, root
+        self.path = path
+        self._root = root
 
     def get(self, key: str, default: Any = REQUIRED, depth: int = 0) -> Any:
-        """The value at a dotted key."""
+        """Returns the value at a dotted key. `depth` counts the references that led to this call."""
         value = self._root
         for name in key.split("."):
             if not isinstance(value, dict) or name not in value:
@@ -53,8 +56,8 @@ class Fields:
 
     def _number(self, value: Any, key: str) -> float:
         with suppress(TypeError, ValueError, OverflowError):
-            if abs(number := float(value)) < MAX_SIZE:  # YAML 1.1 reads 1e-6 as a string
-                return number
+            if abs(float(value)) < MAX_SIZE:  # YAML 1.1 reads 1e-6 as a string.
+                return float(value)
         raise ModelError(f"{self.path}: {key} is {reprlib.repr(value)}; it must be a number")
 
     def _list(self, values: Any, key: str) -> list[Any]:
@@ -68,4 +71,5 @@ class Fields:
         return value
 
     def _follow(self, value: Any, key: str, depth: int) -> Any:
+        """Resolves a value that refers to others. JSON has no references, and `HyperYaml` overrides this."""
         return value

@@ -1,4 +1,4 @@
-"""The files that checkpoint folders are made of. A full disk is an OSError in each."""
+"""Writes the files that checkpoint folders are made of. Each writer reports a full disk as an `OSError`."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str,
     mode = path.stat().st_mode
     try:
         save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path, metadata)
-    except SafetensorError as error:  # as it reports a full disk
+    except SafetensorError as error:  # The library reports a full disk with this type.
         raise OSError(str(error)) from None
     path.chmod(mode)
 
@@ -33,12 +33,12 @@ def write_json(path: Path, fields: Mapping[str, Any]) -> None:
 
 
 def write_tokenizer(folder: Path, tokenizer: Tokenizer) -> None:
-    """Its own `save` reports a full disk as a plain Exception."""
+    """Writes the tokenizer's file without `Tokenizer.save`, which reports a full disk as a plain `Exception`."""
     (folder / TOKENIZER_FILE).write_text(tokenizer.to_str(pretty=True), encoding="utf-8")
 
 
 def write_pickled(path: Path, entries: Mapping[str, Any]) -> None:
     try:
         torch.save(entries, path)
-    except RuntimeError as error:  # as it reports a full disk
+    except RuntimeError as error:  # The library reports a full disk with this type.
         raise OSError(first_line(error)) from None

@@ -1,4 +1,4 @@
-"""HyperPyYAML read as plain data: its tags would import and call whatever they name."""
+"""Reads HyperPyYAML as plain data, because its tags would import and call whatever they name."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ from speechrt.errors import ModelError
 from speechrt_convert.fields import MAX_SIZE, REQUIRED, Fields
 
 _MAX_REFERENCE_DEPTH = 16
-#: Of the references followed for one value, and the keys of one mapping. Both can double with each line of a file.
+#: These limit the references followed for one value, and the keys of one mapping. Both can double with each line of a
+#: file.
 _MAX_LOOKUPS, _MAX_KEYS = 1000, 10_000
 
 
@@ -42,7 +43,10 @@ _Loader.add_multi_constructor("", _untagged)
 
 
 class HyperYaml(Fields):
-    """References are followed only for the values that are read, so training sections can hold anything."""
+    """The fields of a HyperPyYAML file.
+
+    References are followed only for the values that are read, so the training sections can hold anything.
+    """
 
     def __init__(self, path: Path) -> None:
         self._lookups = 0

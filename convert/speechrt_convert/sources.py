@@ -1,4 +1,4 @@
-"""What `--model` can name."""
+"""Resolves what `--model` names to the source of a conversion."""
 
 from __future__ import annotations
 
@@ -15,28 +15,31 @@ from speechrt.models.registry import FAMILIES
 
 #: Checkpoint folders that come with the package.
 SHIPPED = {"mini": Path(__file__).parent / "cosyvoice" / "mini"}
-#: Seeded models, and their families.
+#: The names of the seeded models, each with its family.
 SEEDED = {f"random:{family}{size}": family for family in FAMILIES for size in ("", "-tiny")}
 
 
 @dataclass(frozen=True)
 class Source:
+    """Where a model comes from: a converted folder, a checkpoint folder, a Hugging Face id or a seeded name."""
+
     kind: Literal["converted", "checkpoint", "hub", "seeded"]
     location: str
     #: A folder name for the result, unique to this source.
     name: str
-    #: Take the LLM that was tuned with reinforcement learning.
+    #: True to take the LLM that was tuned with reinforcement learning.
     rl: bool
 
 
 def is_hub_id(text: str) -> bool:
-    """And not a mistyped path inside a folder that is here."""
+    """True if the text looks like a Hugging Face id, and is not a mistyped path inside a local folder."""
     return re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text) is not None and not Path(text).parent.is_dir()
 
 
 def resolve(model: str | os.PathLike[str], rl: bool = False) -> Source:
-    """Reads no weights and downloads nothing. A folder wins over a name that it shadows."""
-    text, suffix = os.fspath(model), "-rl" if rl else ""
+    """Returns the source, without reading weights or downloading. A local folder wins over a name that it shadows."""
+    text = os.fspath(model)
+    suffix = "-rl" if rl else ""
     path = Path(text).expanduser()
     if text and path.is_dir():
         path = path.resolve()
@@ -47,9 +50,8 @@ def resolve(model: str | os.PathLike[str], rl: bool = False) -> Source:
     elif text in SEEDED:
         source = Source("seeded", text, text.replace(":", "-"), rl)
     elif text in FAMILIES or is_hub_id(text):
-        source = Source(
-            "hub", FAMILIES[text].hub_id if text in FAMILIES else text, text.replace("/", "--") + suffix, rl
-        )
+        hub_id = FAMILIES[text].hub_id if text in FAMILIES else text
+        source = Source("hub", hub_id, text.replace("/", "--") + suffix, rl)
     else:
         raise ModelError(
             f"the model {text!r} is not a folder; give a checkpoint or built folder, a Hugging Face id, "

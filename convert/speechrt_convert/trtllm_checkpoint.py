@@ -1,4 +1,4 @@
-"""TensorRT-LLM's checkpoint folder, for one GPU."""
+"""Writes a checkpoint folder in TensorRT-LLM's format, for one GPU."""
 
 from __future__ import annotations
 

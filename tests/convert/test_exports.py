@@ -1,4 +1,4 @@
-"""The LLM's two exports, each run by code that is not ours or shares none with it."""
+"""The LLM's two exports, each run by code that shares nothing with our runtime."""
 
 import json
 import shutil
@@ -21,7 +21,7 @@ IDS = [6561, *range(6800, 6820), 6563, *range(100, 130)]
 
 
 def recorded_ids(model, vectors, mode):
-    """A prefill and upstream's greedy tokens; and the positions of the recorded log-probabilities."""
+    """Returns a prefill followed by upstream's greedy tokens, and the positions of the recorded log-probabilities."""
     prefill = recorded_prompt(vectors, mode).prefill_ids(ModelLoader(model, CPU).config.llm)
     return prefill + vectors[f"llm.{mode}.greedy"][0].tolist(), len(prefill) - 1 + vectors["llm.logp_steps"]
 
@@ -44,10 +44,10 @@ def hf_logits(network, ids):
     return network(hf_ids(network, ids)).logits[0, :, network.config.speech_token_offset :]
 
 
-def trtllm_logits(model, folder, ids, *how):
+def trtllm_logits(model, folder, ids, *options):
     from tensorrt_llm.qwen import Qwen
 
-    write_trtllm_checkpoint(model, folder, *how)
+    write_trtllm_checkpoint(model, folder, *options)
     # With the whole text embedding as the table, TensorRT-LLM's ids are ours.
     return Qwen(folder / "config.json", folder / "rank0.safetensors").logits(
         ids, ModelLoader(model, CPU).embeddings().text
@@ -118,7 +118,7 @@ def test_a_head_bias_is_never_dropped(seeded_model, tmp_path):
 
 
 @pytest.mark.parametrize("write", [write_hf_folder, write_trtllm_checkpoint])
-def test_nor_is_any_other_tensor(seeded_model, tmp_path, write):
+def test_a_tensor_that_qwen2_has_no_place_for_is_refused(seeded_model, tmp_path, write):
     model = with_tensor(seeded_model, tmp_path / "model", "decoder.layers.0.out.bias", torch.ones(64))
     with pytest.raises(ModelError, match=r"layers\.0\.out\.bias, which Qwen2 has no place for"):
         write(model, tmp_path / "export")

@@ -55,7 +55,7 @@ def hub(checkpoint):
 
 
 def convert(hub, model, folder):
-    # The client reads its settings when it is imported, so this needs a process of its own.
+    # The client reads its settings when it is imported, so this needs a separate process.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
     environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(folder / "hf")}
     command = [sys.executable, "-m", "speechrt_app", "convert", "--model", model, "--out", folder / "out"]

@@ -55,7 +55,8 @@ def test_the_published_config_asks_for_exactly_the_published_tensors(reference):
 def test_a_checkpoint_that_does_not_fit_is_named(tmp_path, family, change, cause):
     folder = written(family, tmp_path / "checkpoint")
     fields = json.loads((folder / "config.json").read_text())
-    change(fields, tensors := {name: own.clone() for name, own in load_file(folder / "model.safetensors").items()})
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    change(fields, tensors)
     (folder / "config.json").write_text(json.dumps(fields))
     save_file(tensors, folder / "model.safetensors")
     with pytest.raises(ModelError, match=cause):

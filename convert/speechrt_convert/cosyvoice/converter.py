@@ -1,4 +1,4 @@
-"""A CosyVoice checkpoint folder to our files."""
+"""Converts a CosyVoice checkpoint folder to our files."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from speechrt.formats.files import read_text
 from speechrt.models.cosyvoice.config import SPEAKER_ENCODER_FILE, SPEECH_TOKENIZER_FILE, Config
 from speechrt.models.cosyvoice.frontend.prompt import END_OF_PROMPT
 from speechrt.text.vocabulary import VOCABULARY_FILE
-from speechrt_convert.checkpoint import check_tensors, fold_weight_norm, read_checkpoint
+from speechrt_convert.checkpoint import check_tensors, fold_weight_norm, read_checkpoint, require_files
 from speechrt_convert.cosyvoice.layout import PROMPT_EMBEDDINGS, Layout, layouts
 from speechrt_convert.cosyvoice.read_config import QWEN_FOLDER, marker_file, read_config
 from speechrt_convert.cosyvoice.tokenizer import build_tokenizer
@@ -27,7 +27,7 @@ _OPTIONAL_FILES = ("voices/*", VOCABULARY_FILE)
 
 
 def encoder_files(family: str) -> dict[str, str]:
-    """Published name -> ours."""
+    """Returns our name for each of the two encoders' files, by its published name."""
     return {f"speech_tokenizer_v{family[-1]}.onnx": SPEECH_TOKENIZER_FILE, "campplus.onnx": SPEAKER_ENCODER_FILE}
 
 
@@ -36,16 +36,14 @@ def is_family(family: str, checkpoint: Path) -> bool:
 
 
 def wanted_files(family: str, rl: bool) -> list[str]:
-    """All that `convert` reads, as patterns."""
+    """Returns the patterns of all files that `convert` reads."""
     qwen = [f"{QWEN_FOLDER}/{name}" for name in _QWEN_FILES]
     return [marker_file(family), _llm_file(rl), "flow.pt", "hift.pt", *encoder_files(family), *qwen, *_OPTIONAL_FILES]
 
 
 def convert(family: str, checkpoint: Path, out: Path, rl: bool) -> dict[str, Any]:
     """Writes the model's files, and returns its config."""
-    for name in wanted_files(family, rl):
-        if name not in _OPTIONAL_FILES and not (checkpoint / name).is_file():
-            raise ModelError(f"{checkpoint} has no {name}; download or copy the whole checkpoint")
+    require_files(checkpoint, (name for name in wanted_files(family, rl) if name not in _OPTIONAL_FILES))
     tokenizer = build_tokenizer(checkpoint / QWEN_FOLDER, family)
     config = read_config(checkpoint, tokenizer.get_vocab()[END_OF_PROMPT], family)
     if tokenizer.get_vocab_size() > config.llm.text_vocab:
@@ -57,7 +55,7 @@ def convert(family: str, checkpoint: Path, out: Path, rl: bool) -> dict[str, Any
     for name, layout in layouts(config).items():
         _convert_weights(checkpoint / (_llm_file(rl) if name == "llm.pt" else name), layout, config, out)
     for name, ours in encoder_files(family).items():
-        open_session(checkpoint / name, cuda=False)  # a damaged file should fail here, not at the first new voice
+        open_session(checkpoint / name, cuda=False)  # A damaged file fails here, not at the first new voice.
         shutil.copyfile(checkpoint / name, out / ours)
     if (checkpoint / VOCABULARY_FILE).is_file():
         (out / VOCABULARY_FILE).write_text(read_text(checkpoint / VOCABULARY_FILE), encoding="utf-8")
@@ -65,7 +63,7 @@ def convert(family: str, checkpoint: Path, out: Path, rl: bool) -> dict[str, Any
 
 
 def is_rotated(name: str) -> bool:
-    """Of one of our tensors of a DiT: its first head's rows are in another order than the published ones."""
+    """True if our DiT tensor of this name has its first head's rows in another order than the published one."""
     return re.fullmatch(r"estimator\.blocks\.\d+\.[qk]\.\w+", name) is not None
 
 
@@ -78,18 +76,17 @@ def _convert_weights(path: Path, layout: Layout, config: Config, out: Path) -> N
     check_tensors(path, tensors, layout.shapes)
     ours = {}
     for name, published in layout.names.items():
-        # A copy, because published tensors may be tied or be views of one another.
+        # This copies, because published tensors may be tied or be views of one another.
         tensor = tensors.pop(published).detach().to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-        ours[name] = (
-            _half_split(tensor, config.flow.head_dim) if is_rotated(name) and not config.flow.unet_levels else tensor
-        )
+        is_reordered = is_rotated(name) and not config.flow.unet_levels
+        ours[name] = _half_split(tensor, config.flow.head_dim) if is_reordered else tensor
     if PROMPT_EMBEDDINGS in tensors:
         ours["embeddings.speech"][[config.llm.start_id, config.llm.task_id]] = tensors[PROMPT_EMBEDDINGS].float()
     write_tensors(out / layout.converted_file, ours)
 
 
 def _generator_only(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """A vocoder saved by GAN training has a prefix, and the discriminator beside it."""
+    """Drops the discriminator and the `generator.` prefix, which a vocoder saved by GAN training has."""
     if not any(name.startswith("generator.") for name in tensors):
         return tensors
     return {n.removeprefix("generator."): t for n, t in tensors.items() if not n.startswith("discriminator.")}

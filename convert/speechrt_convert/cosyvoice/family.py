@@ -1,4 +1,4 @@
-"""CosyVoice2 and CosyVoice3 as the converter sees them."""
+"""The `FamilyConverter` of CosyVoice2 and CosyVoice3."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Which published tensor is which of ours. Shapes come from the runtime's own networks."""
+"""Maps CosyVoice's published tensors to ours. The shapes come from the runtime's networks."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from speechrt_convert.cosyvoice.unet_names import unet_flow_prefixes
 
 #: CosyVoice2's start and task embeddings.
 PROMPT_EMBEDDINGS = "llm_embedding.weight"
-#: Ours, then Hugging Face's, inside one decoder layer.
+#: This maps our names inside one decoder layer to Hugging Face's.
 QWEN2_LAYER_NAMES = {
     "attention_norm": "input_layernorm",
     "out": "self_attn.o_proj",
@@ -28,17 +28,17 @@ QWEN2_LAYER_NAMES = {
 
 @dataclass(frozen=True)
 class Layout:
-    """Of one published file."""
+    """The tensors of one published file, and their names in the converted file."""
 
     converted_file: str
-    #: Published name -> shape, with weight norm folded.
+    #: The shape of each published tensor, with weight norm folded.
     shapes: dict[str, tuple[int, ...]]
-    #: Our name -> published name.
+    #: The published name of each of our tensors.
     names: dict[str, str]
 
 
 def layouts(config: Config) -> dict[str, Layout]:
-    """By published file name."""
+    """Returns the layout of each published file, by the file's name."""
     with torch.device("meta"):
         llm = {"embeddings": Embeddings(config.llm), "decoder": Qwen2(config.llm)}
         flow = {
@@ -61,7 +61,7 @@ def layouts(config: Config) -> dict[str, Layout]:
 
 
 def has_weight_norm(published_name: str) -> bool:
-    """Of a tensor in hift.pt."""
+    """True if this tensor of hift.pt is published with weight norm."""
     return re.fullmatch(r"(conv_p\w+|ups\.\d+|.*\.convs\d\.\d+|.*\.condnet\.\d+)\.weight", published_name) is not None
 
 
@@ -130,9 +130,9 @@ def _vocoder_prefixes(config: Config) -> dict[str, str]:
 
     def add_block(ours: str, theirs: str, dilations: list[int]) -> None:
         for unit in range(len(dilations)):
-            for number, kind in enumerate(("dilated", "plain"), 1):
-                prefixes[f"{ours}.{kind}.{unit}"] = f"{theirs}.activations{number}.{unit}"
-                prefixes[f"{ours}.{kind}.{unit}.conv"] = f"{theirs}.convs{number}.{unit}"
+            for number, unit_name in enumerate(("dilated", "plain"), 1):
+                prefixes[f"{ours}.{unit_name}.{unit}"] = f"{theirs}.activations{number}.{unit}"
+                prefixes[f"{ours}.{unit_name}.{unit}.conv"] = f"{theirs}.convs{number}.{unit}"
 
     for index, source_dilations in enumerate(vocoder.source_dilations):
         level = f"hift.levels.{index}"

@@ -1,4 +1,4 @@
-"""A checkpoint's YAML and Qwen2 config to our `Config`."""
+"""Reads a checkpoint's YAML and Qwen2 config into our `Config`."""
 
 from __future__ import annotations
 
@@ -23,7 +23,8 @@ _SILENT_TOKENS = [1, 2, 28, 29, 55, 248, 494, 2241, 2242, 2322, 2323]
 _POSITION_KERNEL, _POSITION_GROUPS = 31, 16
 _TIME_DIM = 256
 _EULER_STEPS = 10
-_CONFORMER_FRAME_LAYERS, _V2_LOOKAHEAD = 4, 3
+_CONFORMER_FRAME_LAYERS = 4
+_V2_LOOKAHEAD = 3
 _ESTIMATOR = "flow.decoder.estimator."
 
 
@@ -48,12 +49,8 @@ def read_config(folder: Path, end_of_prompt_id: int, family: str = V3) -> Config
     else:
         config = Config(rate, mel, llm, _dit_flow(yaml), _vocoder(yaml, is_causal=True))
     flow, vocoder = config.flow, config.vocoder
-    per_level: tuple[list[Any], ...] = (
-        vocoder.upsample_rates,
-        vocoder.upsample_kernels,
-        vocoder.source_kernels,
-        vocoder.source_dilations,
-    )
+    per_level: list[list[Any]] = [vocoder.upsample_rates, vocoder.upsample_kernels]
+    per_level += [vocoder.source_kernels, vocoder.source_dilations]
     for holds, rule in (
         (yaml.get("flow.decoder.cfm_params.content.t_scheduler") == "cosine", "t_scheduler is cosine"),
         (rate != 22_050, "sample_rate is not 22050, where HiFT has another excitation"),
@@ -65,31 +62,30 @@ def read_config(folder: Path, end_of_prompt_id: int, family: str = V3) -> Config
         (flow.dim % flow.position_groups == 0, f"the estimator's dim is a multiple of {flow.position_groups}"),
         (vocoder.fft_size % (2 * vocoder.hop) == 0, "hift's n_fft is a multiple of twice hop_len"),
         (len({len(values) for values in per_level}) == 1, "hift's lists have one entry per upsampling"),
-        (
-            flow.conformer is None or flow.conformer.dim % flow.conformer.heads == 0,
-            "the encoder's heads divide its size",
-        ),
+        (not flow.conformer or flow.conformer.dim % flow.conformer.heads == 0, "the encoder's heads divide its size"),
         (len(vocoder.block_kernels) == len(vocoder.block_dilations), "hift has dilations for each resblock kernel"),
     ):
         if not holds:
-            raise ModelError(f"{yaml.path} is not supported; speechrt needs a model in which {rule}")
+            raise _unsupported(yaml, rule)
     return config
 
 
+def _unsupported(yaml: HyperYaml, rule: str) -> ModelError:
+    return ModelError(f"{yaml.path} is not supported; speechrt needs a model in which {rule}")
+
+
 def _llm(yaml: HyperYaml, path: Path, end_of_prompt_id: int) -> LlmConfig:
-    qwen, sounds = read_json(path), yaml.size("llm.speech_token_size")
+    qwen = read_json(path)
+    sounds = yaml.size("llm.speech_token_size")
     rope = qwen.get("rope_parameters") or qwen.get("rope_scaling") or {}
-    if (
-        not isinstance(rope, dict)
-        or rope.get("rope_type", rope.get("type", "default")) != "default"
-        or qwen.get("use_sliding_window")
-    ):
+    has_plain_rope = isinstance(rope, dict) and rope.get("rope_type", rope.get("type", "default")) == "default"
+    if not has_plain_rope or qwen.get("use_sliding_window"):
         raise ModelError(f"{path} asks for scaled rotary or a sliding window; only plain Qwen2 is supported")
     if qwen.get("hidden_act", "silu") != "silu":
         raise ModelError(f"{path} asks for the activation {qwen['hidden_act']}; only plain Qwen2 is supported")
 
-    def positive(key: str, kind: Any = int, within: dict[str, Any] = qwen) -> Any:
-        if not isinstance(within[key], kind) or not 0 < within[key] < MAX_SIZE:
+    def positive(key: str, types: Any = int, within: dict[str, Any] = qwen) -> Any:
+        if not isinstance(within[key], types) or not 0 < within[key] < MAX_SIZE:
             raise ModelError(f"{path}: {key} is {reprlib.repr(within[key])}; it must be a positive number")
         return within[key]
 
@@ -124,12 +120,15 @@ def _llm(yaml: HyperYaml, path: Path, end_of_prompt_id: int) -> LlmConfig:
 
 
 def _as_v2(llm: LlmConfig) -> LlmConfig:
-    """Its start and task embeddings are stored apart. Here they take the rows of two stop ids, which are never read."""
+    """Returns the config with CosyVoice2's ids.
+
+    Its start and task embeddings are published apart. Here they take the rows of two stop ids, which are never read.
+    """
     llm = replace(llm, silent_tokens=[], has_head_bias=True, has_system_prompt=False)
     return replace(llm, speech_vocab=llm.start_id + 3, task_id=llm.start_id + 1, fill_id=llm.start_id + 2)
 
 
-def _flow(yaml: HyperYaml, **own: Any) -> FlowConfig:
+def _flow(yaml: HyperYaml, **fields: Any) -> FlowConfig:
     return FlowConfig(
         vocab=yaml.size("flow.vocab_size"),
         mel_bins=yaml.size("flow.output_size"),
@@ -138,14 +137,15 @@ def _flow(yaml: HyperYaml, **own: Any) -> FlowConfig:
         block_frames=yaml.size(_ESTIMATOR + "static_chunk_size"),
         steps=_EULER_STEPS,
         guidance=yaml.number("flow.decoder.cfm_params.content.inference_cfg_rate"),
-        **own,
+        **fields,
     )
 
 
 def _unet_flow(yaml: HyperYaml) -> FlowConfig:
-    (dim, *more), levels = yaml.sizes(_ESTIMATOR + "channels"), yaml.size(_ESTIMATOR + "num_mid_blocks") + 2
+    dim, *more = yaml.sizes(_ESTIMATOR + "channels")
+    levels = yaml.size(_ESTIMATOR + "num_mid_blocks") + 2
     if more:
-        raise ModelError(f"{yaml.path} is not supported; speechrt needs a model in which the estimator has one width")
+        raise _unsupported(yaml, "the estimator has one width")
     for key, value in {
         _ESTIMATOR + "act_fn": "gelu",
         _ESTIMATOR + "static_chunk_size": 2 * yaml.size("flow.encoder.static_chunk_size"),
@@ -155,14 +155,13 @@ def _unet_flow(yaml: HyperYaml) -> FlowConfig:
         "flow.encoder.pos_enc_layer_type": "rel_pos_espnet",
     }.items():
         if yaml.get(key, value) != value:
-            raise ModelError(f"{yaml.path} is not supported; speechrt needs a model in which {key} is {value}")
-    sizes = [
-        yaml.size(f"flow.encoder.{key}") for key in ("output_size", "attention_heads", "linear_units", "num_blocks")
-    ]
+            raise _unsupported(yaml, f"{key} is {value}")
+    keys = ("output_size", "attention_heads", "linear_units", "num_blocks")
+    encoder_dim, heads, ff_dim, token_layers = (yaml.size(f"flow.encoder.{key}") for key in keys)
     return _flow(
         yaml,
         lookahead_tokens=_V2_LOOKAHEAD,
-        lookahead_channels=sizes[0],
+        lookahead_channels=encoder_dim,
         dim=dim,
         depth=levels * yaml.size(_ESTIMATOR + "n_blocks"),
         heads=yaml.size(_ESTIMATOR + "num_heads"),
@@ -171,22 +170,21 @@ def _unet_flow(yaml: HyperYaml) -> FlowConfig:
         position_kernel=3,
         position_groups=1,
         time_dim=yaml.size(_ESTIMATOR + "in_channels"),
-        conformer=ConformerConfig(sizes[0], sizes[1], sizes[2], sizes[3], _CONFORMER_FRAME_LAYERS),
+        conformer=ConformerConfig(encoder_dim, heads, ff_dim, token_layers, _CONFORMER_FRAME_LAYERS),
         unet_levels=levels,
     )
 
 
 def _dit_flow(yaml: HyperYaml) -> FlowConfig:
-    dit = _ESTIMATOR
     return _flow(
         yaml,
         lookahead_tokens=yaml.size("flow.pre_lookahead_layer.pre_lookahead_len"),
         lookahead_channels=yaml.size("flow.pre_lookahead_layer.channels"),
-        dim=yaml.size(dit + "dim"),
-        depth=yaml.size(dit + "depth"),
-        heads=yaml.size(dit + "heads"),
-        head_dim=yaml.size(dit + "dim_head"),
-        ff_dim=int(yaml.size(dit + "dim") * yaml.number(dit + "ff_mult")),
+        dim=yaml.size(_ESTIMATOR + "dim"),
+        depth=yaml.size(_ESTIMATOR + "depth"),
+        heads=yaml.size(_ESTIMATOR + "heads"),
+        head_dim=yaml.size(_ESTIMATOR + "dim_head"),
+        ff_dim=int(yaml.size(_ESTIMATOR + "dim") * yaml.number(_ESTIMATOR + "ff_mult")),
         position_kernel=_POSITION_KERNEL,
         position_groups=_POSITION_GROUPS,
         time_dim=_TIME_DIM,

@@ -28,7 +28,7 @@ _SPEAKER_DIM = 192
 
 @dataclass(frozen=True)
 class Sizes:
-    """The defaults are the published model's."""
+    """The sizes of a seeded checkpoint. The defaults are those of the published CosyVoice3."""
 
     text_vocab: int = 151_936
     speech_tokens: int = 6561
@@ -90,17 +90,18 @@ def write_checkpoint(folder: Path, sizes: Sizes, seed: int = 0) -> None:
 
 
 def published_shapes(config: Config) -> dict[str, dict[str, tuple[int, ...]]]:
-    """The keys and shapes of each file, with weight norm as it is published."""
+    """Returns the keys and shapes of each file, with weight norm as it is published."""
     files = {file: dict(layout.shapes) for file, layout in layouts(config).items()}
     magnitude, direction = WEIGHT_NORM_SPELLINGS[0]
     for name in filter(has_weight_norm, list(files["hift.pt"])):
-        layer, shape = name.removesuffix("weight"), files["hift.pt"].pop(name)
+        layer = name.removesuffix("weight")
+        shape = files["hift.pt"].pop(name)
         files["hift.pt"] |= {layer + magnitude: (shape[0], 1, 1), layer + direction: shape}
     return files
 
 
 def write_configs(folder: Path, sizes: Sizes) -> Config:
-    """The YAML, and a Qwen2 folder whose vocabulary is the 256 bytes."""
+    """Writes the YAML and a Qwen2 folder whose vocabulary is the 256 bytes, and returns their config."""
     qwen = folder / QWEN_FOLDER
     qwen.mkdir(parents=True)
     (qwen / "vocab.json").write_text(json.dumps({byte: i for i, byte in enumerate(sorted(ByteLevel.alphabet()))}))
@@ -124,14 +125,15 @@ def write_configs(folder: Path, sizes: Sizes) -> Config:
 def _flow_description(sizes: Sizes) -> dict[str, object]:
     estimator: dict[str, object]
     if sizes.family == V2:
-        width, encoder = sizes.lookahead_channels, {"static_chunk_size": sizes.block_tokens}
-        encoder |= {"output_size": width, "linear_units": 4 * width}
-        own = {"encoder": encoder | {"attention_heads": sizes.encoder_heads, "num_blocks": sizes.encoder_layers}}
+        width = sizes.lookahead_channels
+        encoder = {"static_chunk_size": sizes.block_tokens, "output_size": width, "linear_units": 4 * width}
+        encoder |= {"attention_heads": sizes.encoder_heads, "num_blocks": sizes.encoder_layers}
+        encoder_section = {"encoder": encoder}
         estimator = {"in_channels": 320, "channels": [sizes.dit_dim], "attention_head_dim": sizes.dit_head_dim}
         estimator |= {"n_blocks": sizes.dit_depth // sizes.unet_levels, "num_mid_blocks": sizes.unet_levels - 2}
         estimator["num_heads"] = sizes.dit_heads
     else:
-        own = {"pre_lookahead_layer": {"channels": sizes.lookahead_channels, "pre_lookahead_len": 3}}
+        encoder_section = {"pre_lookahead_layer": {"channels": sizes.lookahead_channels, "pre_lookahead_len": 3}}
         estimator = {"dim": sizes.dit_dim, "depth": sizes.dit_depth, "ff_mult": 2}
         estimator |= {"heads": sizes.dit_heads, "dim_head": sizes.dit_head_dim}
     return {
@@ -139,7 +141,7 @@ def _flow_description(sizes: Sizes) -> dict[str, object]:
         "output_size": 80,
         "spk_embed_dim": _SPEAKER_DIM,
         "token_mel_ratio": 2,
-        **own,
+        **encoder_section,
         "decoder": {
             "cfm_params": {"content": {"t_scheduler": "cosine", "inference_cfg_rate": 0.7}},
             "estimator": estimator | {"static_chunk_size": 2 * sizes.block_tokens},
@@ -181,7 +183,10 @@ def _weights(shapes: dict[str, tuple[int, ...]], generator: torch.Generator) -> 
 
 
 def _tensor(name: str, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
-    """Scaled so that every layer matters, activations stay near 1, most frames are voiced, and audio is not loud."""
+    """Returns one random tensor.
+
+    Its scale is such that every layer matters, activations stay near 1, most frames are voiced, and audio is not loud.
+    """
     noise = torch.randn(shape, generator=generator)
     if name.endswith("inv_freq"):
         return 10_000 ** -(torch.arange(shape[0]) / shape[0])

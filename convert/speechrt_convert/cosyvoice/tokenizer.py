@@ -1,4 +1,4 @@
-"""The checkpoint's Qwen2 vocabulary, with the tokens that CosyVoice adds when it loads, as one tokenizer."""
+"""Builds one tokenizer from the checkpoint's Qwen2 vocabulary and the tokens that CosyVoice adds when it loads."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _TONES = {"A": "āáǎà", "E": "ēéěè", "I": "īíǐì", "O": "ōóǒò", "U
 
 
 def added_tokens(family: str) -> list[str]:
-    """In id order: controls and effects, then ARPAbet and pinyin, each sorted by code point."""
+    """Returns the tokens in id order: controls and effects, then ARPAbet and pinyin, each sorted by code point."""
     if family == V2:
         return _CONTROLS_AND_EFFECTS.split()[:-1]
     arpabet = [vowel + stress for vowel in _ARPABET_VOWELS.split() for stress in ("", "0", "1", "2")]
@@ -48,17 +48,13 @@ def added_tokens(family: str) -> list[str]:
 def build_tokenizer(folder: Path, family: str = V3) -> Tokenizer:
     try:
         tokenizer = Tokenizer(models.BPE.from_file(str(folder / "vocab.json"), str(folder / "merges.txt")))
-    except Exception as error:  # the library raises nothing narrower
-        raise ModelError(
-            f"cannot read vocab.json and merges.txt in {folder} ({first_line(error)}); copy them again"
-        ) from None
+    except Exception as error:  # The library raises nothing narrower.
+        cause = f"cannot read vocab.json and merges.txt in {folder} ({first_line(error)})"
+        raise ModelError(f"{cause}; copy them again") from None
     tokenizer.normalizer = normalizers.NFC()
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex(_QWEN2_WORDS), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
+    words = pre_tokenizers.Split(Regex(_QWEN2_WORDS), "isolated")
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, as_bytes])
     tokenizer.decoder = decoders.ByteLevel()
 
     path = folder / "tokenizer_config.json"

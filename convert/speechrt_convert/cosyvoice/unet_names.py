@@ -34,7 +34,7 @@ _BLOCK = {
 
 
 def unet_flow_prefixes(config: FlowConfig) -> dict[str, str]:
-    """Ours -> published, of a layer or of one tensor."""
+    """Returns the published name for each of our names, which are of a layer or of a single tensor."""
     assert config.conformer is not None
     encoder = dict(_ENCODER)
     for ours, theirs in (("token_layers", "encoders"), ("frame_layers", "up_encoders")):

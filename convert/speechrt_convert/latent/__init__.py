@@ -1,1 +1,1 @@
-"""What families share that have a diffusion head inside the LLM's loop, and a causal decoder of its latents."""
+"""Conversion for latent families, which have a diffusion head after each LLM step and a causal decoder of latents."""

@@ -1,4 +1,4 @@
-"""What these checkpoints have in common: a JSON config, safetensors and a tokenizer file."""
+"""Reads the files that latent checkpoints have in common: a JSON config, safetensors and a tokenizer."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from tokenizers import AddedToken, Tokenizer
 
 from speechrt.errors import ModelError, first_line
 from speechrt.models.latent.stacks import StackSizes
+from speechrt_convert.checkpoint import require_files
 from speechrt_convert.fields import Fields, read_json
 from speechrt_convert.folder_files import write_tokenizer
 
@@ -16,6 +17,7 @@ _MAX_LAYERS, _MAX_HEAD_DIM = 256, 1024
 
 
 def declares(checkpoint: Path, key: str, value: str) -> bool:
+    """True if the checkpoint has a config in which `key` is `value`."""
     return (checkpoint / CONFIG).is_file() and read_json(checkpoint / CONFIG).get(key) == value
 
 
@@ -24,31 +26,37 @@ def config_fields(checkpoint: Path) -> Fields:
 
 
 def require(checkpoint: Path, rl: bool, *names: str) -> None:
+    """Raises if one of the named files is missing, or if `--rl` was given."""
     if rl:
         raise ModelError(f"--rl picks a file of a CosyVoice checkpoint, which {checkpoint} is not; leave it out")
-    for name in names:
-        if not (checkpoint / name).is_file():
-            raise ModelError(f"{checkpoint} has no {name}; download or copy the whole checkpoint")
+    require_files(checkpoint, names)
 
 
 def check_supported(fields: Fields, values: dict[str, object], stacks: list[StackSizes], *counts: int) -> None:
-    """`values` are the only ones that speechrt has. A key that is absent has them too."""
+    """Raises unless speechrt can run a model with this config.
+
+    `values` has the only supported value of each key, and an absent key counts as having it. `counts` are the numbers
+    of layers in networks other than `stacks`.
+    """
     for key, value in values.items():
         if fields.get(key, value) != value:
             raise ModelError(f"{fields.path}: speechrt supports only {value!r} for {key}; use a checkpoint with that")
     if not all(0 < count <= _MAX_LAYERS for count in (*counts, *(stack.layers for stack in stacks))):
-        raise ModelError(
-            f"{fields.path} does not give each network 1 to {_MAX_LAYERS} layers; use the checkpoint's own"
-        )
-    if any(own.heads % own.kv_heads or own.head_dim % 2 or not 0 < own.head_dim <= _MAX_HEAD_DIM for own in stacks):
-        raise ModelError(f"{fields.path} has heads that do not divide as they must; use the checkpoint's own")
+        raise config_error(fields, f"does not give each network 1 to {_MAX_LAYERS} layers")
+    for stack in stacks:
+        if stack.heads % stack.kv_heads or stack.head_dim % 2 or not 0 < stack.head_dim <= _MAX_HEAD_DIM:
+            raise config_error(fields, "has heads that do not divide as they must")
+
+
+def config_error(fields: Fields, cause: str) -> ModelError:
+    return ModelError(f"{fields.path} {cause}; use the checkpoint's own")
 
 
 def copy_tokenizer(path: Path, out: Path, vocab: int) -> Tokenizer:
-    """Each added token becomes a control token, which in users' text is plain text."""
+    """Copies the tokenizer into `out`. Each added token becomes a control token, which users' text cannot produce."""
     try:
         tokenizer = Tokenizer.from_file(str(path))
-    except Exception as error:  # the library raises nothing narrower
+    except Exception as error:  # The library raises nothing narrower.
         raise ModelError(f"cannot read {path} ({first_line(error)}); download or copy it again") from None
     added = tokenizer.get_added_tokens_decoder().values()
     tokenizer.add_special_tokens([AddedToken(token.content, special=True, normalized=False) for token in added])

@@ -1,4 +1,4 @@
-"""Seeded weights and a tokenizer of bytes."""
+"""Seeded weights and a tokenizer of bytes, for the latent families' seeded checkpoints."""
 
 from __future__ import annotations
 
@@ -14,8 +14,9 @@ from speechrt_convert.folder_files import write_tokenizer
 
 
 def seeded_tensors(shapes: Mapping[str, tuple[int, ...]], gains: Mapping[str, float]) -> dict[str, Tensor]:
-    """In BF16, and scaled so that every layer matters. A gain applies to each name that has its key in it."""
-    random, tensors = torch.Generator().manual_seed(0), {}
+    """Returns random BF16 tensors, scaled so that every layer matters. A gain applies to each name with its key."""
+    random = torch.Generator().manual_seed(0)
+    tensors = {}
     for name, shape in shapes.items():
         tensor = torch.randn(shape, generator=random)
         if name.endswith("bias"):
@@ -29,9 +30,10 @@ def seeded_tensors(shapes: Mapping[str, tuple[int, ...]], gains: Mapping[str, fl
 
 
 def write_byte_tokenizer(folder: Path, controls: Sequence[str]) -> None:
-    """The controls come first."""
+    """Writes a tokenizer whose ids are the control tokens, and then the 256 bytes."""
     pieces = [*controls, *sorted(pre_tokenizers.ByteLevel.alphabet())]
     tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(list(controls))
     write_tokenizer(folder, tokenizer)

@@ -1,1 +1,1 @@
-"""VibeVoice-Realtime."""
+"""VibeVoice-Realtime checkpoints."""

@@ -1,4 +1,4 @@
-"""A VibeVoice-Realtime checkpoint folder to our files."""
+"""Converts a VibeVoice-Realtime checkpoint folder to our files."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ from speechrt_convert.vibevoice.layout import model_layout
 BLANK = "<|image_pad|>"
 _TOKENIZER_REPOSITORY = "Qwen/Qwen2.5-0.5B"
 _AUDIO, _HEAD = "acoustic_tokenizer_config", "diffusion_head_config"
+#: The makers' class has an encoder, which was not published, and which a fine-tune may have saved untrained.
+_ENCODER_PREFIX = "model.acoustic_tokenizer.encoder."
 _SUPPORTED: dict[str, object] = {
     "decoder_config.rope_scaling": None,
     "decoder_config.hidden_act": "silu",
@@ -51,11 +53,11 @@ def convert(family: str, checkpoint: Path, out: Path, rl: bool) -> dict[str, Any
     except ModelError:
         remedy = f"check the connection, or copy the one of {_TOKENIZER_REPOSITORY} into that folder"
         raise ModelError(f"{checkpoint} has no {TOKENIZER_FILE}, and downloading it failed; {remedy}") from None
-    if (blank := files.copy_tokenizer(path, out, config.vocab).token_to_id(BLANK)) is None:
+    blank = files.copy_tokenizer(path, out, config.vocab).token_to_id(BLANK)
+    if blank is None:
         raise ModelError(f"{path} has no {BLANK}; use the tokenizer of {_TOKENIZER_REPOSITORY}")
     tensors = read_safetensors(checkpoint / files.WEIGHTS)
-    # The makers' class has an encoder, which was not published, and which a fine-tune may have saved untrained.
-    tensors = {name: own for name, own in tensors.items() if not name.startswith("model.acoustic_tokenizer.encoder.")}
+    tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(_ENCODER_PREFIX)}
     write_tensors(out / WEIGHTS_FILE, layout.convert(checkpoint / files.WEIGHTS, tensors))
     return asdict(replace(config, blank_id=blank))
 
@@ -63,18 +65,18 @@ def convert(family: str, checkpoint: Path, out: Path, rl: bool) -> dict[str, Any
 def read_config(checkpoint: Path) -> tuple[Config, Layout]:
     fields = files.config_fields(checkpoint)
     names = "hidden_size num_hidden_layers num_attention_heads num_key_value_heads intermediate_size"
-    hidden, layers, heads, kv_heads, wide = (fields.size(f"decoder_config.{name}") for name in names.split())
-    own_layers, eps = fields.size("tts_backbone_num_hidden_layers"), fields.number("decoder_config.rms_norm_eps")
-    speech, rates = (
-        StackSizes(hidden, own_layers, heads, kv_heads, hidden // heads, wide, eps),
-        fields.sizes(f"{_AUDIO}.decoder_ratios"),
-    )
+    hidden, layers, heads, kv_heads, ff_dim = (fields.size(f"decoder_config.{name}") for name in names.split())
+    speech_layers = fields.size("tts_backbone_num_hidden_layers")
+    eps = fields.number("decoder_config.rms_norm_eps")
+    speech = StackSizes(hidden, speech_layers, heads, kv_heads, hidden // heads, intermediate=ff_dim, norm_eps=eps)
+    rates = fields.sizes(f"{_AUDIO}.decoder_ratios")
     given = fields.get(f"{_AUDIO}.decoder_depths", None)
     depths = [int(depth) for depth in re.findall(r"\d{1,9}", str(given or fields.get(f"{_AUDIO}.encoder_depths")))]
-    text, head_layers = replace(speech, layers=layers - own_layers), fields.size(f"{_HEAD}.head_layers")
+    text = replace(speech, layers=layers - speech_layers)
+    head_layers = fields.size(f"{_HEAD}.head_layers")
     files.check_supported(fields, _SUPPORTED, [text, speech], head_layers, len(rates), *depths)
     if len(depths) != len(rates) + 1:
-        raise ModelError(f"{fields.path} has {len(depths)} depths for {len(rates)} ratios; use the checkpoint's own")
+        raise files.config_error(fields, f"has {len(depths)} depths for {len(rates)} ratios")
     config = Config(
         sample_rate=SAMPLE_RATE,
         text=text,

@@ -1,4 +1,4 @@
-"""VibeVoice-Realtime as the converter sees it."""
+"""VibeVoice-Realtime's `FamilyConverter`."""
 
 from __future__ import annotations
 

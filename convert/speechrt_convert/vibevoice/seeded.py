@@ -13,7 +13,7 @@ _GAINS = {"o_proj": 0.5, "down_proj": 0.5, "gamma": 0.3, "adaLN": 0.5, "bias_fac
 
 
 def write_description(name: str, folder: Path) -> None:
-    """Writes all but the weights."""
+    """Writes the checkpoint's config and tokenizer, but not its weights."""
 
     def sized(full: int, tiny: int) -> int:
         return tiny if name.endswith("-tiny") else full

@@ -19,7 +19,7 @@ from speechrt.voices.store import MAX_CLIP_BYTES, EncodedVoice
 
 
 class _Inert:
-    """Takes the attributes of what was pickled, and nothing else."""
+    """A stand-in for a pickled class. It takes the pickled attributes, and runs none of that class's code."""
 
 
 _STAND_INS: list[Any] = [
@@ -43,7 +43,7 @@ def read_speakers(path: Path, model: ModelFolder) -> dict[str, EncodedVoice]:
         raise InputError(f"cannot read {path}: {error.strerror}; check the path") from None
     except InputError as error:
         raise InputError(f"{path} {error}; give --model the model that made it") from None
-    except Exception:  # unpickling raises all kinds
+    except Exception:  # Unpickling raises many types of error.
         raise InputError(f"{path} is not an intact VibeVoice preset of plain tensors; download it again") from None
     longest = max(tensors[name].shape[2] for name in ("text", "unguided"))
     if longest > tensors["speech"].shape[2] or not all(tensor.isfinite().all() for tensor in tensors.values()):

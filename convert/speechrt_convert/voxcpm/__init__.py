@@ -1,1 +1,1 @@
-"""VoxCPM2."""
+"""VoxCPM2 checkpoints."""

@@ -1,4 +1,4 @@
-"""A VoxCPM2 checkpoint folder to our files."""
+"""Converts a VoxCPM2 checkpoint folder to our files."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from speechrt.errors import ModelError
 from speechrt.models.latent.stacks import StackSizes
 from speechrt.models.latent.weights import WEIGHTS_FILE
 from speechrt.models.voxcpm.config import Config
@@ -40,30 +39,26 @@ def wanted_files(family: str, rl: bool) -> list[str]:
 def convert(family: str, checkpoint: Path, out: Path, rl: bool) -> dict[str, Any]:
     vae = checkpoint / (_SAFE_VAE if (checkpoint / _SAFE_VAE).is_file() else VAE)
     files.require(checkpoint, rl, files.WEIGHTS, vae.name, TOKENIZER_FILE)
-    config, of_model, of_vae = read_config(checkpoint)
+    config, main_layout, audio_layout = read_config(checkpoint)
     files.copy_tokenizer(checkpoint / TOKENIZER_FILE, out, config.vocab)
-    ours = of_model.convert(checkpoint / files.WEIGHTS, read_safetensors(checkpoint / files.WEIGHTS))
-    ours |= of_vae.convert(vae, fold_weight_norm(vae, (read_checkpoint if vae.name == VAE else read_safetensors)(vae)))
+    ours = main_layout.convert(checkpoint / files.WEIGHTS, read_safetensors(checkpoint / files.WEIGHTS))
+    read_vae = read_checkpoint if vae.name == VAE else read_safetensors
+    ours |= audio_layout.convert(vae, fold_weight_norm(vae, read_vae(vae)))
     write_tensors(out / WEIGHTS_FILE, ours)
     return asdict(config)
 
 
 def read_config(checkpoint: Path) -> tuple[Config, Layout, Layout]:
-    """With the layouts of the model's file and the VAE's."""
+    """Returns the config, the layout of the model's file, and the layout of the VAE's."""
     fields = files.config_fields(checkpoint)
     names = "hidden_size num_hidden_layers num_attention_heads num_key_value_heads kv_channels intermediate_size"
-    hidden, layers, heads, kv_heads, head_dim, wide = (fields.size(f"lm_config.{name}") for name in names.split())
-    base = StackSizes(hidden, layers, heads, kv_heads, head_dim, wide, fields.number("lm_config.rms_norm_eps"))
+    hidden, layers, heads, kv_heads, head_dim, ff_dim = (fields.size(f"lm_config.{name}") for name in names.split())
+    base = StackSizes(hidden, layers, heads, kv_heads, head_dim, ff_dim, fields.number("lm_config.rms_norm_eps"))
 
     def local(name: str) -> StackSizes:
-        own = {key: fields.size(f"{name}.{key}") for key in ("hidden_dim", "num_layers", "num_heads", "ffn_dim")}
-        return replace(
-            base,
-            hidden=own["hidden_dim"],
-            layers=own["num_layers"],
-            heads=own["num_heads"],
-            intermediate=own["ffn_dim"],
-        )
+        keys = ("hidden_dim", "num_layers", "num_heads", "ffn_dim")
+        hidden, layers, heads, ff_dim = (fields.size(f"{name}.{key}") for key in keys)
+        return replace(base, hidden=hidden, layers=layers, heads=heads, intermediate=ff_dim)
 
     config = Config(
         sample_rate=fields.size("audio_vae_config.out_sample_rate"),
@@ -87,19 +82,12 @@ def read_config(checkpoint: Path) -> tuple[Config, Layout, Layout]:
     same: dict[str, object] = {f"{name}_config.kv_channels": head_dim for name in ("encoder", "dit")}
     # Another length would scale the rotation.
     same["lm_config.rope_scaling.original_max_position_embeddings"] = fields.size("lm_config.max_position_embeddings")
-    stacks, levels = (
-        [base, config.residual, config.encoder, config.dit],
-        config.vae_encoder_rates + config.vae_decoder_rates,
-    )
+    stacks = [base, config.residual, config.encoder, config.dit]
+    levels = config.vae_encoder_rates + config.vae_decoder_rates
     files.check_supported(fields, _SUPPORTED | same, stacks, len(levels))
     factors = torch.tensor(fields.numbers("lm_config.rope_scaling.short_factor"))
     if len(factors) != head_dim // 2:
-        raise ModelError(
-            f"{fields.path} has {len(factors)} rotary factors, not {head_dim // 2}; use the checkpoint's own"
-        )
+        raise files.config_error(fields, f"has {len(factors)} rotary factors, not {head_dim // 2}")
     frequencies = rotary_frequencies(fields.number("lm_config.rope_theta"), head_dim) / factors
-    return (
-        config,
-        model_layout(config, frequencies),
-        vae_layout(config, fields.sizes("audio_vae_config.sr_bin_boundaries")),
-    )
+    rate_bounds = fields.sizes("audio_vae_config.sr_bin_boundaries")
+    return config, model_layout(config, frequencies), vae_layout(config, rate_bounds)

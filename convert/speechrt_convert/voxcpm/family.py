@@ -1,4 +1,4 @@
-"""VoxCPM2 as the converter sees it."""
+"""VoxCPM2's `FamilyConverter`."""
 
 from __future__ import annotations
 

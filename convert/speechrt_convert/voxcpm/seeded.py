@@ -16,7 +16,7 @@ _RATE_BOUNDS = [20_000, 30_000, 40_000]
 
 
 def write_description(name: str, folder: Path) -> None:
-    """Writes all but the weights."""
+    """Writes the checkpoint's config and tokenizer, but not its weights."""
 
     def sized(full: int, tiny: int) -> int:
         return tiny if name.endswith("-tiny") else full
@@ -48,8 +48,8 @@ def write_description(name: str, folder: Path) -> None:
         "ffn_dim": sized(4096, 56),
         "num_heads": sized(16, 6),
         "kv_channels": head_dim,
+        "num_layers": sized(12, 2),
     }
-    local["num_layers"] = sized(12, 2)
     vae = {
         "encoder_dim": sized(128, 4),
         "encoder_rates": [2, 5, 8, 8],
@@ -80,13 +80,12 @@ def write_description(name: str, folder: Path) -> None:
 
 def write_named(name: str, folder: Path) -> None:
     write_description(name, folder)
-    _, of_model, of_vae = read_config(folder)
-    write_tensors(folder / files.WEIGHTS, seeded_tensors(of_model.shapes, _GAINS))
+    _, main_layout, audio_layout = read_config(folder)
+    write_tensors(folder / files.WEIGHTS, seeded_tensors(main_layout.shapes, _GAINS))
     shapes: dict[str, tuple[int, ...]] = {}
-    for key, shape in of_vae.shapes.items():
+    for key, shape in audio_layout.shapes.items():
         is_normed = key.endswith("weight") and len(shape) == 3
         shapes |= {f"{key}_g": (shape[0], 1, 1), f"{key}_v": shape} if is_normed else {key: shape}
     tensors = {key: tensor.float() for key, tensor in seeded_tensors(shapes, _GAINS).items()}
-    write_pickled(
-        folder / VAE, {"state_dict": tensors | {"decoder.sr_bin_boundaries": torch.tensor(_RATE_BOUNDS).int()}}
-    )
+    tensors["decoder.sr_bin_boundaries"] = torch.tensor(_RATE_BOUNDS).int()
+    write_pickled(folder / VAE, {"state_dict": tensors})

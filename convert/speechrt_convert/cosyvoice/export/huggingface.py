@@ -1,7 +1,7 @@
-"""The LLM as a Hugging Face Qwen2 folder, for servers that take token ids and no embeddings.
+"""Exports the LLM as a Hugging Face Qwen2 folder, for servers that take token ids and no embeddings.
 
-So it has one vocabulary: the text ids as they are, then the speech ids. The head's rows for text are zeros, which
-whoever samples must ban.
+The export therefore has one vocabulary: the text ids as they are, then the speech ids. The head's rows for text are
+zeros, so the sampler must ban those ids.
 """
 
 from __future__ import annotations
@@ -15,13 +15,14 @@ from torch.nn.functional import pad
 from speechrt.formats.model_folder import ModelFolder
 from speechrt.models.cosyvoice.config import MAX_LLM_TOKENS, Config, LlmConfig
 from speechrt.text.tokenizer import TOKENIZER_FILE
-from speechrt_convert.cosyvoice.export.llm_tensors import LlmTensors
+from speechrt_convert.cosyvoice.export.llm_tensors import LlmTensors, qwen_sizes
 from speechrt_convert.cosyvoice.layout import QWEN2_LAYER_NAMES
 from speechrt_convert.folder_files import write_json, write_tensors, write_tokenizer
 
 
 def write_hf_folder(model: ModelFolder, folder: Path) -> None:
-    config, source = Config.from_dict(model.config).llm, LlmTensors(model)
+    config = Config.from_dict(model.config).llm
+    source = LlmTensors(model)
     offset = config.text_vocab
     tensors = {
         "model.embed_tokens.weight": torch.cat([source.take("embeddings.text"), source.take("embeddings.speech")]),
@@ -54,11 +55,7 @@ def write_hf_folder(model: ModelFolder, folder: Path) -> None:
         "torch_dtype": "float32",
         "vocab_size": offset + config.speech_vocab,
         "speech_token_offset": offset,
-        "hidden_size": config.hidden,
-        "intermediate_size": config.intermediate,
-        "num_hidden_layers": config.layers,
-        "num_attention_heads": config.heads,
-        "num_key_value_heads": config.kv_heads,
+        **qwen_sizes(config, config.layers),
         "head_dim": config.head_dim,
         "hidden_act": "silu",
         "rms_norm_eps": config.norm_eps,
@@ -77,6 +74,5 @@ def _write_tokenizer(text_tokenizer: Path, config: LlmConfig, folder: Path) -> N
     speech = [named.get(index, f"<|s_{index}|>") for index in range(config.speech_vocab)]
     tokenizer.add_tokens([AddedToken(content, normalized=False) for content in unused + speech])
     write_tokenizer(folder, tokenizer)
-    write_json(
-        folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": speech[-1]}
-    )
+    fields = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": speech[-1]}
+    write_json(folder / "tokenizer_config.json", fields)

@@ -1,4 +1,4 @@
-"""The LLM as a TensorRT-LLM Qwen2 checkpoint, with the speech ids as its whole vocabulary.
+"""Exports the LLM as a TensorRT-LLM Qwen2 checkpoint, with the speech ids as its whole vocabulary.
 
 Text reaches the engine through a prompt-embedding table, so the head has 6,761 rows and not 158,697.
 """
@@ -13,12 +13,13 @@ from torch import Tensor
 
 from speechrt.formats.model_folder import ModelFolder
 from speechrt.models.cosyvoice.config import MAX_LLM_TOKENS, Config
-from speechrt_convert.cosyvoice.export.llm_tensors import LlmTensors
+from speechrt_convert.cosyvoice.export.llm_tensors import LlmTensors, qwen_sizes
 from speechrt_convert.trtllm_checkpoint import write_checkpoint
 
-#: By the type of the weights. TensorRT-LLM makes INT8 weights itself, from BF16 ones, as it loads them.
+#: The algorithm for each type of weights. TensorRT-LLM makes INT8 weights itself, from BF16 ones, as it loads them.
 _QUANT_ALGOS = {"fp32": None, "bf16": None, "int8": "W8A16", "fp8": "FP8"}
-#: Theirs, then ours. Their `fc` is the one that passes through the activation, and their `gate` is not.
+#: Each of TensorRT-LLM's projections joins these of ours. Its `fc` passes through the activation, and its `gate` does
+#: not.
 _PROJECTIONS = {
     "attention.qkv": ("q", "k", "v"),
     "attention.dense": ("out",),
@@ -34,10 +35,11 @@ _FP8_HEADROOM = 2
 def write_trtllm_checkpoint(
     model: ModelFolder, folder: Path, weights: str = "bf16", input_peaks: Mapping[str, float] | None = None
 ) -> None:
-    """FP8 needs `input_peaks`: the largest input of each of our projections, by its name."""
-    config, source = Config.from_dict(model.config).llm, LlmTensors(model)
+    """Writes the checkpoint. FP8 weights need `input_peaks`, the largest input of each of our projections by name."""
+    config = Config.from_dict(model.config).llm
+    source = LlmTensors(model)
     dtype = torch.float32 if weights == "fp32" else torch.bfloat16
-    source.take("embeddings.text")  # the server reads it from the converted model
+    source.take("embeddings.text")  # The server reads this table from the converted model.
     plain = {
         "transformer.vocab_embedding.weight": source.take("embeddings.speech"),
         "transformer.ln_f.weight": source.take("norm.weight"),
@@ -66,11 +68,7 @@ def write_trtllm_checkpoint(
         "dtype": str(dtype).removeprefix("torch."),
         "logits_dtype": "float32",
         "vocab_size": config.speech_vocab,
-        "hidden_size": config.hidden,
-        "intermediate_size": config.intermediate,
-        "num_hidden_layers": config.layers,
-        "num_attention_heads": config.heads,
-        "num_key_value_heads": config.kv_heads,
+        **qwen_sizes(config, config.layers),
         "head_size": config.head_dim,
         "hidden_act": "silu",
         "norm_epsilon": config.norm_eps,
