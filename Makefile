@@ -1,6 +1,5 @@
 # MODEL reaches the commands through the environment, so any path works. ARGS holds further flags.
 BIN := .venv/bin
-export SPEECHRT_HOME ?= $(CURDIR)/engines
 override MODEL := $(value MODEL)
 export MODEL
 
@@ -15,6 +14,7 @@ setup: .venv/.installed
 demo: setup
 	$(BIN)/python -m speechrt_app.demo --model "$${MODEL:-mini}" $(ARGS)
 
+# A new model goes into engines/, unless SPEECHRT_HOME is set. app/speechrt_app/home.py has the whole rule.
 engines: setup
 	$(BIN)/speechrt build --model "$${MODEL:-cosyvoice3}" $(ARGS)
 
@@ -31,7 +31,7 @@ test: setup
 	$(BIN)/mypy & OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadgroup --no-loadscope-reorder $(ARGS); \
 	tests=$$?; wait $$! && exit $$tests
 
-# The production trials and the property tests at full size, held to their targets. It takes half an hour or more.
+# Runs the production trials and the property tests at full size, against their targets. It takes half an hour or more.
 trials: export SPEECHRT_FULL_TRIALS := 1
 trials: setup
 	OMP_NUM_THREADS=1 $(BIN)/pytest -s tests/trials $$(find tests -name "test_*properties.py") $(ARGS)
@@ -39,7 +39,7 @@ trials: setup
 test-slow: setup
 	$(BIN)/pytest -m slow -s $(ARGS)
 
-# Trains the miniature again, which takes hours. A run that was stopped goes on where it was.
+# Trains the miniature again, which takes hours. A run that was stopped resumes from its last checkpoint.
 mini: setup
 	$(BIN)/pip install --quiet --requirement training/requirements.txt
 	$(BIN)/python -m training $(ARGS)

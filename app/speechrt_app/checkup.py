@@ -9,9 +9,11 @@ from speechrt.deployment import Deployment
 from speechrt.errors import ModelError, SpeechError
 from speechrt.formats.model_folder import ModelFolder
 from speechrt_app.bench import Workload, measure
+from speechrt_app.home import convert_at_home
 from speechrt_build.builder import build
 from speechrt_build.recipe import QUANTISED, NotOffered, Recipe, choose_recipes
 from speechrt_build.report import table
+from speechrt_convert.sources import Source
 
 log = logging.getLogger(__name__)
 
@@ -19,13 +21,17 @@ _SECONDS = 4
 _STREAMS = 8
 
 
-def check_every_path(model: ModelFolder) -> tuple[str, list[str]]:
-    """The report, and the names of the paths that failed."""
+def check_every_path(model: ModelFolder, source: Source | None = None) -> tuple[str, list[str]]:
+    """Returns the report, and the names of the paths that failed.
+
+    Given the model's `source`, each path uses whichever copy of the model already has its engines.
+    """
     rows = [["path", "result", "diffusion error", "LLM error", "first audio", f"real time x, {_STREAMS} streams"]]
     faults = {}
     for recipe in _recipes():
         try:
-            rows.append([recipe.name, "passed", *_check(model, recipe)])
+            copy = convert_at_home(source, [recipe]) if source else model
+            rows.append([recipe.name, "passed", *_check(copy, recipe)])
         except NotOffered:
             rows.append([recipe.name, "not offered", *[""] * 4])
         except SpeechError as error:
@@ -36,9 +42,9 @@ def check_every_path(model: ModelFolder) -> tuple[str, list[str]]:
 
 def _recipes() -> list[Recipe]:
     recipes = choose_recipes()
-    others = [("torch", "int8"), ("onnx", "auto"), *(("tensorrt", kind) for kind in ("fp32", *QUANTISED))]
+    others = [("torch", "int8"), ("onnx", "auto"), *(("tensorrt", precision) for precision in ("fp32", *QUANTISED))]
     for backend, precision in others:
-        with contextlib.suppress(ModelError):  # not on this machine
+        with contextlib.suppress(ModelError):  # this machine lacks the path
             recipes += choose_recipes(backend, precision)[:1]
     return [recipe for recipe in recipes if recipe.gpu == recipes[0].gpu]
 
@@ -47,8 +53,8 @@ def _check(model: ModelFolder, recipe: Recipe) -> list[str]:
     deployment = Deployment.open(build(model, recipe))
     errors = {name: check["error"] for name, check in deployment.manifest.checks.items()}
     log.info("streaming on %s", recipe.name)
-    alone = measure(deployment, Workload(_SECONDS))
-    together = measure(deployment, Workload(_SECONDS, concurrency=_STREAMS))
+    alone = measure(deployment, Workload(seconds=_SECONDS))
+    together = measure(deployment, Workload(seconds=_SECONDS, concurrency=_STREAMS))
     return [
         f"{max(error for name, error in errors.items() if name.endswith(('mel', 'latents'))):.1e}",
         f"{max(error for name, error in errors.items() if name.startswith('llm')):.1e}",

@@ -1,11 +1,14 @@
-"""From a model's name to verified engines: resolve, convert, build, verify."""
+"""Turns a model's name into verified engines: it resolves, converts, builds and verifies."""
 
 from __future__ import annotations
 
 import logging
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from speechrt.deployment import Deployment
 from speechrt.engine import Engine
@@ -13,9 +16,13 @@ from speechrt.errors import InputError, ModelError
 from speechrt.formats.model_folder import ModelFolder
 from speechrt.models.context import RunOptions
 from speechrt.models.spec import model_family
+from speechrt_app.home import Extras, convert_at_home
 from speechrt_convert.conversion import convert
 from speechrt_convert.drafting import converted_draft
 from speechrt_convert.sources import resolve
+
+if TYPE_CHECKING:
+    from speechrt_build.recipe import Recipe
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +67,7 @@ class LoadOptions:
 
     @property
     def sampling(self) -> dict[str, float]:
-        """These are the fields of `RasConfig` that the user has set."""
+        """Returns the fields of `RasConfig` that the user has set."""
         given = {"top_k": self.top_k, "top_p": self.top_p, "penalty": self.repetition_penalty}
         return {name: value for name, value in given.items() if value}
 
@@ -80,12 +87,14 @@ def load(
     top_p: float | None = None,
     repetition_penalty: float | None = None,
 ) -> Engine:
-    """An engine for a checkpoint folder, a built folder, a Hugging Face id, an alias or a `random:` model.
+    """Returns an engine for a checkpoint folder, a built folder, a Hugging Face id, an alias or a `random:` model.
 
-    Whatever has to be converted or built goes to `out`, by default a folder in `SPEECHRT_HOME`, and is reused.
-    `rl` takes the checkpoint's `llm.rl.pt`. `cache_gib` is the flow cache's budget. `steps` and `guidance` are
-    the flow's Euler steps and classifier-free guidance, by default the checkpoint's; so are `top_k` and `top_p`. A
-    `repetition_penalty` takes the place of repetition-aware sampling. `draft` names one for speculative decoding.
+    Whatever has to be converted or built goes to `out`, and is reused. By default that is a folder in `SPEECHRT_HOME`
+    if it is set, and otherwise in the checkout's `engines/` or in `~/.cache/speechrt`.
+
+    `rl` takes the checkpoint's `llm.rl.pt`. `cache_gib` is the flow cache's budget. `steps` and `guidance` are the
+    flow's Euler steps and classifier-free guidance. They, `top_k` and `top_p` default to the checkpoint's values.
+    `repetition_penalty` replaces repetition-aware sampling. `draft` names a draft model for speculative decoding.
     """
     options = LoadOptions(
         model,
@@ -112,13 +121,14 @@ def deploy(options: LoadOptions) -> Deployment:
     from speechrt_build.recipe import choose_recipes
 
     *faster, last = choose_recipes(options.backend, options.precision)
-    folder = converted(options.model, rl=options.rl, out=options.out)
+    convert_draft = None if options.draft is None else partial(converted_draft, options.draft)
+    folder = converted(options.model, rl=options.rl, out=options.out, recipes=[*faster, last], extras=convert_draft)
     capabilities = model_family(folder.family).capabilities
     if (options.sampling or options.draft is not None) and not capabilities.samples_tokens:
         raise InputError(
             f"{capabilities.title} draws no tokens; leave out the draft, top-k, top-p and repetition penalty"
         )
-    draft_folder = None if options.draft is None else converted_draft(options.draft, folder)
+    draft_folder = convert_draft(folder) if convert_draft else None
     for recipe in faster:
         try:
             engines = build(folder, recipe, retry=False)
@@ -127,7 +137,7 @@ def deploy(options: LoadOptions) -> Deployment:
             log.warning("not using %s: %s", recipe.name, error)
     else:
         engines = build(folder, last)
-    torch.cuda.empty_cache()  # what verification used, which Triton's processes could not reach
+    torch.cuda.empty_cache()  # frees what verification used, so that Triton's processes can have it
 
     run_options = RunOptions(
         cache_bytes=None if options.cache_gib is None else int(options.cache_gib * 2**30),
@@ -146,12 +156,17 @@ def deploy(options: LoadOptions) -> Deployment:
     return deployment
 
 
-def converted(model: PathName, *, rl: bool = False, out: PathName | None = None) -> ModelFolder:
+def converted(
+    model: PathName,
+    *,
+    rl: bool = False,
+    out: PathName | None = None,
+    recipes: Sequence[Recipe] = (),
+    extras: Extras | None = None,
+) -> ModelFolder:
+    """Returns the up-to-date converted model. Without `out`, `recipes` and `extras` help to choose its folder."""
     source = resolve(model, rl)
-    if out is None:
-        home = Path(os.environ.get("SPEECHRT_HOME") or "~/.cache/speechrt").expanduser()
-        out = source.location if source.kind == "converted" else home / source.name
-    folder = convert(source, Path(out))
+    folder = convert_at_home(source, recipes, extras) if out is None else convert(source, Path(out))
     if folder.seeded:
         log.warning("%s has seeded random weights: its output is not speech", model)
     return folder

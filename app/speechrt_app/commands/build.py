@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from functools import partial
 
 from speechrt_app.commands.model_flags import add_backend_flags, add_draft_flag, add_model_flags, add_out_flag
 from speechrt_app.loading import converted
@@ -22,7 +23,8 @@ def run(args: argparse.Namespace) -> None:
     from speechrt_build.recipe import choose_recipes
 
     recipe = choose_recipes(args.backend, args.precision, args.target)[0]
-    model = converted(args.model, rl=args.rl, out=args.out)
-    if args.draft is not None:
-        print(f"draft: {converted_draft(args.draft, model)}")
+    convert_draft = None if args.draft is None else partial(converted_draft, args.draft)
+    model = converted(args.model, rl=args.rl, out=args.out, recipes=[recipe], extras=convert_draft)
+    if convert_draft:
+        print(f"draft: {convert_draft(model)}")
     print(f"engines: {build(model, recipe)}")

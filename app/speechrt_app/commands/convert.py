@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 
+from speechrt.formats.model_folder import ModelFolder
 from speechrt_app.commands.model_flags import add_model_flags, add_out_flag
 from speechrt_app.loading import converted
 from speechrt_convert.exporting import EXPORTS, export
@@ -20,9 +21,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    model = converted(args.model, rl=args.rl, out=args.out)
-    # A built folder that is only named may be read-only.
-    is_named = args.out is None and resolve(args.model).kind == "converted"
-    default = [] if is_named else list(family_converter(model.family).exports)
-    for name in default if args.export is None else args.export:
-        export(model, name)
+    # A built folder that is used in place may be read-only, so it gets no exports by default.
+    is_in_place = args.out is None and resolve(args.model).kind == "converted"
+
+    def write_exports(model: ModelFolder) -> None:
+        default = [] if is_in_place else list(family_converter(model.family).exports)
+        for name in default if args.export is None else args.export:
+            export(model, name)
+
+    write_exports(converted(args.model, rl=args.rl, out=args.out, extras=write_exports))

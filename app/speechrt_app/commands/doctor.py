@@ -1,4 +1,4 @@
-"""Say what is installed, which path `auto` takes, and what to install for a faster one."""
+"""Show what is installed, which path `auto` takes, and what to install for a faster one."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import argparse
 
 from speechrt.errors import InputError, SynthesisError
 from speechrt_app.loading import converted
+from speechrt_convert.sources import resolve
 
 _MODEL = "random:cosyvoice3"
 
@@ -25,7 +26,7 @@ def run(args: argparse.Namespace) -> None:
         print(diagnose())
         return
     model = _MODEL if args.model is None else args.model
-    report, failed = check_every_path(converted(model))
+    report, failed = check_every_path(converted(model), resolve(model))
     print(diagnose(), f"Model: {model}", report, sep="\n\n")
     if failed:
         raise SynthesisError(f"{', '.join(failed)} failed; the report above has the reason")

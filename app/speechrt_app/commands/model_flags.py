@@ -1,4 +1,4 @@
-"""The flags that pick a model and how it runs."""
+"""The shared flags that choose a model and how it runs."""
 
 from __future__ import annotations
 
@@ -22,9 +22,8 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def add_out_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--out", type=Path, metavar="DIR", help="default: a folder in $SPEECHRT_HOME or ~/.cache/speechrt"
-    )
+    default = "default: a folder in $SPEECHRT_HOME, or else in the checkout's engines/ or ~/.cache/speechrt"
+    parser.add_argument("--out", type=Path, metavar="DIR", help=default)
 
 
 def add_backend_flags(parser: argparse.ArgumentParser) -> None:
@@ -42,6 +41,7 @@ def add_draft_flag(parser: argparse.ArgumentParser) -> None:
 
 
 def add_run_flags(parser: argparse.ArgumentParser) -> None:
+    """Adds a flag for every field of `LoadOptions` but `out`."""
     add_model_flags(parser)
     add_backend_flags(parser)
     parser.add_argument("--cache-gib", type=float, metavar="GIB", help="the flow cache's budget (default: by memory)")
