@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import importlib.metadata
 import logging
+import re
 import signal
 import sys
 from collections.abc import Sequence
 from typing import TextIO
 
+from speechrt_app import home
 from speechrt_app.commands import batch, bench, build, convert, doctor, evaluate, say, serve, voices
 from speechrt_client.command_line import Parser, exit_code
 
@@ -30,21 +33,35 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def set_up_process(progress: TextIO) -> None:
-    """Progress goes to `progress` and warnings to stderr. Being told to stop unwinds like Ctrl-C, which cleans up."""
-    notes, warnings = logging.StreamHandler(progress), logging.StreamHandler(sys.stderr)
+    """Logs progress to `progress` and warnings to stderr. SIGTERM and SIGHUP unwind like Ctrl-C, so cleanup runs."""
+    notes = logging.StreamHandler(progress)
     notes.addFilter(lambda record: record.levelno < logging.WARNING)
+    warnings = logging.StreamHandler(sys.stderr)
     warnings.setLevel(logging.WARNING)
     warnings.setFormatter(logging.Formatter("warning: %(message)s"))
     for logger in map(logging.getLogger, _PACKAGES):
         logger.setLevel(logging.INFO)
-        logger.handlers, logger.propagate = [notes, warnings], False
+        logger.handlers = [notes, warnings]
+        logger.propagate = False
     for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+        if signal.getsignal(number) != signal.SIG_IGN:  # nohup ignores SIGHUP, and that has to hold
             signal.signal(number, signal.default_int_handler)
+
+
+def _version() -> str:
+    """Returns the version of the code that is running. A source tree has no metadata unless it is installed."""
+    project = (home.CHECKOUT / "pyproject.toml").read_text("utf-8") if home.CHECKOUT else ""
+    if match := re.search(r'^version = "(.+)"', project, re.MULTILINE):
+        return match[1]
+    try:
+        return importlib.metadata.version("speechrt")
+    except importlib.metadata.PackageNotFoundError:
+        return "unknown"
 
 
 def _run(argv: Sequence[str] | None) -> None:
     parser = Parser(prog="speechrt", description="Build speech models into verified engines, and serve them.")
+    parser.add_argument("--version", action="version", version=f"speechrt {_version()}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
         module.add_flags(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
