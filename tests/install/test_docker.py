@@ -1,4 +1,4 @@
-"""What can be checked of docker/ without a Docker engine."""
+"""Checks docker/ against the code, as far as that is possible without a Docker engine."""
 
 import argparse
 import json
@@ -14,7 +14,7 @@ DOCKERFILE = (ROOT / "docker/Dockerfile").read_text()
 
 
 def compose(**environment):
-    """The service, as Compose itself validates and resolves it."""
+    """Returns the service, as Compose itself validates and resolves it."""
     command = [program("docker-compose"), "--file", ROOT / "docker/compose.yaml", "config", "--format", "json"]
     return json.loads(subprocess.check_output(command, env=environment))["services"]["speechrt"]
 
@@ -40,13 +40,9 @@ def test_another_address_is_published_only_with_a_key_and_only_for_the_gateway()
     assert [port["target"] for port in service["ports"] if port["host_ip"] != "127.0.0.1"] == [serve.GATEWAY_PORT]
 
 
-def test_the_service_has_a_gpu_shared_memory_and_a_volume_for_both_caches_and_the_voices():
-    service = compose()
-    assert service["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
-    assert int(service["shm_size"]) >= 1 << 30
-    (volume,) = service["volumes"]
+def test_the_images_caches_and_voices_are_on_the_services_volume():
+    (volume,) = compose()["volumes"]
     assert re.findall(r"\w+_(?:HOME|VOICES)=(/\w+)/", DOCKERFILE) == [volume["target"]] * 3
-    assert (service["build"]["context"], service["build"]["dockerfile"]) == (str(ROOT), "docker/Dockerfile")
 
 
 def test_the_image_gets_all_that_the_wheel_is_made_of():

@@ -1,4 +1,4 @@
-"""The chart through real Helm, and its containers' commands through a real shell."""
+"""Renders the chart with real Helm, and runs its containers' commands through a real shell into our parser."""
 
 import argparse
 import json
@@ -34,7 +34,7 @@ def helm(*command, values):
 
 def render(values):
     objects = filter(None, yaml.safe_load_all(helm("template", "tts", values=values).stdout))
-    return {(own["kind"], own["metadata"]["labels"]["app.kubernetes.io/component"]): own for own in objects}
+    return {(entry["kind"], entry["metadata"]["labels"]["app.kubernetes.io/component"]): entry for entry in objects}
 
 
 @pytest.fixture(scope="module")
@@ -42,12 +42,12 @@ def chart():
     return render(EVERYTHING)
 
 
-def pod(owner):
-    return owner["spec"]["template"]["spec"]
+def pod(workload):
+    return workload["spec"]["template"]["spec"]
 
 
 def flags(container, command, tmp_path, **environment):
-    """As `speechrt` gets them, after the kubelet and the shell."""
+    """Returns the parsed flags as `speechrt` gets them, after the kubelet and the shell have expanded them."""
     (tmp_path / "speechrt").write_text('#!/bin/sh\nprintf "%s\\0" "$@"; exit 1')
     (tmp_path / "speechrt").chmod(0o755)
     line = [
@@ -79,7 +79,7 @@ def test_replicas_have_probes_time_to_drain_and_a_scaler(chart, tmp_path):
     given, ports = flags(container, serve, tmp_path), [port["containerPort"] for port in container["ports"]]
     assert (given.max_requests, given.no_auth) == (64, False)
     assert ports == [given.port, given.metrics_port, given.http_port, given.grpc_port]
-    probes = [container[f"{kind}Probe"]["httpGet"]["path"] for kind in ("startup", "readiness", "liveness")]
+    probes = [container[f"{name}Probe"]["httpGet"]["path"] for name in ("startup", "readiness", "liveness")]
     assert probes == ["/health/ready", "/health/ready", "/health/live"]
     pause = container["lifecycle"]["preStop"]["sleep"]["seconds"]
     assert replica["terminationGracePeriodSeconds"] > given.drain_seconds + pause

@@ -1,4 +1,4 @@
-"""What install.sh asks of pip on machines that we have not got. Python, pip and nvidia-smi are stand-ins."""
+"""Runs the real install.sh to see what it chooses on other machines. Python, pip and nvidia-smi are stand-ins."""
 
 import shutil
 import subprocess
