@@ -1,4 +1,4 @@
-"""What a person runs. `load` is the public API; submodules are internal."""
+"""The commands, the server and `load`. Only `load` is public API; the submodules are internal."""
 
 from speechrt_app.loading import load
 

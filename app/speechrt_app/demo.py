@@ -1,4 +1,4 @@
-"""`make demo`: build, start Triton, stream a sentence to a WAV file, stop."""
+"""`make demo`, which builds a model, starts Triton, streams one sentence to a WAV file, and stops."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from speechrt_app.serving.triton.server import TritonServer
 from speechrt_client import stream_script
 from speechrt_client.command_line import Parser, exit_code
 
-#: In the words that `mini` knows.
+#: The sentence uses only words that `mini` knows.
 SENTENCE = "Hello, this is your small streaming speech model. Your order number is four two seven one. Thank you."
 
 

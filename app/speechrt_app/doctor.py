@@ -1,4 +1,4 @@
-"""What this machine has, what it would run, and what would make it faster."""
+"""Reports what this machine has installed, which path it would run, and what would make it faster."""
 
 from __future__ import annotations
 
@@ -33,15 +33,15 @@ def diagnose() -> str:
     lines += ["", f"auto takes {first.name}: {_describe(first)}."]
     if others:
         lines.append(f"If that fails its build or verification: {', then '.join(recipe.name for recipe in others)}.")
-    advice = _advice(first)
-    lines += ["", "To go faster:", *(f"  {step}" for step in advice)] if advice else ["That is the fastest path."]
+    advice = [f"  {step}" for step in _advice(first)]
+    lines += ["", "To go faster:", *advice] if advice else ["That is the fastest path."]
     if first.gpu is not None:
         lines += ["", _mps_state()]
     return "\n".join(lines)
 
 
 def _mps_state() -> str:
-    """The MPS daemon keeps its control socket in this folder, where CUDA programs look for it."""
+    # The MPS daemon keeps its control socket in this folder, where CUDA programs look for it.
     if (Path(os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps")) / "control").exists():
         return "MPS has been started, so the ensemble's processes overlap on the GPU."
     return (
@@ -63,7 +63,7 @@ def _version(module: str) -> str:
     except ModelError as error:
         return str(error)
     if version and module == TENSORRT_LLM:
-        # In a child, since a broken MPI ends the process that imports it.
+        # The import is tried in a child process, since a broken MPI ends the process that imports it.
         command = [sys.executable, "-c", f"import {module}"]
         result = subprocess.run(command, env=dict(os.environ), capture_output=True, errors="replace")
         if result.returncode:

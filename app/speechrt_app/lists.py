@@ -1,11 +1,11 @@
-"""The list of utterances: JSON Lines, or seed-tts-eval's `meta.lst`."""
+"""Reads a list of utterances, either JSON Lines or seed-tts-eval's `meta.lst`."""
 
 from __future__ import annotations
 
 import json
 import logging
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from speechrt.errors import InputError
@@ -15,18 +15,20 @@ from speechrt.request import Request, Voice, clean_text
 log = logging.getLogger(__name__)
 
 KEYS = ("id", "text", "voice", "ref_audio", "ref_text", "instruct", "language")
-#: By the number of columns. The fifth is a recording of the text, which is not read.
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+#: The keys of a `meta.lst` line, by its number of columns. A fifth column names a recording, which is not read.
 _COLUMNS = {
     2: ("id", "text"),
     3: ("id", "text", "ref_audio"),
     4: ("id", "ref_text", "ref_audio", "text"),
-    5: ("id", "ref_text", "ref_audio", "text", "recording"),
 }
 _MAX_NAME_BYTES = 240
 
 
 @dataclass(frozen=True)
 class Item:
+    """One utterance of a list: its text, and the voice and style in which to say it."""
+
     id: str
     text: str
     voice: str | None = None
@@ -44,11 +46,11 @@ class Item:
 
 
 def read_list(path: Path, limit: int | None = None) -> list[Item]:
-    """Every line is checked, its clip included, so that a long run does not stop at a typing error."""
+    """Returns the items after checking every line and its clip, so that a long run does not stop at a typing error."""
     lines = numbered_lines(path)
     if not lines:
         raise InputError(f"{path} lists nothing; write one utterance on each line")
-    is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json") or lines[0][1].startswith("{")
+    is_json = path.suffix.lower() in JSON_SUFFIXES or lines[0][1].startswith("{")
     items: dict[str, Item] = {}
     ignored: set[str] = set()
     for number, line in lines[:limit]:
@@ -66,7 +68,7 @@ def read_list(path: Path, limit: int | None = None) -> list[Item]:
 
 
 def numbered_lines(path: Path) -> list[tuple[int, str]]:
-    # Not `splitlines`, which also cuts at characters that a text may hold.
+    """Returns the lines that are not blank. `splitlines` is avoided, since it cuts at characters that texts hold."""
     return [(number, line.strip()) for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
 
 
@@ -88,19 +90,22 @@ def json_fields(line: str) -> dict[str, object]:
 
 def _column_fields(line: str) -> dict[str, object]:
     values = [value.strip() for value in line.rstrip("| \t").split("|")]
-    if len(values) not in _COLUMNS or (len(values) == 5 and not re.search(r"\.\w{3,4}$", values[4])):
+    if len(values) == 5 and re.search(r"\.\w{3,4}$", values[4]):
+        values.pop()
+    if len(values) not in _COLUMNS:
         raise InputError(
             "expected ID|TEXT, ID|TEXT|CLIP or ID|TRANSCRIPT|CLIP|TEXT; for a text with a | in it, use JSON Lines"
         )
-    fields: dict[str, object] = dict(zip(_COLUMNS[len(values)], values, strict=True))
-    fields.pop("recording", None)
-    return fields | {"id": values[0].removesuffix(".wav")}
+    values[0] = values[0].removesuffix(".wav")
+    return dict(zip(_COLUMNS[len(values)], values, strict=True))
 
 
 def item_from(fields: dict[str, object], default_id: str, folder: Path) -> Item:
+    """Checks one line's fields and returns its item. A clip's path is relative to `folder`."""
     values: dict[str, str] = {}
     for key in KEYS:
-        if not isinstance(value := fields.get(key), str | None):
+        value = fields.get(key)
+        if not isinstance(value, str | None):
             raise InputError(f'"{key}" is not a string; put it in double quotes')
         if cleaned := clean_text(f'"{key}"', value):
             values[key] = cleaned
@@ -111,7 +116,7 @@ def item_from(fields: dict[str, object], default_id: str, folder: Path) -> Item:
     if "ref_text" in values and "ref_audio" not in values:
         raise InputError('"ref_text" is the transcript of a clip; add "ref_audio"')
     clip = values.pop("ref_audio", None)
-    item = Item(values.pop("id", default_id), values.pop("text"), ref_audio=None, **values)
+    item = Item(values.pop("id", default_id), values.pop("text"), ref_audio=folder / clip if clip else None, **values)
     if len(item.file_stem.encode()) > _MAX_NAME_BYTES:
         raise InputError("the id is too long to name a file; shorten it")
-    return replace(item, ref_audio=folder / clip) if clip else item
+    return item

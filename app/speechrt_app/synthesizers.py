@@ -13,10 +13,10 @@ from speechrt_client.http_client import HttpTransport
 
 
 class Synthesizer(Protocol):
-    """`EngineCore`, `GrpcTransport` and `HttpTransport` are all synthesizers."""
+    """Anything that turns a `Request` into speech: an `EngineCore`, a `GrpcTransport` or an `HttpTransport`."""
 
     def submit(self, request: Request) -> Iterator[Speech]:
-        """Returns the audio as it is made. A request that is not streamed comes by the segment, except over HTTP."""
+        """Yields the audio as it is made. A request that is not streamed arrives by segment, or whole over HTTP."""
 
     def synthesize(self, request: Request) -> Speech:
         """Waits for the whole utterance."""

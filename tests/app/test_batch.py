@@ -1,4 +1,4 @@
-"""With a stand-in for the engine whose audio names its request. tests/app/gateway has a batch through Triton."""
+"""`speechrt batch` on a stand-in engine whose audio depends on its text. tests/app/gateway runs one through Triton."""
 
 import json
 import shutil
@@ -37,9 +37,9 @@ class Echo:
 
 @pytest.fixture
 def echo(monkeypatch):
-    speaker = Echo()
-    monkeypatch.setattr(batch, "_synthesizer", lambda args, cleanup: (speaker, "echo"))
-    return speaker
+    synthesizer = Echo()
+    monkeypatch.setattr(batch, "_synthesizer", lambda args, cleanup: (synthesizer, "echo"))
+    return synthesizer
 
 
 @pytest.fixture

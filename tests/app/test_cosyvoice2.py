@@ -1,4 +1,4 @@
-"""What the reference vectors do not cover of CosyVoice2."""
+"""The parts of CosyVoice2 that the reference vectors do not cover."""
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -61,22 +61,21 @@ def test_live_text_speed_and_conversion(engine):
     with engine.stream(live=True, granularity="token", seed=0, speed=2, trace=True) as stream:
         stream.append("A few words come in. ")
         stream.end()
-        heard = Speech.join(stream)
-    assert len(heard.samples) == 480 * len(heard.speech_tokens) > 0
+        speech = Speech.join(stream)
+    assert len(speech.samples) == 480 * len(speech.speech_tokens) > 0
     assert engine.convert(Speech(tone(150, 2), 24_000), voice="low").seconds == pytest.approx(2)
 
 
-def test_it_is_served_under_its_own_names_with_a_draft(engine):
+def test_it_is_served_under_its_familys_names_with_a_draft(engine):
     flags = "--model", SEEDED_V2, "--backend", "torch", "--steps", "2", "--draft", "random:dspark", "--min-pace", "0"
     options = [{"voice": voice, "temperature": 0} for voice in ("low", "high")]
     with serve_command([sys.executable, "-m", "speechrt_app"], *flags) as (addresses, _):
-        assert all(http(addresses, "http", f"/v2/models/cosyvoice2{own}/ready")[0] == 200 for own in ("", "_offline"))
+        assert all(http(addresses, "http", f"/v2/models/cosyvoice2{end}/ready")[0] == 200 for end in ("", "_offline"))
         with ThreadPoolExecutor(2) as threads:
             client = GrpcClient(addresses.of("grpc"))
-            for own, served in zip(
-                options, threads.map(lambda own: list(client.stream("Hi.", **own)), options), strict=True
-            ):
-                assert_close(Speech.join(served).samples, Speech.join(engine.stream("Hi.", **own)).samples, 1e-3)
+            streams = threads.map(lambda request: list(client.stream("Hi.", **request)), options)
+            for request, served in zip(options, streams, strict=True):
+                assert_close(Speech.join(served).samples, Speech.join(engine.stream("Hi.", **request)).samples, 1e-3)
         whole = HttpClient(addresses.of("http")).synthesize("Hi.", **options[0])
         assert np.abs(whole.samples - engine.synthesize("Hi.", **options[0]).samples).max() < 1e-3
         eventually(lambda: gauges(addresses)["llm", "acceptance_length"] >= 1)

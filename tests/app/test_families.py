@@ -19,8 +19,10 @@ from tests.support import LATENT, VIBE, VOX, assert_close, eventually, slow
 @pytest.mark.parametrize("name", [VIBE, slow(VOX)])
 def test_served_through_triton_and_the_gateway(name, preset, speechrt):
     family = name.removeprefix("random:").removesuffix("-tiny")
-    own = {"voice": Voice(clip(), 24_000, "A hum."), "mode": "continuation"} if name == VOX else {"voice": preset}
-    asked = [{"seed": seed, "normalize": False} | (own if seed % 2 else {}) for seed in range(8)]
+    voice_options = (
+        {"voice": Voice(clip(), 24_000, "A hum."), "mode": "continuation"} if name == VOX else {"voice": preset}
+    )
+    asked = [{"seed": seed, "normalize": False} | (voice_options if seed % 2 else {}) for seed in range(8)]
     flags = "--model", name, "--backend", "torch", "--min-pace", "0", *["--one-process"] * (name == VOX)
     with load(name, backend="torch") as engine:
         expected = [engine.synthesize("Hello you.", **options) for options in asked]

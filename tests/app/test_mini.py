@@ -1,4 +1,4 @@
-"""Real speech, heard by a real Whisper: the miniature, and what `speechrt eval` finds in it."""
+"""Tests the speech of `mini` with a real Whisper, and that `speechrt eval` finds faults that are planted in it."""
 
 import re
 import subprocess
@@ -69,8 +69,8 @@ def test_the_demo_streams_its_sentence_through_triton(whisper, tmp_path):
     command = [sys.executable, "-m", "speechrt_app.demo", "--model", "mini", "--backend", "torch"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True, timeout=300)
     assert "does not know" not in done.stderr
-    heard = Voice.from_file(tmp_path / "demo.wav")
-    (transcript,) = whisper.transcribe([Speech(heard.samples, heard.sample_rate)], "en")
+    clip = Voice.from_file(tmp_path / "demo.wav")
+    (transcript,) = whisper.transcribe([Speech(clip.samples, clip.sample_rate)], "en")
     assert compare(demo.SENTENCE, transcript, "en", {}).rate <= 0.1, transcript
 
 
@@ -84,7 +84,7 @@ def test_streamed_onnx_and_mixed_are_within_two_points_of_fp32(evaluate):
 
 @pytest.mark.slow
 def test_int8_is_within_two_points_of_fp32(evaluate, monkeypatch):
-    monkeypatch.setattr(linear_trials, "faster_sites", list)  # its products are too small to be faster
+    monkeypatch.setattr(linear_trials, "faster_sites", list)  # its linear layers are too small to be faster
     fp32, int8 = evaluate(LINES, "--vs", "--stream", "--precision", "int8")
     assert Manifest.find(converted("mini").path / "torch-int8").int8_sites
     assert abs(int8["wer"] - fp32["wer"]) <= 2 and found(int8) == {}
@@ -92,7 +92,7 @@ def test_int8_is_within_two_points_of_fp32(evaluate, monkeypatch):
 
 @pytest.mark.slow
 def test_the_gpu_recipe_speaks_within_two_points_of_fp32(evaluate, request, tmp_path, monkeypatch):
-    """It goes through the kernels and the graphs, on the pretend device if there is no GPU."""
+    """The recipe runs through the kernels and the graphs, on the pretend device if there is no GPU."""
     (fp32,) = evaluate(LINES, "--stream")
     graphs = request.getfixturevalue("gpu")
     monkeypatch.setattr(read_config, "_EULER_STEPS", 10)
@@ -148,10 +148,10 @@ def test_a_clip_cut_at_its_last_sound_is_not_said_again(mini, whisper):
     cut = clip.samples[: np.flatnonzero(np.abs(clip.samples) > 0.05)[-1]]
     voices = [replace(clip, samples=np.pad(cut, (0, padding))) for padding in (0, 6000)]
     speech = Speech.join(mini.synthesize("Goodbye, flight seven.", voice=voice, seed=0) for voice in voices)
-    heard, prompt = (
+    words, prompt = (
         re.findall(r"\w+", text.lower()) for text in (*whisper.transcribe([speech], "en"), clip.transcript)
     )
-    assert heard.count("flight") == 2 and not set(heard) & set(prompt)
+    assert words.count("flight") == 2 and not set(words) & set(prompt)
 
 
 @pytest.mark.slow

@@ -53,7 +53,7 @@ def test_upstreams_speakers_are_imported_and_build_the_clips_prompt(
     assert speechrt("voices", "import", "spk2info.pt", "--model", SEEDED)[0] == 0
 
     saved, inline, tuned = (
-        drive(stage, [Start(str(n), Request("Hi.", own))]) for n, own in enumerate(("anna", voice, "中文女"))
+        drive(stage, [Start(str(n), Request("Hi.", given))]) for n, given in enumerate(("anna", voice, "中文女"))
     )
     assert (
         saved[1].prompt_ids.tolist() == inline[1].prompt_ids.tolist()

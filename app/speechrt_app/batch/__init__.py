@@ -1,1 +1,1 @@
-"""`speechrt batch`: many utterances or chapters to files."""
+"""`speechrt batch`, which writes many utterances or chapters to audio files."""

@@ -21,7 +21,9 @@ _RECORDS = ".speechrt-batch"
 
 @dataclass(frozen=True)
 class Finished:
-    #: Of all that decides the audio.
+    """The stored record of a finished audio file."""
+
+    #: A hash of everything that decides the audio.
     fingerprint: str
     size: int
     seconds: float
@@ -29,18 +31,22 @@ class Finished:
 
 
 class OutputFolder:
+    """A batch's audio files, with a record of each, so that a later run skips those that are current."""
+
     def __init__(self, path: Path, shard: Shard) -> None:
-        self.path, self._records, self._owner = path, path / _RECORDS, shard.suffix
+        self.path = path
+        self._records = path / _RECORDS
+        self._suffix = shard.suffix
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Against a run with the same rows. Also removes what a killed one was writing."""
-        locks = {"lock": fcntl.LOCK_SH} | {f"lock{self._owner}": fcntl.LOCK_EX}
+        """Locks out a run of the same shard or of the whole batch, and removes what a killed run was writing."""
+        locks = {"lock": fcntl.LOCK_SH} | {f"lock{self._suffix}": fcntl.LOCK_EX}
         with ExitStack() as held:
             try:
                 self._records.mkdir(parents=True, exist_ok=True)
-                for name, kind in locks.items():
-                    fcntl.flock(held.enter_context((self._records / name).open("a+")), kind | fcntl.LOCK_NB)
+                for name, mode in locks.items():
+                    fcntl.flock(held.enter_context((self._records / name).open("a+")), mode | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise InputError(
                     f"another batch is writing to {self.path}; wait for it, or use another --out"
@@ -48,30 +54,35 @@ class OutputFolder:
             except OSError as error:
                 raise InputError(f"cannot write to {self.path}: {error.strerror}; use another --out") from None
             for folder in (self.path, self._records):
-                for scratch in folder.glob(f".{'[0-9a-f]' * 32}{self._owner or '*'}.part"):
+                for scratch in folder.glob(f".{'[0-9a-f]' * 32}{self._suffix or '*'}.part"):
                     scratch.unlink()
             yield
 
     def finished(self, name: str, fingerprint: str) -> Finished | None:
-        """None if the file is still to be made."""
+        """Returns the file's record if the file is current, or None if it still has to be written."""
         file = self.path / name
         record = read_record(self._record(name), FORMAT, FORMAT_VERSION, Finished, "delete it and its audio")
         if file.is_symlink() or (file.exists() and record is None):
             raise InputError(f"{file} was not made by a batch; move it away, or use another --out")
-        is_current = record and record.fingerprint == fingerprint and file.exists()
-        return record if record and is_current and file.stat().st_size == record.size else None
+        if record is None or record.fingerprint != fingerprint or not file.exists():
+            return None
+        return record if file.stat().st_size == record.size else None
 
-    def make(self, name: str, fingerprint: str, write: Callable[[Path], Written]) -> Finished:
-        """A record that matches no row goes first, so that a kill leaves no file of ours unknown or misdescribed."""
+    def save(self, name: str, fingerprint: str, write: Callable[[Path], Written]) -> Finished:
+        """Writes the audio file and its record.
 
-        def note(record: Finished) -> None:
-            write_record(self._record(name), FORMAT, FORMAT_VERSION, asdict(record), self._owner)
+        A record with an empty fingerprint is stored before the file appears. A kill therefore never leaves a batch's
+        file without a record, or with a record that describes other audio.
+        """
 
-        with replacing(self.path / name, self._owner) as scratch:
+        def store(record: Finished) -> None:
+            write_record(self._record(name), FORMAT, FORMAT_VERSION, asdict(record), self._suffix)
+
+        with replacing(self.path / name, self._suffix) as scratch:
             written = write(scratch)
             record = Finished(fingerprint, scratch.stat().st_size, *written)
-            note(replace(record, fingerprint=""))
-        note(record)
+            store(replace(record, fingerprint=""))
+        store(record)
         return record
 
     def _record(self, name: str) -> Path:

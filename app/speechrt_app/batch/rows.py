@@ -1,4 +1,4 @@
-"""A batch's input as rows: JSON Lines, CSV or a folder of text files. A bad row spoils no other."""
+"""Reads a batch's rows from JSON Lines, CSV or a folder of text files. A bad row does not affect the others."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from pathlib import Path
 
 from speechrt.errors import InputError
 from speechrt.formats.files import read_text
-from speechrt_app.lists import KEYS, Item, item_from, json_fields, numbered_lines, warn_of_ignored
+from speechrt_app.lists import JSON_SUFFIXES, KEYS, Item, item_from, json_fields, numbered_lines, warn_of_ignored
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +23,8 @@ _TEXT_SUFFIXES = (".txt", ".md")
 
 @dataclass(frozen=True)
 class Job:
+    """What one row asks for. A speed or seed of None leaves the batch's default."""
+
     item: Item
     speed: float | None = None
     seed: int | None = None
@@ -30,9 +32,11 @@ class Job:
 
 @dataclass(frozen=True)
 class Row:
-    #: Such as "line 3", or a file's name.
+    """One row of the input, which has not been checked yet."""
+
+    #: Where the row is, such as "line 3" or a file's name.
     place: str
-    #: Reads a chapter only when its turn comes. Raises `InputError` for a bad row.
+    #: Returns the job, or raises `InputError` for a bad row. A chapter's file is not read until this is called.
     read: Callable[[], Job]
 
 
@@ -41,7 +45,7 @@ def read_rows(path: Path) -> list[Row]:
         rows = list(_chapters(path))
     elif path.suffix.lower() in (".csv", ".tsv"):
         rows = list(_table(path))
-    elif path.suffix.lower() in (".jsonl", ".ndjson", ".json") or not path.exists():
+    elif path.suffix.lower() in JSON_SUFFIXES or not path.exists():
         rows = list(_lines(path))
     else:
         raise InputError(f"cannot tell what {path} is; give a .jsonl or .csv file, or a folder of .txt and .md files")
@@ -88,7 +92,9 @@ def _table(path: Path) -> Iterator[Row]:
     warn_of_ignored({name for name in names if name and name not in _KEYS}, path, _KEYS)
     width = max(place for place, name in enumerate(names, 1) if name)
     csv.field_size_limit(2**31 - 1)
-    reader, count, end = csv.reader(lines[header:], delimiter=delimiter, skipinitialspace=True), 0, header
+    reader = csv.reader(lines[header:], delimiter=delimiter, skipinitialspace=True)
+    count = 0
+    end = header
     for cells in reader:
         start, end = end, header + reader.line_num
         if not "".join(cells).strip() or list(map(_column_name, cells)) == names:
@@ -104,7 +110,7 @@ def _table(path: Path) -> Iterator[Row]:
 
 
 def _has_open_quote(lines: list[str], delimiter: str) -> bool:
-    """Of one row. Where a cell merely starts with a quotation on one line, no words are lost."""
+    """Returns whether a row's lines leave a quote open. A stray quote that closes on its line loses no words."""
     try:
         list(csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True))
     except csv.Error as error:
@@ -113,12 +119,14 @@ def _has_open_quote(lines: list[str], delimiter: str) -> bool:
 
 
 def _header(lines: list[str], path: Path) -> tuple[int, str, list[str]]:
-    """The number of the first line with a column called "text", its delimiter and its names. Titles may come before."""
+    """Returns the header's line number, delimiter and column names.
+
+    The header is the first line with a column called "text", since a spreadsheet may have titles above it.
+    """
     for number, line in enumerate(lines[:50], 1):
         for delimiter in sorted(",;\t|", key=line.count, reverse=True):
-            names = list(
-                map(_column_name, next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), []))
-            )
+            cells = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), [])
+            names = [_column_name(cell) for cell in cells]
             if "text" in names:
                 if twice := [name for name in _KEYS if names.count(name) > 1]:
                     raise InputError(f"{path} has two columns called {twice[0]!r}; rename one")
@@ -131,7 +139,7 @@ def _column_name(cell: str) -> str:
 
 
 def _job(fields: dict[str, object], count: int, folder: Path) -> Job:
-    """A row with no id is named by its place among the rows, so that blank lines change nothing."""
+    """Returns a row's job. The default id is `count`, its position among the rows, which blank lines do not change."""
     speed, seed = (_number(fields, key) for key in ("speed", "seed"))
     if seed is not None and seed % 1:
         raise InputError(f'"seed" is {seed}; use a whole number')
@@ -139,7 +147,7 @@ def _job(fields: dict[str, object], count: int, folder: Path) -> Job:
 
 
 def _number(fields: dict[str, object], key: str) -> float | None:
-    """A comma is the decimal one, unless it may part thousands."""
+    """Parses an optional number. A comma is a decimal point, and is refused where it could separate thousands."""
     text = "" if fields.get(key) is None else str(fields[key]).strip()
     if text and not re.fullmatch(r"\d{1,19}|\d*\.\d+(?:[eE][-+]?\d{1,2})?|\d*,(?!\d{3}$)\d+", text):
         raise InputError(f'"{key}" is {text[:40]!r}; use a plain number, such as 1.25')

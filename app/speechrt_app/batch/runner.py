@@ -7,7 +7,7 @@ import json
 import threading
 import unicodedata
 from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, as_completed, wait
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,10 +23,10 @@ from speechrt_app.synthesizers import Synthesizer
 
 @dataclass(frozen=True)
 class BatchSettings:
-    """What all rows share."""
+    """The settings that all rows share."""
 
     synthesizer: Synthesizer
-    #: Names the weights and solver settings, or the server.
+    #: Identifies the weights and solver settings in fingerprints. It is "server" for any server.
     model: str
     defaults: Options
     format: str
@@ -35,20 +35,30 @@ class BatchSettings:
 
 @dataclass(frozen=True)
 class RowResult:
+    """How one row ended. `is_new` is false if it failed, or if an earlier run had finished it."""
+
     row: Row
     id: str | None
-    #: Or why the row failed.
+    #: The file's record, or the reason why the row failed.
     result: Finished | str
     is_new: bool = False
 
 
 class BatchRunner:
-    def __init__(self, plan: BatchSettings, folder: OutputFolder, on_audio: Callable[[float], None]) -> None:
-        self._plan, self._folder, self._on_audio = plan, folder, on_audio
-        self._store, self._stopped = VoiceStore(), threading.Event()
+    """Says rows on a pool of threads, and writes each to the output folder unless its file is current."""
 
-    def run(self, rows: list[Row], own: range, concurrency: int) -> Generator[RowResult, None, None]:
-        """Of the `own` rows, as they end. The others are read too, so that all shards agree on whose an id is."""
+    def __init__(self, settings: BatchSettings, folder: OutputFolder, on_audio: Callable[[float], None]) -> None:
+        self._settings = settings
+        self._folder = folder
+        self._on_audio = on_audio
+        self._store = VoiceStore()
+        self._stopped = threading.Event()
+
+    def run(self, rows: list[Row], numbers: range, concurrency: int) -> Generator[RowResult, None, None]:
+        """Yields the results of the rows at `numbers` as they finish.
+
+        The other rows are read too, so that all shards agree on which row a repeated id belongs to.
+        """
         running: set[Future[RowResult]] = set()
         places: dict[str, str] = {}
         threads = ThreadPoolExecutor(concurrency)
@@ -60,63 +70,64 @@ class BatchRunner:
                     if (first := places.setdefault(job.item.id, row.place)) != row.place:
                         raise InputError(f"the id {job.item.id!r} is also that of {first}; give each row its own")
                 except InputError as error:
-                    if number in own:
+                    if number in numbers:
                         yield RowResult(row, job.item.id if job else None, str(error))
                     continue
-                if number not in own:
+                if number not in numbers:
                     continue
                 running.add(threads.submit(self._say, row, job))
                 if len(running) >= concurrency:
                     ended, running = wait(running, return_when=FIRST_COMPLETED)
                     yield from (future.result() for future in ended)
-            while running:
-                ended, running = wait(running, return_when=FIRST_COMPLETED)
-                yield from (future.result() for future in ended)
+            yield from (future.result() for future in as_completed(running))
         finally:
             self._stopped.set()
             threads.shutdown(wait=False, cancel_futures=True)
 
     def _say(self, row: Row, job: Job) -> RowResult:
-        plan, name = self._plan, f"{job.item.file_stem}.{self._plan.format}"
+        name = f"{job.item.file_stem}.{self._settings.format}"
 
         def write(path: Path) -> Written:
-            return write_chunks(self._chunks(request), path, plan.format, plan.sample_rate)
+            return write_chunks(self._chunks(request), path, self._settings.format, self._settings.sample_rate)
 
         try:
             request = self._request(job)
             fingerprint = self._fingerprint(request)
             if finished := self._folder.finished(name, fingerprint):
                 return RowResult(row, job.item.id, finished)
-            return RowResult(row, job.item.id, self._folder.make(name, fingerprint, write), is_new=True)
+            return RowResult(row, job.item.id, self._folder.save(name, fingerprint, write), is_new=True)
         except (SpeechError, OSError) as error:
             return RowResult(row, job.item.id, str(error))
 
     def _chunks(self, request: Request) -> Iterator[Speech]:
-        for chunk in self._plan.synthesizer.submit(request):
+        for chunk in self._settings.synthesizer.submit(request):
             if self._stopped.is_set():
                 raise SynthesisError("the batch was stopped")
             self._on_audio(chunk.seconds)
             yield chunk
 
     def _request(self, job: Job) -> Request:
-        item, defaults = job.item, self._plan.defaults
-        own = Options(
+        item = job.item
+        defaults = self._settings.defaults
+        overrides = Options(
             voice=item.clip() or item.voice or defaults["voice"],
             instruct=item.instruct or defaults["instruct"],
             language=item.language or defaults["language"],
             speed=float(defaults["speed"] if job.speed is None else job.speed),
             seed=defaults["seed"] if job.seed is None else job.seed,
         )
-        return Request(item.text, **defaults | own)
+        return Request(item.text, **defaults | overrides)
 
     def _fingerprint(self, request: Request) -> str:
-        """Changing what goes into it would make every stored batch start again."""
+        """Hashes everything that decides the audio. Changing these inputs would make every stored batch start again."""
         voice: object = request.voice
         if isinstance(voice, Voice):
             voice = voice.digest, voice.transcript
         elif isinstance(voice, str) and voice in self._store:
-            voice = (record := self._store.record(voice)).sha256, record.transcript
+            record = self._store.record(voice)
+            voice = record.sha256, record.transcript
         text = unicodedata.normalize("NFC", request.text)
         sampling = request.seed, request.temperature, request.speed, *filter(None, [request.mode])
         facts = text, voice, request.instruct, request.language, request.normalize, *sampling
-        return hashlib.sha256(json.dumps([*facts, self._plan.model, self._plan.sample_rate]).encode()).hexdigest()
+        encoded = json.dumps([*facts, self._settings.model, self._settings.sample_rate]).encode()
+        return hashlib.sha256(encoded).hexdigest()

@@ -1,4 +1,4 @@
-"""A run's figures, for scripts and for people. docs/performance.md defines them."""
+"""Computes a run's figures, and formats them as text. docs/performance.md defines them."""
 
 from __future__ import annotations
 
@@ -11,14 +11,15 @@ import numpy as np
 from speechrt_app.bench.workload import Workload
 from speechrt_client.load_generator import Timeline
 
-#: By stage, then by name.
+#: The stages' gauges, by stage and then by name.
 Gauges = dict[str, dict[str, float]]
 
 
 def playback_figures(workload: Workload, timelines: list[Timeline]) -> dict[str, Any]:
     waits = [np.diff([line.sent_at, *line.arrivals]) * 1000 for line in timelines]
     chunk_ms = [float(statistics.median(nth)) for nth in zip(*waits, strict=False)]
-    audio, wall = sum(sum(line.seconds) for line in timelines), max(line.arrivals[-1] for line in timelines)
+    audio = sum(sum(line.seconds) for line in timelines)
+    wall = max(line.arrivals[-1] for line in timelines)
     stalls = [line.stalls() for line in timelines]
     return {
         **asdict(workload),
@@ -30,7 +31,7 @@ def playback_figures(workload: Workload, timelines: list[Timeline]) -> dict[str,
         "first_audio_p99_ms": float(np.percentile([wait[0] for wait in waits], 99, method="higher")),
         "underruns": sum(map(len, stalls)),
         "streams_with_underrun": sum(map(bool, stalls)),
-        "worst_underrun_ms": 1000 * max(max(own, default=0.0) for own in stalls),
+        "worst_underrun_ms": 1000 * max(max(gaps, default=0.0) for gaps in stalls),
         "chunk_ms": chunk_ms,
         # The last chunk is of another length, so the 20th counts only if more follow.
         "chunk_20_over_chunk_2": chunk_ms[19] / chunk_ms[1] if len(chunk_ms) > 20 else None,
@@ -39,17 +40,20 @@ def playback_figures(workload: Workload, timelines: list[Timeline]) -> dict[str,
 
 
 def stage_figures(before: Gauges, after: Gauges, requests: int) -> dict[str, Any]:
+    """Returns the figures that follow from how much the stages' gauges rose during a run."""
+
     def gained(stage: str, name: str) -> float:
         return after[stage][name] - before[stage][name]
 
-    own, figures = {name: gained(stage, name) for stage in after for name in after[stage]}, dict[str, Any]()
-    if "draft_rounds" in own:
-        figures["acceptance_length"] = own["draft_tokens"] / max(1, own["draft_rounds"])
-        figures["share_of_rounds_drafted"] = own["draft_rounds"] / (own["draft_rounds"] + own["plain_rounds"])
-    if "generated_frames" in own:
-        figures["generated_frames"] = own["generated_frames"]
-        figures["solves_per_generated_frame"] = own["solved_generated_frames"] / own["generated_frames"]
-        figures["prompt_frames_solved_per_stream"] = own["solved_prompt_frames"] / requests
+    gains = {name: gained(stage, name) for stage in after for name in after[stage]}
+    figures: dict[str, Any] = {}
+    if "draft_rounds" in gains:
+        figures["acceptance_length"] = gains["draft_tokens"] / max(1, gains["draft_rounds"])
+        figures["share_of_rounds_drafted"] = gains["draft_rounds"] / (gains["draft_rounds"] + gains["plain_rounds"])
+    if "generated_frames" in gains:
+        figures["generated_frames"] = gains["generated_frames"]
+        figures["solves_per_generated_frame"] = gains["solved_generated_frames"] / gains["generated_frames"]
+        figures["prompt_frames_solved_per_stream"] = gains["solved_prompt_frames"] / requests
     return figures | {
         "stage_seconds": {stage: gained(stage, "seconds") for stage in after},
         "largest_batch": {stage: gauges["largest_batch"] for stage, gauges in after.items()},
@@ -77,9 +81,9 @@ def describe(report: dict[str, Any]) -> str:
     if "floor_seconds" in report:
         peaks = {"host": report["peak_memory_bytes"], "GPU": report["peak_gpu_bytes"]}
         lines["peak memory"] = ", ".join(f"{size / 1e9:.2f} GB {where}" for where, size in peaks.items() if size)
-        rates = "".join(f"{rate:.0f} GFLOP/s in {kind}, " for kind, rate in report["machine_gflops"].items())
+        rates = "".join(f"{rate:.0f} GFLOP/s in {dtype}, " for dtype, rate in report["machine_gflops"].items())
         lines["machine"] = rates + "{machine_gb_per_second:.1f} GB/s"
-        lines["floor"] = "{floor_seconds:.2f} s" + (
-            "" if report["wall_over_floor"] is None else "; the run took {wall_over_floor:.2f} times that"
-        )
+        lines["floor"] = "{floor_seconds:.2f} s"
+        if report["wall_over_floor"] is not None:
+            lines["floor"] += "; the run took {wall_over_floor:.2f} times that"
     return "\n".join(f"{name:18}{text.format_map(report)}" for name, text in lines.items())

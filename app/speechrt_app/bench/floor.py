@@ -14,18 +14,21 @@ from speechrt.layers.linear_int8 import Int8Linear
 from speechrt.models.spec import BenchLoad
 from speechrt_app.bench.workload import Workload
 
-#: The side of a matrix product, and the bytes read. Neither fits a cache.
+#: The side of the matrices to multiply, and the number of bytes to read, by device type. No cache holds either.
 _SIZES = {"cpu": (1024, 1 << 29), "cuda": (8192, 1 << 30)}
 _TRIES = 5
 
 
 def floor_figures(deployment: Deployment, workload: Workload, wall_seconds: float) -> dict[str, Any]:
-    """Each stage is held to its compute or to its reading of weights, whichever takes longer, at the best batch."""
+    """Measures the machine, and returns the workload's floor.
+
+    Each stage counts with its compute or its reading of weights, whichever takes longer, at the best batch size.
+    """
     streams = workload.count if workload.rate else workload.concurrency
     load = BenchLoad(workload.seconds, workload.prompt_seconds, workload.count * workload.segments, streams)
     works = deployment.family.bench_work(deployment, load)
-    device = deployment.device
-    flops, bandwidth = {dtype: _flops(device, dtype) for dtype in {work.dtype for work in works}}, _bandwidth(device)
+    flops = {dtype: _flops(deployment.device, dtype) for dtype in {work.dtype for work in works}}
+    bandwidth = _bandwidth(deployment.device)
     floor = sum(max(work.flops / flops[work.dtype], work.bytes_read / bandwidth) for work in works)
     return {
         "machine_gflops": {str(dtype).removeprefix("torch."): rate / 1e9 for dtype, rate in flops.items()},
@@ -40,8 +43,8 @@ def _flops(device: torch.device, dtype: torch.dtype) -> float:
     side = _SIZES[device.type][0]
     matrix = torch.randn(side, side, device=device)
     matrix = matrix if dtype == torch.int8 else matrix.to(dtype)
-    product = (Int8Linear if dtype == torch.int8 else float_linear)(matrix, None)
-    return 2 * side**3 / _fastest(lambda: product(matrix))
+    linear = (Int8Linear if dtype == torch.int8 else float_linear)(matrix, None)
+    return 2 * side**3 / _fastest(lambda: linear(matrix))
 
 
 def _bandwidth(device: torch.device) -> float:
@@ -50,10 +53,10 @@ def _bandwidth(device: torch.device) -> float:
     return size / _fastest(numbers.sum)
 
 
-def _fastest(job: Callable[[], torch.Tensor]) -> float:
+def _fastest(operation: Callable[[], torch.Tensor]) -> float:
     times = []
     for _ in range(_TRIES):
         started = time.perf_counter()
-        job().flatten()[0].item()  # waits for the device
+        operation().flatten()[0].item()  # waits for the device
         times.append(time.perf_counter() - started)
     return min(times)

@@ -1,4 +1,4 @@
-"""What the gateway adds to the first PCM audio: a caller's wait, less the gateway's own wait for Triton."""
+"""Measures what the gateway adds to the first PCM audio: the caller's wait, less the gateway's wait for Triton."""
 
 from __future__ import annotations
 
@@ -17,23 +17,22 @@ _BODY = json.dumps({"input": "Good morning, and thank you.", "response_format": 
 
 
 def measure_gateway(address: str, requests: int) -> dict[str, float]:
-    """One after another on one connection, after one that is not counted."""
+    """Times requests one after another on one connection, after a warm-up request that is not counted."""
+    host = address.removeprefix("http://").rstrip("/")
     try:
-        with closing(
-            http.client.HTTPConnection(address.removeprefix("http://").rstrip("/"), timeout=600)
-        ) as connection:
+        with closing(http.client.HTTPConnection(host, timeout=600)) as connection:
             first, added = np.array([_time(connection) for _ in range(requests + 1)][1:]).T
     except (OSError, http.client.HTTPException):
         raise contract.unreachable(address, "gateway") from None
-    worst = np.percentile(added, 99, method="higher")
     return {
         "first_audio_ms": float(np.median(first)),
         "gateway_ms": float(np.median(added)),
-        "gateway_p99_ms": float(worst),
+        "gateway_p99_ms": float(np.percentile(added, 99, method="higher")),
     }
 
 
 def _time(connection: http.client.HTTPConnection) -> tuple[float, float]:
+    """Returns one request's milliseconds to its first audio, and the gateway's part of them."""
     headers = {"content-type": "application/json", "authorization": "Bearer " + "".join(api_keys(None)[:1])}
     started = time.perf_counter()
     connection.request("POST", "/v1/audio/speech", _BODY.encode(), headers)

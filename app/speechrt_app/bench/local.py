@@ -19,7 +19,7 @@ from speechrt_app.bench.workload import WARM_UP_SECONDS, Workload
 
 
 def measure(deployment: Deployment, workload: Workload, baseline: bool = False) -> dict[str, Any]:
-    """`baseline` is eager, takes one request at a time, and caches no flow."""
+    """Runs the workload and returns its report. A baseline is eager, with one request at a time and no flow cache."""
     import torch
 
     from speechrt_app.bench.floor import floor_figures
@@ -48,16 +48,16 @@ def as_baseline(deployment: Deployment) -> Deployment:
 
 
 def measure_engine(engine: EngineCore, model: ModelFolder, workload: Workload, one_at_a_time: bool) -> dict[str, Any]:
-    """Gives the figures of playback and of the stages. One short stream caches the voice first."""
-    make = model_family(model.family).bench_request
-    request = workload.in_segments(make(model, workload.seconds, workload.prompt_seconds, 0))
-    turn = threading.Lock() if one_at_a_time else nullcontext()
+    """Returns the figures of playback and of the stages. One short stream caches the voice first."""
+    bench_request = model_family(model.family).bench_request
+    request = workload.in_segments(bench_request(model, workload.seconds, workload.prompt_seconds, 0))
+    lock = threading.Lock() if one_at_a_time else nullcontext()
 
     def speak(seed: int) -> Iterator[Speech]:
-        with turn, engine.submit(replace(request, seed=seed)) as stream:
+        with lock, engine.submit(replace(request, seed=seed)) as stream:
             yield from stream
 
-    short = make(model, WARM_UP_SECONDS, workload.prompt_seconds, 0)
+    short = bench_request(model, WARM_UP_SECONDS, workload.prompt_seconds, 0)
     list(engine.submit(workload.in_segments(short, warm_up=True)))
     before = engine.gauges()
     timelines = workload.run(speak)

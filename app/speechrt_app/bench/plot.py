@@ -1,4 +1,4 @@
-"""A picture of a run: for each request, its wait, its playback and its underruns."""
+"""Draws a run as a chart of each request's wait, playback and underruns."""
 
 from __future__ import annotations
 
@@ -18,7 +18,8 @@ def save_plot(report: dict[str, Any], path: Path) -> None:
     figure = Figure((9, min(12, 2.5 + 0.15 * report["requests"])), layout="constrained")
     axes = figure.subplots()
     for row, line in enumerate((Timeline(**fields) for fields in report["timelines"]), 1):
-        starts, band = line.play_times(), (row - 0.4, 0.8)
+        starts = line.play_times()
+        band = (row - 0.4, 0.8)
         axes.broken_barh([(line.sent_at, starts[0] - line.sent_at)], band, color=waiting)
         axes.broken_barh([(starts[0], starts[-1] - starts[0])], band, color=underrun, linewidth=0)
         axes.broken_barh(list(zip(starts, line.seconds, strict=True)), band, color=playing)

@@ -21,22 +21,26 @@ from speechrt_client.grpc_client import GrpcTransport
 
 _CLIP_RATE = 16_000
 _WARM_UP_TOKENS = 38
-#: Twice the period at which a server publishes its gauges.
+#: The wait before reading gauges is twice the period at which a server publishes them.
 _SETTLE_SECONDS = 0.4
 
 
 def measure_server(url: str, metrics: str | None, workload: Workload) -> dict[str, Any]:
-    """One short stream caches a made-up clip, and shows how long the server's speech tokens are."""
+    """Runs the workload over gRPC and returns its report.
+
+    One short stream goes first. It caches a made-up clip, and shows how long the server's speech tokens are.
+    """
     noise = np.random.default_rng(0).normal(0, 0.05, round(workload.prompt_seconds * _CLIP_RATE))
     voice = Voice(noise.astype(np.float32), _CLIP_RATE, BENCH_TEXT) if len(noise) else None
     short = Request(BENCH_TEXT, voice, seed=0, normalize=False, stream=True, trace=True, exact_tokens=_WARM_UP_TOKENS)
     client = GrpcTransport(url)
     try:
-        heard = Speech.join(client.submit(workload.in_segments(short, warm_up=True)))
+        speech = Speech.join(client.submit(workload.in_segments(short, warm_up=True)))
     except InputError:  # not every model clones
-        heard = Speech.join(client.submit(workload.in_segments(short := replace(short, voice=None), warm_up=True)))
-    assert heard.speech_tokens is not None
-    tokens = max(1, round(workload.seconds * (len(heard.speech_tokens) or _WARM_UP_TOKENS) / heard.seconds))
+        short = replace(short, voice=None)
+        speech = Speech.join(client.submit(workload.in_segments(short, warm_up=True)))
+    assert speech.speech_tokens is not None
+    tokens = max(1, round(workload.seconds * (len(speech.speech_tokens) or _WARM_UP_TOKENS) / speech.seconds))
     request = workload.in_segments(replace(short, trace=False, exact_tokens=tokens))
 
     before = _gauges(metrics) if metrics else {}

@@ -1,4 +1,4 @@
-"""What the benchmark asks for."""
+"""The requests that a benchmark sends."""
 
 from __future__ import annotations
 
@@ -16,11 +16,13 @@ _POISSON_REQUESTS = 100
 
 @dataclass(frozen=True)
 class Workload:
-    #: Of each segment.
+    """The length, number and arrival pattern of a run's requests. Each field is the flag of the same name."""
+
+    #: The length of each segment's speech.
     seconds: float = 4.0
     prompt_seconds: float = 3.0
     concurrency: int = 1
-    #: In all. By default one for each concurrent stream.
+    #: The total number of requests. The default is one for each concurrent stream, or 100 with `rate`.
     requests: int | None = None
     #: Poisson arrivals per second, in place of a fixed concurrency.
     rate: float | None = None
@@ -44,7 +46,7 @@ class Workload:
         return self.requests or (_POISSON_REQUESTS if self.rate else self.concurrency)
 
     def in_segments(self, request: Request, warm_up: bool = False) -> Request:
-        """Its text as that many paragraphs."""
+        """Returns the request with its text repeated as one paragraph per segment. A warm-up gets one paragraph."""
         if self.segments == 1:
             return request
         return replace(request, text="\n\n".join([request.text] * (1 if warm_up else self.segments)), normalize=True)

@@ -1,1 +1,1 @@
-"""One module per command, each with `add_flags` and `run`."""
+"""One module per command. Each has `add_flags` and `run`, and its docstring is the command's `--help` text."""

@@ -43,36 +43,44 @@ def run(args: argparse.Namespace) -> None:
 
     defaults = command_line.read_options(args)
     defaults["speed"] = args.speed
+    # These two calls only check the flags, before a model is loaded.
     Request("any", **defaults)
     output_rate(args.format, args.sample_rate, 0)
     if not 1 <= args.concurrency <= 1024:
         raise InputError(f"--concurrency is {args.concurrency}; use 1 to 1024")
-    shard, rows = Shard.parse(args.shard), read_rows(args.input)
-    own, folder = shard.numbers(len(rows)), OutputFolder(args.out, shard)
+    shard = Shard.parse(args.shard)
+    rows = read_rows(args.input)
+    numbers = shard.numbers(len(rows))
+    folder = OutputFolder(args.out, shard)
     command_line.warn_about_voice(defaults)
 
     with folder.locked(), ExitStack() as cleanup:
-        plan = BatchSettings(*_synthesizer(args, cleanup), defaults, args.format, args.sample_rate)
-        bar = cleanup.enter_context(tqdm(total=len(own), unit="row", disable=None))
-        heard, outcomes = [0.0], []
+        synthesizer, model = _synthesizer(args, cleanup)
+        settings = BatchSettings(synthesizer, model, defaults, format=args.format, sample_rate=args.sample_rate)
+        bar = cleanup.enter_context(tqdm(total=len(numbers), unit="row", disable=None))
+        audio_seconds = 0.0
 
         def on_audio(seconds: float) -> None:
-            heard[0] += seconds
-            bar.set_postfix_str(f"{heard[0]:.0f} s of audio")
+            nonlocal audio_seconds
+            audio_seconds += seconds
+            bar.set_postfix_str(f"{audio_seconds:.0f} s of audio")
 
-        for outcome in cleanup.enter_context(
-            closing(BatchRunner(plan, folder, on_audio).run(rows, own, args.concurrency))
-        ):
+        outcomes: list[RowResult] = []
+        runner = BatchRunner(settings, folder, on_audio)
+        for outcome in cleanup.enter_context(closing(runner.run(rows, numbers, args.concurrency))):
             outcomes.append(outcome)
             bar.update()
             if outcome.is_new or isinstance(outcome.result, str):
-                bar.write(f"[{len(outcomes)}/{len(own)}] {_describe(outcome)}")
+                bar.write(f"[{len(outcomes)}/{len(numbers)}] {_describe(outcome)}")
                 sys.stdout.flush()
     _sum_up(outcomes, args.out / f"speechrt-failed{shard.suffix}.jsonl")
 
 
 def _synthesizer(args: argparse.Namespace, cleanup: ExitStack) -> tuple[Synthesizer, str]:
-    """A server's address is no part of the model's name, so that a batch can go on against another replica."""
+    """Returns the synthesizer, and the model's name for the rows' fingerprints.
+
+    The name leaves out a server's address, so that a batch can resume against another replica.
+    """
     if args.url:
         return client_for(args.url, stream=False), "server"
     deployment = deployment_from(args)
@@ -81,7 +89,8 @@ def _synthesizer(args: argparse.Namespace, cleanup: ExitStack) -> tuple[Synthesi
 
 
 def _describe(outcome: RowResult) -> str:
-    name, result = outcome.row.place if outcome.id is None else f"{outcome.row.place}, {outcome.id!r}", outcome.result
+    name = outcome.row.place if outcome.id is None else f"{outcome.row.place}, {outcome.id!r}"
+    result = outcome.result
     return f"{name}: failed: {result}" if isinstance(result, str) else f"{name}: {result.seconds:.1f} s"
 
 

@@ -1,10 +1,11 @@
-"""Measure streamed synthesis with a cached voice, in process or against a server."""
+"""Measure streamed synthesis with a cached voice, in this process or on a server."""
 
 from __future__ import annotations
 
 import argparse
 import json
 from contextlib import ExitStack
+from dataclasses import fields
 from pathlib import Path
 
 from speechrt.errors import InputError
@@ -38,22 +39,21 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    workload = Workload(args.seconds, args.prompt_seconds, args.concurrency, args.requests, args.rate, args.segments)
+    workload = Workload(**{field.name: getattr(args, field.name) for field in fields(Workload)})
     if args.metrics_url and not args.url:
         raise InputError("--metrics-url is that of the server under test; add --url")
     if args.gateway:
         added = measure_gateway(args.gateway, args.requests or 50)
-        print(
-            json.dumps(added, indent=2) if args.json else "\n".join(f"{name:18}{ms:.1f}" for name, ms in added.items())
-        )
+        text = "\n".join(f"{name:18}{ms:.1f}" for name, ms in added.items())
+        print(json.dumps(added, indent=2) if args.json else text)
         return
     with ExitStack() as files:
-        plot = args.plot and files.enter_context(replacing(args.plot))  # a bad path shows before the run
+        plot = args.plot and files.enter_context(replacing(args.plot))  # refuses a bad path before the run
         if args.url:
-            client_for(args.url, stream=True)
+            client_for(args.url, stream=True)  # refuses an HTTP address
             report = measure_server(args.url, args.metrics_url, workload)
         else:
-            report = measure(deployment_from(args), workload, args.baseline)
+            report = measure(deployment_from(args), workload, baseline=args.baseline)
         print(json.dumps(report, indent=2) if args.json else describe(report))
         if plot:
             from speechrt_app.bench.plot import save_plot

@@ -1,4 +1,4 @@
-"""Say a list of utterances, transcribe them with Whisper, and report errors, voice likeness and clicks."""
+"""Say a list of utterances, transcribe them with Whisper, and report errors, speaker similarity and clicks."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from speechrt_convert.sources import resolve
 log = logging.getLogger(__name__)
 
 _SETTINGS = [field.name for field in fields(Setup)]
-#: Naming any of these after --vs leaves the first configuration's server or folder behind.
+#: A --vs that names any of these does not inherit the first setup's --url or --audio.
 _SOURCE_SETTINGS = {"backend", "precision", "steps", "guidance", "draft", "url", "audio", "model"}
 
 
@@ -62,7 +62,8 @@ def run(args: argparse.Namespace) -> None:
         raise InputError(f"--limit is {args.limit}; use 1 or more")
     if not -1 <= args.min_similarity <= 1:
         raise InputError(f"--min-similarity is {args.min_similarity}; use -1 to 1")
-    setups, items = _setups(args), read_list(args.list, args.limit)
+    setups = _setups(args)
+    items = read_list(args.list, args.limit)
     for _, setup in setups:
         setup.check(items)
         if setup.model is not None:
@@ -71,9 +72,10 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _setups(args: argparse.Namespace) -> list[tuple[str, Setup]]:
-    """Each with its name."""
+    """Returns each setup with its name: "base" for the first, and the flags of its --vs for each other."""
     first = Setup(**{name: getattr(args, name) for name in _SETTINGS})
-    setups, rest = [("base", first)], args.vs
+    setups = [("base", first)]
+    rest = args.vs
     parser = Parser(prog="speechrt eval", add_help=False)
     _add_setup_flags(parser)
     while rest is not None:
@@ -84,8 +86,8 @@ def _setups(args: argparse.Namespace) -> list[tuple[str, Setup]]:
         if not changes:
             raise InputError("--vs needs the flags that differ, such as --vs --backend onnx")
         cleared = replace(first, url=None, audio=None) if changes.keys() & _SOURCE_SETTINGS else first
-        own = rest if given.vs is None else rest[: -len(given.vs) - 1]
-        setups.append((shlex.join(own), replace(cleared, **changes)))
+        flags = rest if given.vs is None else rest[: -len(given.vs) - 1]
+        setups.append((shlex.join(flags), replace(cleared, **changes)))
         rest = given.vs
     return [
         (name, s if s.url or s.audio or s.model is not None else replace(s, model=DEFAULT_MODEL)) for name, s in setups
@@ -103,18 +105,16 @@ def _evaluate(args: argparse.Namespace, setups: list[tuple[str, Setup]], items: 
     inputs = [args.list, *(setup.audio for _, setup in setups), *(item.ref_audio for item in items)]
     outcomes: list[SetupResult] = []
     with replacing_report(args.out, [path for path in inputs if path]) as folder:
-        judge = Scorer(Recognizer(args.asr), args.language, args.min_similarity, folder)
-        for language in sorted(set(map(judge.language_of, items))):
-            judge.recognizer.check_language(language)
+        scorer = Scorer(Recognizer(args.asr), language=args.language, min_similarity=args.min_similarity, folder=folder)
+        for language in sorted(set(map(scorer.language_of, items))):
+            scorer.recognizer.check_language(language)
         for number, (name, setup) in enumerate(setups, 1):
             if setup.model is None:
                 log.warning("speaker similarity is not measured; add --model, whose speaker encoder it takes")
-            similarity_model = (
-                SpeakerSimilarity(converted(setup.model, rl=setup.rl), setup.voice) if setup.model else None
-            )
+            similarity = SpeakerSimilarity(converted(setup.model, rl=setup.rl), setup.voice) if setup.model else None
             with setup.open() as (source, say):
                 log.info("%s: %s", name, source)
-                results = judge.run(items, say, setup.concurrency, similarity_model, f"{AUDIO_FOLDER}/{number}")
+                results = scorer.run(items, say, setup.concurrency, similarity, f"{AUDIO_FOLDER}/{number}")
             summary = summarize(results, outcomes[0].utterances if outcomes else None)
             outcomes.append(SetupResult(name, source, summary, results))
         write_report(folder, args.list.name, args.asr, outcomes)

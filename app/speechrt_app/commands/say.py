@@ -1,4 +1,4 @@
-"""Say one utterance or document, in process or against a server."""
+"""Say one utterance or document, in this process or on a server."""
 
 from __future__ import annotations
 
@@ -35,7 +35,8 @@ def run(args: argparse.Namespace) -> None:
         raise InputError("--convert takes the place of a text; give one of them")
     text, options = ("", command_line.read_options(args)) if args.convert else command_line.read_utterance(args)
     options.update({"speed": args.speed, "trace": args.trace is not None})
-    request = Request(text, stream=args.stream, source=args.convert and Speech.from_file(args.convert), **options)
+    source = Speech.from_file(args.convert) if args.convert else None
+    request = Request(text, stream=args.stream, source=source, **options)
     command_line.check_wav_output(args.output, args)
     command_line.check_output(args.output, args.convert)
     if args.trace:

@@ -1,4 +1,4 @@
-"""Save, list, export and remove voices, or import upstream's."""
+"""Save, list, export and remove voices, or import those of CosyVoice or VibeVoice."""
 
 from __future__ import annotations
 

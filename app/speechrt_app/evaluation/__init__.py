@@ -1,1 +1,1 @@
-"""`speechrt eval`: say a list, listen to it, and report."""
+"""`speechrt eval`, which says a list of utterances, transcribes the audio, and reports the errors."""

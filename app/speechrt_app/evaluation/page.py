@@ -58,25 +58,26 @@ def _badness(results: Iterable[Result]) -> tuple[int, float]:
 
 def _section(results: Sequence[Result], names: list[str]) -> str:
     heading = f'<h3><small>{escape(results[0].id)}</small> <span dir="auto">{escape(results[0].text)}</span></h3>'
-    return f'<section>{heading}<div class="takes">{"".join(map(_take, results, names))}</div></section>'
+    return f'<section>{heading}<div class="takes">{"".join(map(_sample, results, names))}</div></section>'
 
 
-def _take(result: Result, name: str) -> str:
+def _sample(result: Result, name: str) -> str:
     facts = [name, f"{result.difference.rate:.0%} wrong", f"{result.seconds:.1f} s"]
     facts += [] if result.similarity is None else [f"similarity {result.similarity:.2f}"]
     marks = " ".join(f"<mark>{FAULTS[fault]}</mark>" for fault in result.faults)
-    parts = [f"<p><small>{escape(' · '.join(facts))}</small> {marks}</p>"]
+    elements = [f"<p><small>{escape(' · '.join(facts))}</small> {marks}</p>"]
     if result.audio and result.spectrogram:
-        kinds = dict.fromkeys(result.seam_seconds, "seam") | dict.fromkeys(result.click_seconds, "click")
-        ticks = "".join(f'<i class="{kind}" style="left: {at / result.seconds:.2%}"></i>' for at, kind in kinds.items())
+        styles = dict.fromkeys(result.seam_seconds, "seam") | dict.fromkeys(result.click_seconds, "click")
+        ticks = "".join(f'<i class="{styles[at]}" style="left: {at / result.seconds:.2%}"></i>' for at in styles)
         picture = f'<img src="{quote(result.spectrogram)}" alt="Spectrogram" loading="lazy">'
-        parts.append(f'<div class="picture">{picture}{ticks}</div>')
-        parts.append(f'<audio controls preload="none" src="{quote(result.audio)}"></audio>')
-    heard = escape(result.error) if result.error else " ".join(_piece(*piece) for piece in result.difference.pieces)
-    return f'<div>{"".join(parts)}<p dir="auto" title="{escape(result.transcript)}">{heard}</p></div>'
+        elements.append(f'<div class="picture">{picture}{ticks}</div>')
+        elements.append(f'<audio controls preload="none" src="{quote(result.audio)}"></audio>')
+    words = escape(result.error) if result.error else " ".join(_piece(*piece) for piece in result.difference.pieces)
+    return f'<div>{"".join(elements)}<p dir="auto" title="{escape(result.transcript)}">{words}</p></div>'
 
 
-def _piece(wanted: str, heard: str) -> str:
-    if wanted == heard:
-        return escape(heard)
-    return " ".join(f"<{tag}>{escape(text)}</{tag}>" for tag, text in (("del", wanted), ("ins", heard)) if text)
+def _piece(reference: str, hypothesis: str) -> str:
+    if reference == hypothesis:
+        return escape(hypothesis)
+    edits = {"del": reference, "ins": hypothesis}
+    return " ".join(f"<{tag}>{escape(text)}</{tag}>" for tag, text in edits.items() if text)

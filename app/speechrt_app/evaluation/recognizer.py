@@ -1,4 +1,4 @@
-"""Whisper, through transformers."""
+"""Speech recognition with Whisper, through transformers."""
 
 from __future__ import annotations
 
@@ -13,12 +13,14 @@ from speechrt.backends.devices import device_for
 from speechrt.errors import InputError, ModelError, first_line
 from speechrt.speech import Speech
 
-#: More than anyone says. It ends the loops that Whisper falls into, each of which would count as hundreds of errors.
+#: Nobody speaks this fast. The limit ends Whisper's repetition loops, each of which would count as hundreds of errors.
 _MAX_TOKENS_PER_SECOND = 15
 _WINDOW_SECONDS, _WINDOW_TOKENS = 30, 440
 
 
 class Recognizer:
+    """A Whisper model, named by its Hugging Face id or its folder."""
+
     def __init__(self, name: str) -> None:
         import transformers
 
@@ -27,8 +29,8 @@ class Recognizer:
         self.name = name
         self._device = device_for("torch")
         try:
-            if (kind := transformers.AutoConfig.from_pretrained(name).model_type) != "whisper":
-                raise ValueError(f"it is a {kind} model")
+            if (model_type := transformers.AutoConfig.from_pretrained(name).model_type) != "whisper":
+                raise ValueError(f"it is a {model_type} model")
             self._processor: Any = transformers.WhisperProcessor.from_pretrained(name)
             self._model: Any = transformers.WhisperForConditionalGeneration.from_pretrained(name, dtype=torch.float32)
         except (OSError, ValueError) as error:
@@ -40,7 +42,7 @@ class Recognizer:
 
     @property
     def spellings(self) -> Mapping[str, str]:
-        """British to American."""
+        """The map from British spellings to American ones."""
         return self._processor.tokenizer.english_spelling_normalizer or {}
 
     def check_language(self, language: str) -> None:
@@ -51,7 +53,7 @@ class Recognizer:
             )
 
     def transcribe(self, speeches: Sequence[Speech], language: str) -> list[str]:
-        """Greedy. Short clips go together, and a long one alone, so that no clip changes how another is read."""
+        """Decodes greedily. Short clips share a batch and a long one goes alone, so that no clip affects another."""
         short = [speech for speech in speeches if speech.seconds <= _WINDOW_SECONDS]
         texts = dict(zip(short, self._batch(short, language), strict=True)) if short else {}
         return [texts[speech] if speech in texts else self._batch([speech], language)[0] for speech in speeches]

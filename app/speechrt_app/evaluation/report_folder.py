@@ -16,7 +16,7 @@ from speechrt_app.evaluation.summary import SetupResult
 
 FORMAT, FORMAT_VERSION = "speechrt-eval", 1
 JSON_FILE, PAGE_FILE, AUDIO_FOLDER = "report.json", "report.html", "audio"
-#: In the order in which they are put in place.
+#: A report's entries, in the order in which they are put in place.
 _ENTRIES = (JSON_FILE, PAGE_FILE, AUDIO_FOLDER)
 
 

@@ -1,4 +1,4 @@
-"""What one configuration made of each item, and what is wrong with it."""
+"""The audio that a setup produced for an item, and the faults found in it."""
 
 from __future__ import annotations
 
@@ -24,12 +24,14 @@ FAULTS = {
     "wrong_voice": "wrong voice",
     "clicks": "with clicks",
 }
-#: Speech that takes longer than this has run away.
-_SPARE_SECONDS, _SECONDS_PER_UNIT = 3.0, {"word": 1.2, "character": 0.6}
+#: Speech has run away if it takes longer than the margin plus this much for each word or character.
+_MARGIN_SECONDS, _SECONDS_PER_UNIT = 3.0, {"word": 1.2, "character": 0.6}
 
 
 @dataclass(frozen=True)
 class Sample:
+    """The audio for one item. If the request failed, the audio is empty and `error` says why."""
+
     speech: Speech
     #: Where one chunk ends and the next begins, in samples.
     seams: list[int]
@@ -38,6 +40,8 @@ class Sample:
 
 @dataclass(frozen=True)
 class Result:
+    """The scores of one sample. The fields are stored in the report's JSON under these names."""
+
     id: str
     text: str
     language: str
@@ -49,13 +53,13 @@ class Result:
     click_seconds: list[float]
     faults: list[str]
     error: str | None
-    #: Relative to the report. None where there is no audio.
+    #: These two paths are relative to the report, and are None where there is no audio.
     audio: str | None
     spectrogram: str | None
 
 
 def record(say: Say, item: Item, place: int) -> Sample:
-    """A request that fails is a result too: the rest of the list goes on."""
+    """Says one item. A failed request becomes a sample with an error, so that the rest of the list goes on."""
     nothing = Speech(np.zeros(0, np.float32), 1)
     try:
         chunks = say(item, place)
@@ -67,13 +71,13 @@ def record(say: Say, item: Item, place: int) -> Sample:
     return Sample(speech, list(accumulate(len(chunk.samples) for chunk in chunks if len(chunk.samples)))[:-1])
 
 
-def faults_of(take: Sample, difference: Difference, is_wrong_voice: bool, has_clicks: bool) -> list[str]:
-    speech = take.speech
+def faults_of(sample: Sample, difference: Difference, *, is_wrong_voice: bool, has_clicks: bool) -> list[str]:
+    speech = sample.speech
     is_empty = waveform.is_empty(speech)
-    longest = _SPARE_SECONDS + _SECONDS_PER_UNIT[difference.unit] * difference.length
+    longest = _MARGIN_SECONDS + _SECONDS_PER_UNIT[difference.unit] * difference.length
     found = {
-        "failed": take.error is not None,
-        "empty": is_empty and take.error is None,
+        "failed": sample.error is not None,
+        "empty": is_empty and sample.error is None,
         "runaway": speech.truncated or speech.seconds > longest,
         "over_half_wrong": difference.rate > 0.5,
         "cut_short": not is_empty and (difference.lacks_ending or waveform.ends_abruptly(speech)),

@@ -1,4 +1,4 @@
-"""Runs one configuration over the list, and scores what it says."""
+"""Runs one setup over the list, and scores what it says."""
 
 from __future__ import annotations
 
@@ -26,8 +26,10 @@ _RECOGNIZER_BATCH = 10
 
 @dataclass(frozen=True)
 class Scorer:
+    """Transcribes and scores samples, and saves their audio and spectrograms in the report's folder."""
+
     recognizer: Recognizer
-    #: For items that name none. Without it, each text's script decides.
+    #: The language of items that name none. Without it, each text's writing system decides.
     language: str | None
     min_similarity: float
     #: The report's folder.
@@ -39,35 +41,35 @@ class Scorer:
     def run(
         self, items: list[Item], say: Say, concurrency: int, similarity_model: SpeakerSimilarity | None, name: str
     ) -> list[Result]:
-        """Audio and spectrograms go to the folder `name`, inside the report's."""
+        """Returns a result for each item. Audio and spectrograms go to the folder `name` inside the report's folder."""
         (self.folder / name).mkdir(parents=True)
         results: list[Result] = []
-        for takes in _rounds(items, say, concurrency):
-            for start in range(0, len(takes), _RECOGNIZER_BATCH):
-                batch = list(zip(items[len(results) :], takes[start : start + _RECOGNIZER_BATCH], strict=False))
-                heard = self._transcripts(batch)
-                results += [
-                    self._score(item, take, heard.get(item, ""), similarity_model, name) for item, take in batch
-                ]
+        for samples in _rounds(items, say, concurrency):
+            for start in range(0, len(samples), _RECOGNIZER_BATCH):
+                batch = list(zip(items[len(results) :], samples[start : start + _RECOGNIZER_BATCH], strict=False))
+                transcripts = self._transcripts(batch)
+                for item, sample in batch:
+                    results.append(self._score(item, sample, transcripts.get(item, ""), similarity_model, name))
                 log.info("scored %d of %d", len(results), len(items))
         return results
 
     def _transcripts(self, batch: list[tuple[Item, Sample]]) -> dict[Item, str]:
-        """Silence is left out, because Whisper hears words in it."""
-        audible = {item: take.speech for item, take in batch if not waveform.is_empty(take.speech)}
-        heard: dict[Item, str] = {}
+        """Transcribes the samples that are not silent, because Whisper hears words in silence."""
+        audible = {item: sample.speech for item, sample in batch if not waveform.is_empty(sample.speech)}
+        transcripts: dict[Item, str] = {}
         for language in set(map(self.language_of, audible)):
             group = {item: speech for item, speech in audible.items() if self.language_of(item) == language}
-            heard.update(zip(group, self.recognizer.transcribe(list(group.values()), language), strict=True))
-        return heard
+            transcripts.update(zip(group, self.recognizer.transcribe(list(group.values()), language), strict=True))
+        return transcripts
 
     def _score(
-        self, item: Item, take: Sample, transcript: str, similarity_model: SpeakerSimilarity | None, name: str
+        self, item: Item, sample: Sample, transcript: str, similarity_model: SpeakerSimilarity | None, name: str
     ) -> Result:
-        speech, language = take.speech, self.language_of(item)
+        speech = sample.speech
+        language = self.language_of(item)
         difference = wer.compare(item.text, transcript, language, self.recognizer.spellings)
         similarity = similarity_model.of(speech, item) if similarity_model and not waveform.is_empty(speech) else None
-        clicks = waveform.clicks(speech, take.seams) if take.seams else []
+        clicks = waveform.clicks(speech, sample.seams) if sample.seams else []
         audio = spectrogram = None
         if len(speech.samples):
             audio, spectrogram = (f"{name}/{item.file_stem}{suffix}" for suffix in (".wav", ".png"))
@@ -82,24 +84,25 @@ class Scorer:
             difference=difference,
             seconds=speech.seconds,
             similarity=similarity,
-            seam_seconds=[seam / speech.sample_rate for seam in take.seams],
+            seam_seconds=[seam / speech.sample_rate for seam in sample.seams],
             click_seconds=[click / speech.sample_rate for click in clicks],
-            faults=faults_of(take, difference, is_wrong_voice, bool(clicks)),
-            error=str(take.error) if take.error else None,
+            faults=faults_of(sample, difference, is_wrong_voice=is_wrong_voice, has_clicks=bool(clicks)),
+            error=str(sample.error) if sample.error else None,
             audio=audio,
             spectrogram=spectrogram,
         )
 
 
 def _rounds(items: list[Item], say: Say, concurrency: int) -> Iterator[list[Sample]]:
-    pool, size = ThreadPoolExecutor(concurrency), max(_ROUND_ITEMS, 4 * concurrency)
+    pool = ThreadPoolExecutor(concurrency)
+    size = max(_ROUND_ITEMS, 4 * concurrency)
     try:
         for start in range(0, len(items), size):
             places = range(start, min(start + size, len(items)))
             log.info("saying %d to %d of %d", start + 1, places.stop, len(items))
-            takes = list(pool.map(record, repeat(say), items[start : places.stop], places))
-            if start == 0 and takes[0].error and all(take.error for take in takes):
-                raise takes[0].error  # such as a wrong address: there is nothing to score
-            yield takes
+            samples = list(pool.map(record, repeat(say), items[start : places.stop], places))
+            if start == 0 and samples[0].error and all(sample.error for sample in samples):
+                raise samples[0].error  # there is nothing to score, as with a wrong address
+            yield samples
     finally:
         pool.shutdown(wait=False, cancel_futures=True)

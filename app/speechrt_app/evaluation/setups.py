@@ -1,4 +1,4 @@
-"""One configuration under test, and how it is made to say an item."""
+"""The configurations that `speechrt eval` compares."""
 
 from __future__ import annotations
 
@@ -7,14 +7,15 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from speechrt.audio.decode import decode_audio
 from speechrt.errors import InputError
-from speechrt.request import Options, Request
+from speechrt.request import Request
 from speechrt.speech import Speech
 from speechrt_app.lists import Item
 from speechrt_app.loading import LoadOptions, deploy
 from speechrt_app.synthesizers import client_for
 
-#: (item, its place in the list) -> the chunks as they arrived
+#: Takes an item and its position in the list, and returns the audio in the chunks in which it arrived.
 Say = Callable[[Item, int], list[Speech]]
 
 _LONGEST_RECORDING_SECONDS = 3600
@@ -22,7 +23,10 @@ _LONGEST_RECORDING_SECONDS = 3600
 
 @dataclass(frozen=True)
 class Setup:
-    """The audio comes from the folder `audio`, else from the server at `url`, else from `model` in this process."""
+    """One configuration under test. Each field is the flag of the same name.
+
+    The audio comes from the folder `audio`, else from the server at `url`, else from `model` in this process.
+    """
 
     model: str | None
     rl: bool
@@ -44,7 +48,7 @@ class Setup:
     concurrency: int
 
     def check(self, items: list[Item]) -> None:
-        """All that can be refused before a model is loaded."""
+        """Raises `InputError` for every mistake that can be found before a model is loaded."""
         if not 1 <= self.concurrency <= 1024:
             raise InputError(f"the concurrency is {self.concurrency}; use 1 to 1024")
         Request(items[0].text, seed=self.seed, temperature=self.temperature)
@@ -56,28 +60,31 @@ class Setup:
 
     @contextmanager
     def open(self) -> Iterator[tuple[str, Say]]:
-        """What makes the audio, in words, and the function that does."""
+        """Yields a description of the audio's source, and the function that says an item."""
         if self.audio:
             yield f"files in {self.audio}", self._read
             return
         with ExitStack() as cleanup:
             if self.url:
-                synthesizer, source = client_for(self.url, self.stream), self.url
+                synthesizer = client_for(self.url, self.stream)
+                source = self.url
             else:
                 assert self.model is not None
                 deployment = deploy(LoadOptions.from_flags(self))
-                synthesizer, manifest = cleanup.enter_context(closing(deployment.start())), deployment.manifest
+                synthesizer = cleanup.enter_context(closing(deployment.start()))
+                manifest = deployment.manifest
                 source = f"{self.model} on {manifest.backend} in {manifest.precision}, {manifest.gpu or 'CPU'}"
 
             def say(item: Item, place: int) -> list[Speech]:
-                options = Options(
+                request = Request(
+                    item.text,
+                    stream=self.stream,
                     voice=item.clip() or item.voice or self.voice,
                     instruct=item.instruct,
                     language=item.language,
                     seed=(self.seed + place) % 2**63,
                     temperature=self.temperature,
                 )
-                request = Request(item.text, stream=self.stream, **options)
                 return list(synthesizer.submit(request)) if self.stream else [synthesizer.synthesize(request)]
 
             yield f"{source}, {'streamed' if self.stream else 'whole'}", say
@@ -87,6 +94,4 @@ class Setup:
         return self.audio / f"{item.file_stem}.wav"
 
     def _read(self, item: Item, place: int) -> list[Speech]:
-        from speechrt.audio.decode import decode_audio
-
         return [Speech(*decode_audio(self._recording(item), _LONGEST_RECORDING_SECONDS))]

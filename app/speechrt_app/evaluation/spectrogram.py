@@ -1,4 +1,4 @@
-"""A picture of an utterance."""
+"""Draws an utterance's spectrogram."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from speechrt.speech import Speech
 _WINDOW_SECONDS, _STEP_SECONDS = 0.025, 0.005
 _HIGHEST_HZ = 8000
 _MAX_COLUMNS = 1000
-#: The same for every picture, so that two can be compared.
+#: Every picture has the same range, so that two can be compared.
 _RANGE_DB = (-95, -25)
 
 

@@ -1,4 +1,4 @@
-"""The figures of each configuration, and how they differ from the first one's."""
+"""The figures of each setup, and how they differ from the first setup's."""
 
 from __future__ import annotations
 
@@ -17,7 +17,9 @@ _RESAMPLES = 2000
 
 @dataclass(frozen=True)
 class SetupResult:
-    #: The flags that set it apart from the first.
+    """The results of one setup. The fields are stored in the report's JSON under these names."""
+
+    #: The flags that set it apart from the first setup, whose name is "base".
     name: str
     source: str
     summary: dict[str, Any]
@@ -25,7 +27,7 @@ class SetupResult:
 
 
 def summarize(results: list[Result], first: list[Result] | None) -> dict[str, Any]:
-    """Rates are percentages. A figure that does not apply is None."""
+    """Returns a setup's figures. Rates are percentages, and a figure that does not apply is None."""
     summary: dict[str, Any] = {"utterances": len(results), "audio_seconds": sum(result.seconds for result in results)}
     for unit, rate in _RATES.items():
         scored = [result.difference for result in results if result.difference.unit == unit]
@@ -43,16 +45,16 @@ def summarize(results: list[Result], first: list[Result] | None) -> dict[str, An
 
 
 def _change(results: list[Result], first: list[Result], unit: str) -> dict[str, float]:
-    """In points, with a 95% interval from resampling the utterances in pairs."""
+    """Returns the error rate's change from `first` in points, with a 95% interval from a paired bootstrap."""
     pairs = [(a.difference, b.difference) for a, b in zip(results, first, strict=True) if a.difference.unit == unit]
     more, lengths = np.array([(ours.errors - theirs.errors, ours.length) for ours, theirs in pairs]).T
-    picks = np.random.default_rng(0).integers(len(pairs), size=(_RESAMPLES, len(pairs)))
-    low, high = np.percentile(100 * more[picks].sum(1) / lengths[picks].sum(1).clip(min=1), (2.5, 97.5))
+    draws = np.random.default_rng(0).integers(len(pairs), size=(_RESAMPLES, len(pairs)))
+    low, high = np.percentile(100 * more[draws].sum(1) / lengths[draws].sum(1).clip(min=1), (2.5, 97.5))
     return {"points": float(100 * more.sum() / max(1, lengths.sum())), "low": float(low), "high": float(high)}
 
 
 def rows(outcomes: list[SetupResult]) -> list[list[str]]:
-    """A header, then each figure with a column per configuration."""
+    """Returns the summary table: a header, then one row per figure, with a column for each setup."""
     table = [["", *(outcome.name for outcome in outcomes)]]
 
     def add(label: str, key: str, write: Callable[[Any], str], always: bool = False) -> None:

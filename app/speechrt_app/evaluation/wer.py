@@ -1,9 +1,10 @@
-"""A text and its transcript as comparable units, and how they differ."""
+"""Word and character error rates: normalises a text and its transcript, and aligns the two."""
 
 from __future__ import annotations
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -14,18 +15,20 @@ from rapidfuzz.distance import Levenshtein
 from speechrt.text.language import is_chinese
 
 _CHINESE = ("zh", "yue")
-#: Scored by character: most are written without spaces, and Korean's vary from writer to writer.
+#: These languages are scored by character. Most are written without spaces, and Korean spacing varies by writer.
 _BY_CHARACTER = (*_CHINESE, "ja", "ko", "th", "lo", "km", "my", "bo")
 
 
 @dataclass(frozen=True)
 class Difference:
+    """The edits that turn a reference text of `length` units into its transcript."""
+
     unit: str  # "word" or "character"
     length: int
     substitutions: int
     deletions: int
     insertions: int
-    #: In order: what was to be said, and what was heard in its place. They are equal where it was heard right.
+    #: The alignment, as pairs of a reference piece and the transcript in its place. They are equal where it is right.
     pieces: list[tuple[str, str]]
 
     @property
@@ -42,26 +45,26 @@ class Difference:
 
 
 def language_of(text: str) -> str:
-    """By script. Whatever is in none of these three is taken for English."""
+    """Tells Japanese, Korean and Chinese by their writing systems, and takes any other text for English."""
     if re.search("[\u3041-\u30fa]", text):
         return "ja"
     return "ko" if re.search("[\uac00-\ud7a3]", text) else "zh" if is_chinese(text) else "en"
 
 
 def compare(text: str, transcript: str, language: str, spellings: Mapping[str, str]) -> Difference:
-    wanted, heard = units(text, language, spellings), units(transcript, language, spellings)
+    reference, hypothesis = units(text, language, spellings), units(transcript, language, spellings)
     unit, joint = ("character", "") if language in _BY_CHARACTER else ("word", " ")
-    edits = Levenshtein.editops(wanted, heard)
-    counts = ([edit.tag for edit in edits].count(tag) for tag in ("replace", "delete", "insert"))
+    edits = Levenshtein.editops(reference, hypothesis)
+    counts = Counter(edit.tag for edit in edits)
     pieces = [
-        (joint.join(wanted[run.src_start : run.src_end]), joint.join(heard[run.dest_start : run.dest_end]))
+        (joint.join(reference[run.src_start : run.src_end]), joint.join(hypothesis[run.dest_start : run.dest_end]))
         for run in edits.as_opcodes()
     ]
-    return Difference(unit, len(wanted), next(counts), next(counts), next(counts), pieces)
+    return Difference(unit, len(reference), counts["replace"], counts["delete"], counts["insert"], pieces)
 
 
 def units(text: str, language: str, spellings: Mapping[str, str]) -> list[str]:
-    """Words or characters, without case, punctuation or tags such as `[breath]`."""
+    """Returns the words or characters, without case, punctuation or tags such as `[breath]`."""
     # Whisper's normaliser would drop whatever is in any brackets, though only tags go unspoken.
     text = re.sub(r"\[[\w-]+\]|</?\w+>|<\|\w+\|>|[\[\]()<>]", " ", unicodedata.normalize("NFKC", text))
     if language == "en":
@@ -73,18 +76,18 @@ def units(text: str, language: str, spellings: Mapping[str, str]) -> list[str]:
 
 
 def _english(text: str, spellings: Mapping[str, str]) -> str:
-    """Numbers become digits, one to a word, since a recogniser writes "four two" as 4-2, 42 or 4.2 at will."""
+    """Normalises English, with each digit as a word, since a recogniser may write "four two" as 4-2, 42 or 4.2."""
     from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
 
     def apart(text: str) -> str:
         return re.sub(r"(?<=\d)[,.]?(?=\d)", " ", text)
 
-    # Before too, because the normaliser drops the zeros of 07 and 3.0.
+    # Digits are also split before normalising, because the normaliser drops the zeros of 07 and 3.0.
     return re.sub(r"\bone\b", "1", apart(EnglishTextNormalizer(spellings)(apart(text))))
 
 
 def _chinese(text: str) -> str:
-    """Simplified, with numbers spelled out."""
+    """Returns the text in simplified characters, with numbers spelled out."""
     try:
         return str(_wetext().normalize(text, lang="zh"))
     except AssertionError:  # its parser rejects some text

@@ -9,7 +9,7 @@ SEAMS = list(range(2000, 22_000, 1777))
 
 
 def buzz(hz):
-    """Sharp pulses, each of which would be a click if it stood alone."""
+    """Returns a train of sharp pulses, each of which would be a click if it were alone."""
     samples = np.random.default_rng(0).normal(0, 1e-3, RATE)
     samples[:: RATE // hz] += 0.3
     return samples.astype(np.float32)
