@@ -40,13 +40,13 @@ def convert_at_home(source: Source, recipes: Sequence[Recipe] = (), extras: Extr
     if len(folders) == 1:
         return convert(source, folders[0])
 
-    from speechrt_build.builder import _reusable_manifest, build
+    from speechrt_build.builder import build, reusable_manifest
 
     copies = [copy for folder in folders if os.access(folder, os.R_OK) and (copy := ModelFolder.find(folder))]
     wanted: list[Recipe | None] = [*recipes] or [None]  # None accepts a copy without engines
     for recipe in wanted:
         for copy in copies:
-            if recipe and not _reusable_manifest(copy, recipe, copy.path / recipe.name):
+            if recipe and not reusable_manifest(copy, recipe, copy.path / recipe.name):
                 continue
             if _is_writable(copy.path):
                 model = convert(source, copy.path)

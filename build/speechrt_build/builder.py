@@ -34,7 +34,7 @@ def build(model: ModelFolder, recipe: Recipe, retry: bool = True) -> Path:
     Without `retry`, a build that failed before with the same weights, libraries and GPU fails again at once.
     """
     folder = model.path / recipe.name
-    if _is_ready(_reusable_manifest(model, recipe, folder), recipe):
+    if _is_ready(reusable_manifest(model, recipe, folder), recipe):
         log.info("the %s engines are current", recipe.name)
         return folder
     failures = FailureRecord(model, recipe)
@@ -42,7 +42,7 @@ def build(model: ModelFolder, recipe: Recipe, retry: bool = True) -> Path:
         raise ModelError(f"{reason} (on an earlier run; `speechrt build` tries again)")
     with scratch_folder(model.path) as scratch:
         # Another process may have done the work while this one waited for the lock.
-        manifest = _reusable_manifest(model, recipe, folder)
+        manifest = reusable_manifest(model, recipe, folder)
         if not _is_ready(manifest, recipe):
             failures.forget()
             try:
@@ -62,7 +62,7 @@ def _is_ready(manifest: Manifest | None, recipe: Recipe) -> bool:
     return manifest is not None and (not recipe.can_run_here or (manifest.verified and manifest.gpu == recipe.gpu))
 
 
-def _reusable_manifest(model: ModelFolder, recipe: Recipe, folder: Path) -> Manifest | None:
+def reusable_manifest(model: ModelFolder, recipe: Recipe, folder: Path) -> Manifest | None:
     """Returns the folder's manifest if its engines could be used here without compiling them again."""
     manifest = Manifest.find(folder)
     if manifest is None or Deployment(model, folder, manifest).outdated():

@@ -12,8 +12,6 @@ from speechrt.audio.decode import MAX_SAMPLES
 from speechrt.errors import InputError
 from speechrt.request import Request, Voice
 from speechrt.speech import Speech
-from speechrt_client.wire_errors import error_message as error_message
-from speechrt_client.wire_errors import unreachable as unreachable
 
 Tensors = Mapping[str, NDArray[Any]]
 

@@ -97,9 +97,9 @@ def test_graphed_decoding_as_requests_come_idle_and_go(twins, monkeypatch, sampl
 def test_graphed_decoding_bans_stop_ids_for_exactly_the_minimum(twins):
     fast = twins()[0]
     stage, config = LlmStage(fast.decoder(), fast.config), fast.config.llm
-    network = stage._decoder._backend.network
+    network = stage._decoder._model_runner.network
     eagerness = 1e3 * (torch.arange(config.speech_vocab, device=CUDA) == config.speech_tokens + 1)
-    stage._decoder._backend.network = lambda *inputs: network(*inputs) + eagerness
+    stage._decoder._model_runner.network = lambda *inputs: network(*inputs) + eagerness
     out = drive(stage, [message for seed in (0, 1, 3) for message in llm_request(fast, seed)])
     assert [len(tokens_of(out, f"r{seed}")) for seed in (0, 1, 3)] == [5, 6, 8]
 

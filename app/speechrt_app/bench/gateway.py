@@ -11,7 +11,7 @@ import numpy as np
 
 from speechrt.errors import SynthesisError
 from speechrt_app.serving.keys import api_keys
-from speechrt_client import contract
+from speechrt_client.wire_errors import unreachable
 
 _BODY = json.dumps({"input": "Good morning, and thank you.", "response_format": "pcm", "seed": 0})
 
@@ -23,7 +23,7 @@ def measure_gateway(address: str, requests: int) -> dict[str, float]:
         with closing(http.client.HTTPConnection(host, timeout=600)) as connection:
             first, added = np.array([_time(connection) for _ in range(requests + 1)][1:]).T
     except (OSError, http.client.HTTPException):
-        raise contract.unreachable(address, "gateway") from None
+        raise unreachable(address, "gateway") from None
     return {
         "first_audio_ms": float(np.median(first)),
         "gateway_ms": float(np.median(added)),

@@ -16,8 +16,8 @@ from speechrt.request import BENCH_TEXT, Request, Voice
 from speechrt.speech import Speech
 from speechrt_app.bench.figures import Gauges, playback_figures, stage_figures
 from speechrt_app.bench.workload import Workload
-from speechrt_client import contract
 from speechrt_client.grpc_client import GrpcTransport
+from speechrt_client.wire_errors import unreachable
 
 _CLIP_RATE = 16_000
 _WARM_UP_TOKENS = 38
@@ -61,5 +61,5 @@ def _gauges(address: str) -> Gauges:
     for name, stage, value in re.findall(r'speechrt_stage_(\w+)\{stage="(\w+)"\} (\S+)', text):
         gauges.setdefault(stage, {})[name] = float(value)
     if not gauges:
-        raise contract.unreachable(address, "metrics")
+        raise unreachable(address, "metrics")
     return gauges

@@ -9,7 +9,8 @@ import h11
 
 from speechrt.errors import BusyError, InputError, SpeechError
 from speechrt_app.server_status import ServerStatus
-from speechrt_client.contract import MAX_MESSAGE_BYTES, error_message
+from speechrt_client.contract import MAX_MESSAGE_BYTES
+from speechrt_client.wire_errors import error_message
 
 _TOO_LARGE = InputError(f"the request is over {MAX_MESSAGE_BYTES >> 20} MiB; send a shorter clip or text")
 _HTTP2_PREFACE_BYTES, _FRAME_HEAD_BYTES, _MESSAGE_HEAD_BYTES = 24, 9, 5

@@ -49,7 +49,7 @@ def read_speakers(path: Path, model: ModelFolder) -> dict[str, EncodedVoice]:
     if longest > tensors["speech"].shape[2] or not all(tensor.isfinite().all() for tensor in tensors.values()):
         raise InputError(f"{path} holds NaN, or caches whose lengths do not fit; download it again")
     voice = Conditioning("", {name: tensor.detach().contiguous().numpy() for name, tensor in tensors.items()})
-    return {stem_of(path): EncodedVoice(voice, None, config.preset_kind)}
+    return {stem_of(path): EncodedVoice(voice, None, config.preset_layout)}
 
 
 def _cache(output: Any, sizes: StackSizes) -> Tensor:

@@ -15,7 +15,9 @@ def linear_factory(
     fp16: Collection[str] = (),
     int8: Collection[str] = (),
     bf16: Collection[str] = (),
-    make_fp16: Callable[[Tensor, Tensor | None], Linear] = lambda weight, bias: HalfLinear(torch.float16, weight, bias),
+    fp16_factory: Callable[[Tensor, Tensor | None], Linear] = lambda weight, bias: HalfLinear(
+        torch.float16, weight, bias
+    ),
 ) -> LinearFactory:
     """Returns a factory that builds the listed sites in FP16, INT8 or BF16, and every other site in FP32."""
 
@@ -23,7 +25,7 @@ def linear_factory(
         if site in int8:
             return int8_linear(site, weight, bias)
         if site in fp16:
-            return make_fp16(weight, bias)
+            return fp16_factory(weight, bias)
         if site in bf16 and has_bf16_kernels():
             return HalfLinear(torch.bfloat16, weight, bias)
         return float_linear(weight, bias)

@@ -42,14 +42,16 @@ class GraphDecoder:
     never depends on the batch.
     """
 
-    def __init__(self, backend: SlotModelRunner, sampler: RasSampler, table: Tensor, graphs: CudaGraphRunner) -> None:
+    def __init__(
+        self, model_runner: SlotModelRunner, sampler: RasSampler, table: Tensor, graphs: CudaGraphRunner
+    ) -> None:
         """`table` has the embedding of every id that can be sampled."""
-        self.device, self.graphs = backend.device, graphs
-        self._slot_graphs = SlotGraphs(backend.slots, graphs, backend.has_free_length)
+        self.device, self.graphs = model_runner.device, graphs
+        self._slot_graphs = SlotGraphs(model_runner.slots, graphs, model_runner.has_free_length)
         self.max_batch = self._slot_graphs.max_batch
         #: Verification sets this, to see the logits from which each token was drawn.
         self.on_logits: Callable[[Sequence[TokenSequence], Tensor], None] | None = None
-        self._backend, self._slots, self._sampler = backend, backend.slots, sampler
+        self._model_runner, self._slots, self._sampler = model_runner, model_runner.slots, sampler
         self._table = table.to(self.device)
         self._prefill_lengths = self._slot_graphs.lengths
         #: A decode step adds this to a row's counters.
@@ -68,7 +70,7 @@ class GraphDecoder:
 
     def drop(self, name: str, keep: int = 0) -> None:
         self._sequences.pop(name, None)
-        self._backend.truncate(name, keep)
+        self._model_runner.truncate(name, keep)
 
     @torch.inference_mode()
     def warm_up(self, max_batch: int) -> None:
@@ -114,7 +116,7 @@ class GraphDecoder:
         """Prefills the prompts, and samples each sequence's first token."""
         if not self.graphs.is_on:
             first_slot = len(self._sequences) - len(batch) if self._slots.count is None else 0
-            logits = self._backend.extend({row.name: self._uncached_prompt(row) for row in batch}, first_slot)
+            logits = self._model_runner.extend({row.name: self._uncached_prompt(row) for row in batch}, first_slot)
             for row, token in zip(batch, self._sampler(batch, [[]] * len(batch), logits).tolist(), strict=True):
                 self._append(row, [token])
             return
@@ -145,7 +147,7 @@ class GraphDecoder:
         length = bucket(min(padded_length, self._prefill_lengths[-1]), self._prefill_lengths)
 
         padded = chunks + [[0]] * (size - len(rows))
-        embeds = self._backend.embed(torch.tensor([chunk + [0] * (width - len(chunk)) for chunk in padded]))
+        embeds = self._model_runner.embed(torch.tensor([chunk + [0] * (width - len(chunk)) for chunk in padded]))
         last = torch.tensor([len(chunk) - 1 for chunk in padded])
         noise = self._new_noise(size)
         self._fill_noise(rows if is_last_chunk else [], noise)
@@ -226,14 +228,14 @@ class GraphDecoder:
     def _prefill_step(self, length: int, embeds: Tensor, last: Tensor, noise: Tensor, *state: Tensor) -> Outputs:
         temperature, recent, counters, *seen = state
         positions = counters[:, :1] + torch.arange(embeds.shape[1], device=self.device)
-        logits = self._backend.network(embeds, positions, last, self._slots.view(len(embeds), length))
+        logits = self._model_runner.network(embeds, positions, last, self._slots.view(len(embeds), length))
         return logits, self._sampler.on_device(logits, counters[:, 1] > 0, temperature, recent, noise, *seen)
 
     def _decode_step(self, length: int, noise: Tensor, *state: Tensor) -> Outputs:
         """Decodes the last recent token. Returns the logits, and the next step's state without the temperatures."""
         temperature, recent, counters, *seen = state
         embeds = embedding(recent[:, -1:].clamp(min=0), self._table)
-        logits = self._backend.network(embeds, counters[:, :1], None, self._slots.view(len(recent), length))
+        logits = self._model_runner.network(embeds, counters[:, :1], None, self._slots.view(len(recent), length))
         tokens = self._sampler.on_device(logits, counters[:, 1] > 0, temperature, recent, noise, *seen)[:, None]
         seen = [marks.scatter(1, tokens.clamp(min=0), True) for marks in seen]
         return logits, torch.cat([recent[:, 1:], tokens], 1), counters + self._one_step, *seen

@@ -56,9 +56,9 @@ def warm_up_by_decoding(decoder: TokenDecoder) -> None:
 class EagerDecoder:
     """A `TokenDecoder` that runs one step of a model runner per call, and then samples."""
 
-    def __init__(self, backend: ModelRunner, sampler: Sampler, max_batch: int = MAX_BATCH) -> None:
-        self.device, self.max_batch = backend.device, max_batch
-        self._backend, self._sampler = backend, sampler
+    def __init__(self, model_runner: ModelRunner, sampler: Sampler, max_batch: int = MAX_BATCH) -> None:
+        self.device, self.max_batch = model_runner.device, max_batch
+        self._model_runner, self._sampler = model_runner, sampler
         self._generated: dict[str, list[int]] = {}
         #: For a name that was dropped with `keep`, the number of prompt ids that are still cached.
         self._num_cached: dict[str, int] = {}
@@ -69,7 +69,7 @@ class EagerDecoder:
             row.name: tokens[-1:] or row.prompt_ids[self._num_cached.pop(row.name, 0) :]
             for row, tokens in zip(batch, generated, strict=True)
         }
-        sampled = self._sampler(batch, generated, self._backend.extend(new_ids)).tolist()
+        sampled = self._sampler(batch, generated, self._model_runner.extend(new_ids)).tolist()
         for tokens, token in zip(generated, sampled, strict=True):
             tokens.append(token)
         return dict(zip(new_ids, sampled, strict=True))
@@ -79,7 +79,7 @@ class EagerDecoder:
         self._num_cached.pop(name, None)
         if keep:
             self._num_cached[name] = keep
-        self._backend.truncate(name, keep)
+        self._model_runner.truncate(name, keep)
 
     def warm_up(self, max_batch: int) -> None:
         warm_up_by_decoding(self)

@@ -25,13 +25,13 @@ class SpeculativeDecoder(GraphDecoder):
     The keys and values of rejected proposals lie past the sequence's length, where the next round overwrites them.
     """
 
-    def __init__(self, backend: SlotModelRunner, network: SpeculativeModel, graphs: CudaGraphRunner) -> None:
-        super().__init__(backend, network.sampler, network.table, graphs)
+    def __init__(self, model_runner: SlotModelRunner, network: SpeculativeModel, graphs: CudaGraphRunner) -> None:
+        super().__init__(model_runner, network.sampler, network.table, graphs)
         self.max_batch = min(self.max_batch, _MAX_BATCH)
         self._network = network
         self.policy = ProposalPolicy(network.draft.config.proposals)
         # In a round, the draft's attention runs in PyTorch, which reads every position of the cache that it is given.
-        self._slot_graphs = SlotGraphs(backend.slots, graphs, has_free_length=False)
+        self._slot_graphs = SlotGraphs(model_runner.slots, graphs, has_free_length=False)
 
     def _burst(self, batch: Sequence[TokenSequence]) -> None:
         size = self.graphs.padded_size(len(batch))

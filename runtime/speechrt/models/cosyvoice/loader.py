@@ -76,7 +76,7 @@ class ModelLoader:
         self.llm_engine = llm_engine
         self.config = _with_options(Config.from_dict(model.config), options)
         self.kernels = TWINS if options.eager else kernels_for(device)
-        self.make_linear = linear_factory(precision.fp16_sites, precision.int8_sites, make_fp16=fp16_linear)
+        self.make_linear = linear_factory(precision.fp16_sites, precision.int8_sites, fp16_factory=fp16_linear)
         self.kv_slots = kv_slots or (_DEFAULT_SLOTS if device.type == "cuda" else None)
         self._runner = runner
         self._eager = options.eager

@@ -43,7 +43,7 @@ class Config(LatentConfig):
         return StepShape(width, samples, self.sample_rate, self.speech.hidden, cache, self.context)
 
     @property
-    def preset_kind(self) -> str:
+    def preset_layout(self) -> str:
         """The name of the cache layout. A preset fits every model for which this name is the same."""
         sizes = self.text.layers, self.speech.layers, self.speech.kv_heads, self.speech.head_dim, self.speech.hidden
         return f"vibevoice {' '.join(map(str, sizes))}"

@@ -64,7 +64,7 @@ class VibeVoiceFrontend(FrontendStage):
 
     def __init__(self, model: ModelFolder) -> None:
         self._config = config = Config.from_dict(model.config)
-        super().__init__(model, CAPABILITIES, None, config.preset_kind, config.step_shape.per_second)
+        super().__init__(model, CAPABILITIES, None, config.preset_layout, config.step_shape.per_second)
 
     def formatter(self, request: Request, mode: str, voice: Conditioning, transcript: str | None) -> PromptFormatter:
         if not voice.tensors:

@@ -33,7 +33,7 @@ def test_it_gives_upstreams_tokens_and_reads_each_id_once(seeded_model, case, ea
     loader = ModelLoader(seeded_model, CPU, options=RunOptions(eager=eager))
     stage = LlmStage(loader.decoder(), loader.config)
     turns = interleaver(loader.config.llm, case["transcript"], case["speech"])
-    backend, read = stage._decoder._backend, []
+    backend, read = stage._decoder._model_runner, []
     extend = backend.extend
     backend.extend = lambda ids: read.extend(ids["a"]) or extend(ids)
     out = drive(stage, [Begin("a", made_up_voice(loader.config.flow, 0), True, temperature=0)])
