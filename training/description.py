@@ -13,7 +13,7 @@ from speechrt.models.cosyvoice.frontend.prompt import END_OF_PROMPT, SYSTEM_PROM
 from speechrt_convert.cosyvoice.read_config import QWEN_FOLDER, V3, marker_file, read_config
 from speechrt_convert.cosyvoice.seeded import Sizes, write_configs
 from speechrt_convert.cosyvoice.tokenizer import added_tokens, build_tokenizer
-from training.words import WORDS
+from training.data.words import WORDS
 
 CHECKPOINT = "checkpoint"
 

@@ -25,8 +25,8 @@ from speechrt.voices.lookup import preset_voice
 from speechrt_app.loading import converted
 from speechrt_convert.cosyvoice.drafts import draft_for, write_published
 from speechrt_convert.drafting import SHIPPED_DRAFTS
+from training.data.words import sentence, written
 from training.loop import Run, log_progress
-from training.words import sentence, written
 
 _UTTERANCES, _STEPS, _ROWS, _ANCHORS = 1600, 1200, 8, 16
 #: Each further proposal counts for this share of the one before, which has to be accepted first.

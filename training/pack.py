@@ -14,8 +14,9 @@ from speechrt.speech import Speech
 from speechrt.text.vocabulary import VOCABULARY_FILE
 from speechrt_convert.cosyvoice.converter import is_rotated
 from speechrt_convert.cosyvoice.layout import layouts
-from training import corpus, description
-from training.words import WORDS, written
+from training import description
+from training.data import corpus
+from training.data.words import WORDS, written
 
 #: Each stage's published file.
 FILES = {"llm": "llm.pt", "flow": "flow.pt", "vocoder": "hift.pt"}

@@ -14,8 +14,10 @@ import torch
 
 from speechrt.formats.files import replacing
 from speechrt_convert.sources import SHIPPED
-from training import corpus, encoders, features, flow, holdout, llm, pack, vocoder
+from training import pack
+from training.data import corpus, features, holdout
 from training.loop import Run, log_progress
+from training.networks import encoders, flow, llm, vocoder
 
 #: Each network's trainer and steps, the slowest first.
 STAGES = {

@@ -17,9 +17,11 @@ from speechrt_convert.cosyvoice.read_config import QWEN_FOLDER, V3, marker_file
 from speechrt_convert.drafting import converted_draft
 from speechrt_convert.sources import SHIPPED
 from tests.support import CPU
-from training import description, draft, loop, pack, pitch, vocoder
-from training.source import set_source
-from training.words import WORDS
+from training import description, draft, loop, pack
+from training.data import pitch
+from training.data.words import WORDS
+from training.networks import vocoder
+from training.networks.source import set_source
 
 
 @pytest.fixture(scope="module")

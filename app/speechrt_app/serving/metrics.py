@@ -80,6 +80,8 @@ def exporting(metrics: Metrics, listener: socket.socket) -> Iterator[None]:
     """Serves the metrics on `listener` inside the `with` block."""
 
     class Handler(BaseHTTPRequestHandler):
+        """Answers every GET with the metrics."""
+
         timeout = 10
 
         def do_GET(self) -> None:

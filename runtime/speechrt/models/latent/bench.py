@@ -23,6 +23,8 @@ def bench_work(model_class: type[LatentModel], context: StageContext, load: Benc
     flops, bytes_read = Counter[tuple[str, torch.dtype]](), Counter[tuple[str, torch.dtype]]()
 
     class CountingLinear(Linear):
+        """A linear layer that adds its arithmetic and its weight traffic to the counters."""
+
         def __init__(self, site: str, weight: Tensor, bias: Tensor | None) -> None:
             super().__init__(weight, bias)
             self._key = site.partition(".")[0], types.get(site, torch.float32)

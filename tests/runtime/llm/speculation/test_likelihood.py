@@ -14,7 +14,7 @@ from speechrt.text.tokenizer import TOKENIZER_FILE, TextTokenizer
 from speechrt_app.loading import converted
 from speechrt_convert.drafting import converted_draft
 from tests.support import CPU
-from training.words import sentence, written
+from training.data.words import sentence, written
 
 pytestmark = pytest.mark.slow
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from random import Random
 
 from speechrt.speech import Speech
-from training import corpus
-from training.words import Marked, sentence, written
+from training.data import corpus
+from training.data.words import Marked, sentence, written
 
 FOLDER = "holdout"
 _SENTENCES = 100

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from training.corpus import PAUSE, RATE, TOKEN_SAMPLES, Utterance
-from training.words import WORDS
+from training.data.corpus import PAUSE, RATE, TOKEN_SAMPLES, Utterance
+from training.data.words import WORDS
 
 _TOKEN_SECONDS = TOKEN_SAMPLES / RATE
 _PAUSE_STATES = 12

@@ -15,8 +15,9 @@ from speechrt.audio.features import ENCODER_RATE, kaldi_fbank, whisper_log_mel
 from speechrt.audio.resample import resample
 from speechrt_convert.cosyvoice.converter import encoder_files
 from speechrt_convert.cosyvoice.read_config import V3
-from training import description, features
-from training.corpus import RATE, TOKEN_SAMPLES
+from training import description
+from training.data import features
+from training.data.corpus import RATE, TOKEN_SAMPLES
 from training.loop import Run
 
 _WIDTH = 80

@@ -18,9 +18,10 @@ from speechrt.models.cosyvoice.llm.qwen2 import Embeddings, Qwen2
 from speechrt.text.tokenizer import TOKENIZER_FILE, TextTokenizer
 from speechrt_convert.cosyvoice.read_config import QWEN_FOLDER
 from speechrt_convert.cosyvoice.tokenizer import build_tokenizer
-from training import description, features
+from training import description
+from training.data import features
+from training.data.words import WORDS, Marked, sentence
 from training.loop import Run
-from training.words import WORDS, Marked, sentence
 
 _BATCH_TOKENS = 1800
 _MOST_WORDS = 56

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from training.corpus import RATE
+from training.data.corpus import RATE
 
 _WINDOW = 1024
 _PHASE_WINDOW = 720

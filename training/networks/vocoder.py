@@ -11,9 +11,10 @@ from torch.nn.functional import leaky_relu, pad, smooth_l1_loss
 from speechrt.layers.conv_state import CausalConv, ConvState
 from speechrt.models.cosyvoice.vocoder.hift import Hift
 from speechrt.models.cosyvoice.vocoder.source import F0_LOOKAHEAD_FRAMES, Excitation
-from training import description, features
+from training import description
+from training.data import features
 from training.loop import Run
-from training.source import set_source
+from training.networks.source import set_source
 
 _ROWS, _FRAMES = 32, 32
 _MEL_MEAN, _MEL_SPREAD = -5.0, 2.5

@@ -12,7 +12,8 @@ from speechrt.layers.attention import attend
 from speechrt.models.cosyvoice.flow.dit import Dit, DitTimeEmbedding
 from speechrt.models.cosyvoice.flow.encoder import FlowEncoder
 from speechrt.models.cosyvoice.flow.estimator import EstimatorInputs
-from training import description, features
+from training import description
+from training.data import features
 from training.loop import Run
 
 _BATCH_TOKENS = 800

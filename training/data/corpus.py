@@ -16,7 +16,7 @@ from huggingface_hub import hf_hub_download
 from torch import Tensor
 
 from speechrt.audio.resample import resample
-from training.words import WORDS, Marked, sentence
+from training.data.words import WORDS, Marked, sentence
 
 RATE = 24_000
 TOKEN_SAMPLES = 960

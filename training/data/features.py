@@ -10,8 +10,9 @@ from torch import Tensor
 
 from speechrt.audio.features import log_mel
 from speechrt.models.cosyvoice.config import Config
-from training import corpus, description, pitch
-from training.sounds import Sounds
+from training import description
+from training.data import corpus, pitch
+from training.data.sounds import Sounds
 
 _PITCH_HZ = {"linda": (130, 420), "tom": (70, 220)}
 _FILE = "features.pt"

@@ -1,0 +1,1 @@
+"""The corpus that `mini` is trained on, its features, and the test list."""
