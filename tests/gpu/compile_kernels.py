@@ -70,7 +70,7 @@ def main(capability):
                     manifest = replace(mixed.manifest, fp16_sites=kept(mixed.manifest.fp16_sites))
                     deployment = stage_calls.with_memory_plan(replace(mixed, manifest=manifest))
                     for name in deployment.family.stage_names[1:]:
-                        with stage_calls.CALLS[name](stage_calls.load_stage(deployment, name), deployment, 2) as call:
+                        with stage_calls.CALLS[name](deployment.load_stage(name), deployment, 2) as call:
                             call()
 
 

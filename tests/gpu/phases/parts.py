@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
@@ -73,7 +74,7 @@ def _stage_times(make_deployment, stage_names, stream_counts, stem, report):
         deployment, tables = stage_calls.with_memory_plan(make_deployment()), []
         report(device=deployment.manifest.gpu, torch=torch.__version__)
         for stage_name in stage_names:
-            stage = stage_calls.load_stage(deployment, stage_name)
+            stage = deployment.load_stage(stage_name)
             for (name, call), streams in ((item, n) for item in _CALLS[stage_name].items() for n in stream_counts):
                 with call(stage, deployment, streams) as run:
                     wall_ms, trace = _timed(run)
@@ -103,17 +104,17 @@ def _streams(make_deployment, workloads, report, is_baseline=False):
     with no_fallback():
         deployment = as_baseline(make_deployment()) if is_baseline else make_deployment()
         report(device=deployment.manifest.gpu)
-        _measure(deployment.engine(warm=True), deployment.model, workloads, report, is_baseline)
+        _measure(deployment.start(warm=True), deployment.model, workloads, report, is_baseline)
 
 
 def _streams_in_processes(make_deployment, workloads, report):
     engine, model = engine_of_processes(make_deployment)
     _measure(engine, model, workloads, report, is_baseline=False)
-    assert not any(process.exitcode for process in engine._core._pipeline.processes), "a stage's process failed"
+    assert not any(process.exitcode for process in engine._pipeline.processes), "a stage's process failed"
 
 
 def _measure(engine, model, workloads, report, is_baseline):
-    with engine:
+    with closing(engine):
         for name, workload in workloads.items():
             figures = measure_engine(engine, model, workload, is_baseline)
             del figures["timelines"]

@@ -8,7 +8,7 @@ import threading
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
-from speechrt.engine import Engine
+from speechrt.engine import EngineCore
 from speechrt.pipeline.messages import Control
 from tests.gpu.phases.fallbacks import no_fallback
 
@@ -24,12 +24,9 @@ def engine_of_processes(make_deployment):
     """Gives the engine and its model. A process that has started CUDA cannot fork, so a child makes the plan."""
     with ProcessPoolExecutor(1, _FORK) as child:
         deployment = child.submit(_planned, make_deployment).result()
-    names, manifest = deployment.family.stage_names, deployment.manifest
+    names = deployment.family.stage_names
     steps = [names[:2], *([name] for name in names[2:])]
-    engine = Engine(
-        lambda sink: _Ensemble(deployment, steps, sink), deployment.sample_rate, manifest.backend, manifest.precision
-    )
-    return engine, deployment.model
+    return EngineCore(lambda sink: _Ensemble(deployment, steps, sink)), deployment.model
 
 
 @no_fallback()
