@@ -11,13 +11,15 @@ from speechrt.layers.linear import HalfLinear, Linear, LinearFactory, float_line
 from speechrt.layers.linear_int8 import int8_linear
 
 
+def _half_linear(weight: Tensor, bias: Tensor | None) -> Linear:
+    return HalfLinear(torch.float16, weight, bias)
+
+
 def linear_factory(
     fp16: Collection[str] = (),
     int8: Collection[str] = (),
     bf16: Collection[str] = (),
-    fp16_factory: Callable[[Tensor, Tensor | None], Linear] = lambda weight, bias: HalfLinear(
-        torch.float16, weight, bias
-    ),
+    fp16_factory: Callable[[Tensor, Tensor | None], Linear] = _half_linear,
 ) -> LinearFactory:
     """Returns a factory that builds the listed sites in FP16, INT8 or BF16, and every other site in FP32."""
 

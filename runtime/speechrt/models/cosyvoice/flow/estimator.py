@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
@@ -138,7 +139,7 @@ class _Block(nn.Module):
         return torch.cat([first, x[..., self.config.head_dim :]], -1)
 
 
-class Estimator(nn.Module):
+class Estimator(nn.Module, ABC):
     """The plain `EstimatorNetwork`, and `FusedEstimator`'s eager twin. Subclasses add what surrounds the blocks."""
 
     #: The `mixed` precision rounds these convolutions. Only they and the DiT's rotary embedding tell a frame its place.
@@ -153,9 +154,9 @@ class Estimator(nn.Module):
         """Adds the blocks. A subclass chooses when, since seeded weights are drawn in the order of the layers."""
         self.blocks = nn.ModuleList(_Block(self.config, index) for index in range(self.config.depth))
 
+    @abstractmethod
     def around(self, inputs: EstimatorInputs, blocks: Blocks) -> tuple[Tensor, Tensor]:
         """Runs the whole network, and calls `blocks` for its transformer blocks."""
-        raise NotImplementedError
 
     def in_precision(self, precision: Precision) -> Estimator:
         """Rounds the weights in place."""

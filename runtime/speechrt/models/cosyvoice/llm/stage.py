@@ -59,6 +59,7 @@ class _Request:
     begin: Begin
     generator: torch.Generator
     progress: _Progress
+    num_voice_tokens: int
     #: A voice conversion's segments arrive as `Tokens`, which the stage only passes on.
     segments: deque[Prefill | Tokens] = field(default_factory=deque)
     sent_tokens: int = 0
@@ -87,7 +88,8 @@ class LlmStage(Stage[_Request]):
     def open(self, message: Message) -> tuple[_Request, list[Message]]:
         assert isinstance(message, Begin)
         generator = torch.Generator(self._decoder.device).manual_seed(message.seed)
-        return _Request(message, generator, self._new_progress()), [message]
+        num_voice_tokens = len(VoicePrompt.of(message.voice).tokens)
+        return _Request(message, generator, self._new_progress(), num_voice_tokens), [message]
 
     def accept(self, state: _Request, message: Message) -> None:
         if isinstance(message, Prefill | Tokens):
@@ -197,7 +199,7 @@ class LlmStage(Stage[_Request]):
                 return [self._send(request, ends_segment=True, truncated=True)]
             self._pause(request)
         # Tokens go out only when they let the flow solve another block.
-        known = len(VoicePrompt.of(request.begin.voice).tokens) + progress.passed
+        known = request.num_voice_tokens + progress.passed
         settles_block = self._flow.settled_tokens(known) > self._flow.settled_tokens(known - 1)
         return [self._send(request)] if request.begin.stream and progress.unsent and settles_block else []
 
