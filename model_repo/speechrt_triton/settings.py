@@ -43,7 +43,8 @@ def to_environment(deployment: Deployment, limits: Limits, status_table: Path, g
 
 def from_environment() -> Deployment:
     draft = os.environ.get(_DRAFT)
-    options = RunOptions(draft=Path(draft) if draft else None, **json.loads(os.environ.get(_SOLVER, "{}")))
+    solver = json.loads(os.environ.get(_SOLVER, "{}"))
+    options = RunOptions(draft=Path(draft) if draft else None, max_requests=limits().max_requests, **solver)
     deployment = Deployment.open(Path(_setting(_ENGINES)), options)
     return replace(deployment, memory=MemoryPlan(**json.loads(_setting(_MEMORY))))
 

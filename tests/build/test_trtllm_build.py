@@ -112,6 +112,22 @@ def test_a_wrong_llm_engine_fails_the_build(model, monkeypatch):
         builder.build(model, recipe("int8"))
 
 
+def test_an_executor_that_reads_cached_prompts_wrongly_fails_the_build(model, monkeypatch):
+    from tensorrt_llm.bindings.executor import Executor
+
+    prompts, enqueue = [], Executor.enqueue_request
+
+    def enqueue_with_a_stale_cache(executor, request):
+        ids = request.input_token_ids
+        request.input_token_ids = [0] * (len(ids) - 1) + ids[-1:] if ids in prompts else ids
+        prompts.append(ids)
+        return enqueue(executor, request)
+
+    monkeypatch.setattr(Executor, "enqueue_request", enqueue_with_a_stale_cache)
+    with pytest.raises(ModelError, match="failed verification: llm logits"):
+        builder.build(model, recipe("fp8"))
+
+
 def test_a_failure_of_trtllm_build_is_quoted(model, monkeypatch, tmp_path):
     (tmp_path / "broken/tensorrt_llm").mkdir(parents=True)
     (tmp_path / "broken/tensorrt_llm/__init__.py").write_text("raise ImportError('libmpi.so.40 is missing')")

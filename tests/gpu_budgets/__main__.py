@@ -9,6 +9,7 @@ from speechrt_build.report import table
 from tests import pretend_cuda
 from tests.gpu_budgets import figures
 from tests.gpu_budgets.budgets import BUDGETS, faults
+from tests.gpu_budgets.executor_sampler import of_executor_sampler
 from tests.helpers.drawn_models import drawn_deployment
 from tests.helpers.stage_calls import with_memory_plan
 
@@ -22,6 +23,7 @@ def count():
 
         plain, promoted = deployment("cosyvoice3"), deployment("cosyvoice3", promoted_blocks=9)
         found = figures.of_llm(device, plain)
+        found |= of_executor_sampler(device, deployment("cosyvoice3"))
         found |= figures.of_stages(device, plain, ["flow", "vocoder"])
         found |= figures.of_loads(device, plain)
         found |= figures.of_stages(device, promoted, ["flow"], "promoted_")

@@ -16,6 +16,7 @@ BUDGETS = {
     "llm_step_kernels": Budget(most=280),
     "llm_step_gb": Budget(most=0.8),
     "llm_prefill_eager_kernels": Budget(most=20),
+    "trtllm_sampler_blocking_copies": Budget(most=0),
     "flow_kernels": Budget(most=2300),
     "flow_gb": Budget(most=36),
     "flow_blocking_copies": Budget(most=2),

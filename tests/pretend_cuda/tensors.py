@@ -138,7 +138,7 @@ def dispatch(operator, args, kwargs):
 
         is_known = not any(tensor.is_meta for tensor in (*outputs, *plain_inputs))
         state.device.launch(cost_of(name, plain_inputs, outputs), work if is_known else None)
-    return results
+    return results if operator._schema.returns else None
 
 
 def _check_rules(name, args, kwargs, inputs):

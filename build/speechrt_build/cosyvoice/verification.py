@@ -136,7 +136,11 @@ def verify_flow(candidate: ModelLoader, probes: Sequence[Probe]) -> tuple[list[F
 
 
 def check_llm(candidate: ModelLoader, probes: Probes, limit: float) -> Check:
-    """Compares the logits of both utterances with FP32's. They decode in one batch, forced to their FP32 tokens."""
+    """Compares the logits of both utterances with FP32's. They decode in one batch, forced to their FP32 tokens.
+
+    TensorRT-LLM's executor decodes them twice, since the second time it reads their prompts from its cache.
+    """
+    passes = 2 if candidate.llm_engine else 1
     utterances = {str(row): utterance for row, utterance in enumerate(probes.utterances)}
     seen: dict[str, list[Tensor]] = {name: [] for name in utterances}
 
@@ -150,16 +154,19 @@ def check_llm(candidate: ModelLoader, probes: Probes, limit: float) -> Check:
         TokenSequence(name, utterance.prompt_ids, 0, _LLM_STEPS, temperature=0, generator=torch.Generator())
         for name, utterance in utterances.items()
     ]
-    received = dict.fromkeys(utterances, 0)
     with closing(candidate.decoder(forced_sampler)) as decoder:
         deadline = time.monotonic() + _LLM_SECONDS
-        while batch := [row for row in rows if received[row.name] < _LLM_STEPS]:
-            if time.monotonic() > deadline:
-                raise SynthesisError(f"the LLM gave no tokens for {_LLM_SECONDS} s")
-            for name, token in decoder.next_tokens(batch).items():
-                if token != utterances[name].tokens[received[name]]:
-                    raise SynthesisError(f"the LLM returned something other than the token that was picked ({token})")
-                received[name] += 1
+        for _ in range(passes):
+            received = dict.fromkeys(utterances, 0)
+            while batch := [row for row in rows if received[row.name] < _LLM_STEPS]:
+                if time.monotonic() > deadline:
+                    raise SynthesisError(f"the LLM gave no tokens for {_LLM_SECONDS} s")
+                for name, token in decoder.next_tokens(batch).items():
+                    if token != utterances[name].tokens[received[name]]:
+                        raise SynthesisError(f"the LLM returned something other than the picked token ({token})")
+                    received[name] += 1
+            for name in utterances:
+                decoder.drop(name)
 
     plain = probes.fp32.llm()
     # Each step is a separate prefill, so that no cache is read.
@@ -168,7 +175,8 @@ def check_llm(candidate: ModelLoader, probes: Probes, limit: float) -> Check:
         for name, utterance in utterances.items()
     ]
     actual = torch.stack([scores for name in utterances for scores in seen[name]])
-    return Check("llm logits", relative_error(actual, torch.cat(expected)), limit)
+    wanted = torch.cat([logits.repeat(passes, 1) for logits in expected])
+    return Check("llm logits", relative_error(actual, wanted), limit)
 
 
 def check_vocoder(candidate: ModelLoader, probes: Probes) -> Check:

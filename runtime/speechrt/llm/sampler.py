@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from speechrt.backends.devices import upload
 from speechrt.llm.sequence import TokenSequence
 
 #: The logit of a banned id. It is finite, so that a softmax over banned ids alone is not NaN.
@@ -117,14 +118,23 @@ class RasSampler:
     first_stop: int
 
     def __call__(self, batch: Sequence[TokenSequence], generated: Sequence[Sequence[int]], logits: Tensor) -> Tensor:
-        device = logits.device
-        too_short = [len(tokens) < row.min_tokens for row, tokens in zip(batch, generated, strict=True)]
-        is_short = torch.tensor(too_short, device=device)
-        temperature = torch.tensor([float(row.temperature) for row in batch], device=device)
-        windows = [self.window([*row.earlier, *tokens]) for row, tokens in zip(batch, generated, strict=True)]
-        noise = torch.stack([draw_noise(row.generator, logits.shape[1], self.config) for row in batch])
-        seen = None if self.config.penalty is None else self.seen(batch, generated, logits.shape[1]).to(device)
-        return self.on_device(logits, is_short, temperature, torch.tensor(windows, device=device), noise, seen)
+        vocab = logits.shape[1]
+        state = self.host_state(batch, generated, vocab)
+        too_short, temperature, recent, *seen = (upload(tensor, logits.device) for tensor in state)
+        noise = torch.stack([draw_noise(row.generator, vocab, self.config) for row in batch])
+        return self.on_device(logits, too_short, temperature, recent, noise, *seen)
+
+    def host_state(
+        self, batch: Sequence[TokenSequence], generated: Sequence[Sequence[int]], vocab: int
+    ) -> list[Tensor]:
+        """Returns `too_short`, `temperature` and `recent` for `on_device`, and also `seen` if there is a penalty."""
+        rows = list(zip(batch, generated, strict=True))
+        state = [
+            torch.tensor([len(tokens) < row.min_tokens for row, tokens in rows]),
+            torch.tensor([float(row.temperature) for row in batch]),
+            torch.tensor([self.window([*row.earlier, *tokens]) for row, tokens in rows]),
+        ]
+        return state if self.config.penalty is None else [*state, self.seen(batch, generated, vocab)]
 
     def seen(self, batch: Sequence[TokenSequence], generated: Sequence[Sequence[int]], vocab: int) -> Tensor:
         """Returns a host mask [sequences, vocab] of the speech ids in each prompt and output, for a penalty."""

@@ -32,6 +32,8 @@ class RunOptions:
     sampling: dict[str, float] = field(default_factory=dict)
     #: Given the folder of a converted draft model, the LLM runs on PyTorch and speculates.
     draft: Path | None = None
+    #: TensorRT-LLM's executor decodes up to this many requests at once. A server sets it to its `--max-requests`.
+    max_requests: int = 128
 
 
 DEFAULT_OPTIONS = RunOptions()

@@ -41,12 +41,12 @@ class Qwen:
     def norm(self, name, x):
         return nn.rms_norm(x, x.shape[-1:], self.read(f"{name}.weight"), self.config["norm_epsilon"])
 
-    def logits(self, ids, table):
-        """[tokens, vocab_size]. An id from vocab_size on is a row of the prompt-embedding table."""
+    def logits(self, ids, table=None):
+        """[tokens, vocab_size]. An id past the embedding's rows is a row of the prompt-embedding table."""
         config, size = self.config, self.config["head_size"]
         heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
         vocabulary = self.read("transformer.vocab_embedding.weight")
-        assert vocabulary.shape == (config["vocab_size"], config["hidden_size"])
+        assert vocabulary.shape == (config.get("input_vocab_size", config["vocab_size"]), config["hidden_size"])
         x = torch.stack([vocabulary[i] if i < len(vocabulary) else table[i - len(vocabulary)].float() for i in ids])
         angles = torch.arange(len(ids))[:, None] * config["rotary_base"] ** (-torch.arange(0, size, 2) / size)
 

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from speechrt.backends.libraries import TENSORRT_LLM
 from speechrt.errors import ModelError
-from speechrt.llm.model_runner import MAX_BATCH, EagerModelRunner
-from speechrt.llm.trtllm_decoder import HEAD_BIAS_FILE
+from speechrt.llm.model_runner import EagerModelRunner
+from speechrt.llm.trtllm_decoder import HEAD_BIAS_FILE, MAX_ENGINE_BATCH
 from speechrt.models.cosyvoice.config import MAX_LLM_TOKENS, LlmConfig
 from speechrt_build.cosyvoice.probes import Probes
 from speechrt_build.recipe import Recipe
@@ -23,8 +23,8 @@ from speechrt_convert.cosyvoice.export.trtllm import write_trtllm_checkpoint
 
 log = logging.getLogger(__name__)
 
-#: The most distinct text tokens in one prompt. A transcript has up to 1,024 tokens, and a segment up to 1,125.
-_TABLE_ROWS = 2304
+#: TensorRT picks its kernels for a step of this many tokens. The default would be the largest batch.
+_TYPICAL_BATCH = 32
 #: The head sizes that TensorRT-LLM has attention kernels for.
 _HEAD_SIZES = (32, 48, 64, 80, 96, 104, 112, 128, 144, 160, 192, 224, 256)
 
@@ -49,22 +49,27 @@ def why_no_llm_engine(config: LlmConfig, recipe: Recipe) -> str | None:
 def build_llm_engine(probes: Probes, weights: str, scratch: Path, folder: Path) -> dict[str, int]:
     """Builds the engine into `folder` with `weights` as the type of its weights, and returns its limits."""
     checkpoint = scratch / "llm"
-    write_trtllm_checkpoint(probes.fp32.model, checkpoint, weights, input_peaks(probes) if weights == "fp8" else None)
+    peaks = input_peaks(probes) if weights == "fp8" else None
+    write_trtllm_checkpoint(probes.fp32.model, checkpoint, weights, peaks, embeds_text=True)
     limits = {
-        "max_batch_size": MAX_BATCH,
+        "max_batch_size": MAX_ENGINE_BATCH,
         "max_input_len": MAX_LLM_TOKENS - 1,
         "max_seq_len": MAX_LLM_TOKENS,
         "max_num_tokens": MAX_LLM_TOKENS,
-        "max_prompt_embedding_table_size": MAX_BATCH * _TABLE_ROWS,
     }
     flags = {
         "checkpoint_dir": checkpoint.resolve(),
         "output_dir": folder.resolve(),
+        "model_cls_file": Path(__file__).resolve().with_name("llm_model_class.py"),
+        "model_cls_name": "SpeechQwen",
         **limits,
+        "opt_num_tokens": _TYPICAL_BATCH,
         # These three are what in-flight batching needs.
         "kv_cache_type": "paged",
         "remove_input_padding": "enable",
         "gpt_attention_plugin": "auto",
+        # Without this, the executor turns block reuse off.
+        "use_paged_context_fmha": "enable",
         # The cache stays BF16, also beside FP8 weights.
         "use_fp8_context_fmha": "disable",
         "output_timing_cache": scratch.resolve() / "timing.cache",

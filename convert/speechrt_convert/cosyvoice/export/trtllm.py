@@ -1,6 +1,6 @@
-"""Exports the LLM as a TensorRT-LLM Qwen2 checkpoint, with the speech ids as its whole vocabulary.
+"""Exports the LLM as a TensorRT-LLM Qwen2 checkpoint, whose head has the 6,761 speech ids and not all 158,697.
 
-Text reaches the engine through a prompt-embedding table, so the head has 6,761 rows and not 158,697.
+With the library's own Qwen2 class, the embedding has the same rows, and text needs a prompt-embedding table.
 """
 
 from __future__ import annotations
@@ -33,15 +33,23 @@ _FP8_HEADROOM = 2
 
 
 def write_trtllm_checkpoint(
-    model: ModelFolder, folder: Path, weights: str = "bf16", input_peaks: Mapping[str, float] | None = None
+    model: ModelFolder,
+    folder: Path,
+    weights: str = "bf16",
+    input_peaks: Mapping[str, float] | None = None,
+    embeds_text: bool = False,
 ) -> None:
-    """Writes the checkpoint. FP8 weights need `input_peaks`, the largest input of each of our projections by name."""
+    """Writes the checkpoint. FP8 weights need `input_peaks`, the largest input of each of our projections by name.
+
+    With `embeds_text`, the text ids follow the speech ids in the embedding, which only the builder's model class reads.
+    """
     config = Config.from_dict(model.config).llm
     source = LlmTensors(model)
     dtype = torch.float32 if weights == "fp32" else torch.bfloat16
-    source.take("embeddings.text")  # The server reads this table from the converted model.
+    speech, text = source.take("embeddings.speech"), source.take("embeddings.text")
+    embedding = torch.cat([speech, text]) if embeds_text else speech
     plain = {
-        "transformer.vocab_embedding.weight": source.take("embeddings.speech"),
+        "transformer.vocab_embedding.weight": embedding,
         "transformer.ln_f.weight": source.take("norm.weight"),
         "lm_head.weight": source.take("head.weight"),
     }
@@ -80,6 +88,8 @@ def write_trtllm_checkpoint(
         "seq_length": MAX_LLM_TOKENS,
         "quantization": {"quant_algo": _QUANT_ALGOS[weights]},
     }
+    if embeds_text:
+        fields["input_vocab_size"] = len(embedding)
     write_checkpoint(folder, fields, {name: tensor.to(dtype) for name, tensor in plain.items()} | quantised)
     source.finish(folder)
 

@@ -81,6 +81,7 @@ class ModelLoader:
         self._runner = runner
         self._eager = options.eager
         self._draft = options.draft
+        self._max_requests = options.max_requests
 
     def torch_llm(self) -> Qwen2:
         return self.model.network(lambda: Qwen2(self.config.llm), LLM_FILE, "decoder", self.device)
@@ -106,7 +107,7 @@ class ModelLoader:
         config = self.config.llm
         draft = self._draft and DraftConfig.find(self._draft)
         layers = config.layers + (len(draft.windows) if draft else 0)
-        dtype = cache_dtype(self.precision.fp16_sites)
+        dtype = torch.bfloat16 if self.llm_engine else cache_dtype(self.precision.fp16_sites)
         return SlotShape(layers, config.kv_heads, config.head_dim, MAX_LLM_TOKENS, dtype)
 
     def fused_llm(self) -> FusedQwen2:
@@ -131,7 +132,15 @@ class ModelLoader:
         if self._draft is not None and isinstance(sampler, RasSampler) and not self._eager:
             return self._speculative_decoder(Draft.load(self._draft, self.device), sampler, graphs)
         if self.llm_engine is not None:
-            return TrtLlmDecoder(self.llm_engine, self.embeddings(), sampler, config.speech_tokens, self.device)
+            return TrtLlmDecoder(
+                self.llm_engine,
+                sampler,
+                config.speech_tokens,
+                self.device,
+                graphs,
+                max_requests=self._max_requests,
+                kv_slots=self.kv_slots,
+            )
         llm = self.llm()
         if not isinstance(llm, SlotModelRunner):
             return EagerDecoder(llm, sampler)

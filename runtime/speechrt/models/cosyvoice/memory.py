@@ -9,6 +9,7 @@ from torch import nn
 
 from speechrt.kv_cache.memory_plan import MemoryNeeds
 from speechrt.llm.model_runner import MAX_BATCH, MAX_BATCH_TOKENS
+from speechrt.llm.trtllm_decoder import MAX_ENGINE_BATCH
 from speechrt.models.context import StageContext
 from speechrt.models.cosyvoice import networks
 from speechrt.models.cosyvoice.config import MAX_SEGMENT_FRAMES, SPEAKER_ENCODER_FILE, SPEECH_TOKENIZER_FILE, Config
@@ -19,6 +20,8 @@ from speechrt.models.cosyvoice.loader import model_loader
 
 #: This many FP32 signals of a network's widest layer are alive at once, in the graphs' pool and in an eager call.
 _LIVE_SIGNALS = 12
+#: TensorRT-LLM's executor keeps a graph for each batch size. Its source gives this as the most that one takes.
+_EXECUTOR_GRAPH_BYTES = 10 << 20
 
 
 def memory_needs(context: StageContext) -> MemoryNeeds:
@@ -39,7 +42,9 @@ def memory_needs(context: StageContext) -> MemoryNeeds:
     layer_bytes = block_bytes(config.flow, loader.precision) // (config.flow.steps * config.flow.depth)
     workspace += MAX_GATHERED_BLOCKS * copied_layers * layer_bytes
     slot = loader.slot_shape().nbytes
-    if context.options.draft or (context.llm_engine is None and context.manifest.backend != "onnx"):
+    if context.llm_engine:
+        workspace += min(context.options.max_requests, MAX_ENGINE_BATCH) * _EXECUTOR_GRAPH_BYTES
+    if context.options.draft or context.manifest.backend != "onnx":
         return MemoryNeeds(weights, workspace, slot, has_flow_cache=True)
     return MemoryNeeds(weights, workspace + MAX_BATCH * slot, 0, has_flow_cache=True)
 

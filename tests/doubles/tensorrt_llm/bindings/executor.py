@@ -26,9 +26,20 @@ class LogitsPostProcessorConfig:
     processor_batched: Any
 
 
+class ExtendedRuntimePerfKnobConfig:
+    """As in the real class, the settings of the graphs are properties, and there are no other attributes."""
+
+    __slots__ = ("cuda_graph_cache_size", "cuda_graph_mode")
+
+    def __init__(self):
+        self.cuda_graph_mode, self.cuda_graph_cache_size = False, 0
+
+
 @dataclass
 class ExecutorConfig:
     batching_type: str
+    max_batch_size: int
+    extended_runtime_perf_knob_config: ExtendedRuntimePerfKnobConfig
     kv_cache_config: KvCacheConfig
     logits_post_processor_config: LogitsPostProcessorConfig
     fail_fast_on_attention_window_too_large: bool
@@ -40,11 +51,6 @@ class SamplingConfig:
 
 
 @dataclass
-class PromptTuningConfig:
-    embedding_table: torch.Tensor
-
-
-@dataclass
 class Request:
     BATCHED_POST_PROCESSOR_NAME = "batched"
 
@@ -53,7 +59,6 @@ class Request:
     streaming: bool
     sampling_config: SamplingConfig
     end_id: int
-    prompt_tuning_config: PromptTuningConfig | None
     logits_post_processor_name: str
     client_id: int
 
@@ -61,10 +66,13 @@ class Request:
 class Executor:
     def __init__(self, model_path, model_type, executor_config):
         self.model = Qwen(model_path / "config.json", model_path / "rank0.engine")
-        self._limits, self._config = (
-            json.loads((model_path / "config.json").read_text())["build_config"],
-            executor_config,
-        )
+        self._limits = json.loads((model_path / "config.json").read_text())["build_config"]
+        self.config = executor_config
+        if executor_config.max_batch_size > self._limits["max_batch_size"]:
+            raise RuntimeError("the executor's batch is larger than the engine's")
+        if executor_config.kv_cache_config.max_tokens < self._limits["max_seq_len"]:
+            raise RuntimeError("the cache does not hold one sequence")
+        self._device = "cuda" if torch.cuda.is_available() else "cpu"
         self.active, self.largest_batch, self.cancelled = {}, 0, set()
         self._ids, self._responses, self._stopping = itertools.count(100), queue.SimpleQueue(), threading.Event()
         self.thread = threading.Thread(target=self._loop, daemon=True)
@@ -92,7 +100,7 @@ class Executor:
 
     def _loop(self):
         while self.active or not self._stopping.wait(0.002):
-            batch = dict(list(self.active.items())[: self._limits["max_batch_size"]])
+            batch = dict(list(self.active.items())[: self.config.max_batch_size])
             try:
                 self._step(batch)
             except Exception as error:  # one fault ends every request
@@ -103,9 +111,9 @@ class Executor:
         if not batch:
             return
         self.largest_batch = max(self.largest_batch, len(batch))
-        logits = [self.model.logits(ids, self._table(request))[None, -1:].clone() for request, ids in batch.values()]
+        logits = [self.model.logits(ids)[None, -1:].to(self._device, copy=True) for _, ids in batch.values()]
         histories, clients = [[list(ids)] for _, ids in batch.values()], [r.client_id for r, _ in batch.values()]
-        self._config.logits_post_processor_config.processor_batched(list(batch), logits, histories, 0, clients)
+        self.config.logits_post_processor_config.processor_batched(list(batch), logits, histories, 0, clients)
         for (key, (request, ids)), scores in zip(batch.items(), logits, strict=True):
             token = int(scores.argmax())
             if key in self.cancelled or token == request.end_id:
@@ -114,15 +122,6 @@ class Executor:
                 ids.append(token)
                 limit = min(len(request.input_token_ids) + request.max_tokens, self._limits["max_seq_len"])
                 self._respond(key, [token], len(ids) >= limit)
-
-    def _table(self, request):
-        if request.prompt_tuning_config is None:
-            return None
-        table = request.prompt_tuning_config.embedding_table
-        assert table.ndim == 2 and table.is_contiguous() and table.dtype == self.model.dtype
-        assert len(table) <= self._limits["max_prompt_embedding_table_size"] // self._limits["max_batch_size"]
-        assert not self._config.kv_cache_config.enable_block_reuse
-        return table
 
     def _respond(self, key, tokens, is_final, error=None):
         request, _ = self.active.pop(key) if is_final else self.active[key]
