@@ -48,7 +48,7 @@ def test_a_plan_with_fused_and_promoted_blocks_builds(name, tmp_path):
     loader = ModelLoader(seeded_model := converted(name), CPU)
     precision = with_fused_attention(Precision.mixed(2).promoted(["blocks.0.qk"]), 2)
     network = estimator_network(seeded_model, "tensorrt_rtx", precision)
-    network.build(tmp_path / "plan", estimator_profiles(loader.config.flow), "sm89")
+    network.build(tmp_path / "plan", estimator_profiles(loader.config.flow, precision), "sm89")
     assert (tmp_path / "plan").stat().st_size > 100_000
 
 
@@ -60,8 +60,8 @@ def test_mixed_has_fp16_projections_and_fp32_scores_softmax_and_norms(seeded_mod
         for kind in ("MATRIX_MULTIPLY", "SOFTMAX", "NORMALIZATION")
     }
     half, full = trt.float16, trt.float32
-    # q, k, v, Q·K, weights·V, out, up, down
-    assert types["MATRIX_MULTIPLY"] == [full, *[half, half, half, full, half, half, half, half] * 2, full]
+    # v, q, k, Q·K and weights·V for the past and for the new frames, out, up, down
+    assert types["MATRIX_MULTIPLY"] == [full, *[half, half, half, full, full, half, half, half, half, half] * 2, full]
     assert (types["SOFTMAX"], types["NORMALIZATION"]) == ([full] * 2, [full] * 5)
 
 

@@ -61,7 +61,7 @@ def hift_onnx(quick_model, tmp_path_factory):
 def model(trtllm_double, monkeypatch, hift_onnx, quick_checkpoint, few_steps):
     """A model for the stand-in GPU, where the vocoder's plan is its ONNX file."""
 
-    def load_plan(plan, library, device, is_graphed=False):
+    def load_plan(plan, library, device):
         assert library == "tensorrt"
         return OnnxRunner(plan, CPU) if plan.name == "hift.plan" else trtllm_double.ENGINES[plan.read_bytes()]
 
@@ -99,7 +99,8 @@ def test_fused_attention_that_is_wrong_on_this_gpu_is_dropped(model, trtllm_doub
         functional.TrtAttention, "get_output", lambda *args: functional.tanh(functional.gelu(real(*args)))
     )
     folder = builder.build(model, recipe("fp8"))
-    assert Manifest.find(folder).fp16_sites == sorted(MIXED.fp16_sites)
+    sites = Manifest.find(folder).fp16_sites
+    assert [site for site in sites if not site.startswith("vocoder.")] == sorted(MIXED.fp16_sites)
     checkpoint = json.loads((folder / "llm/config.json").read_text())["pretrained_config"]
     assert checkpoint["quantization"]["quant_algo"] == "FP8"
 

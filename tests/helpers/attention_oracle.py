@@ -36,7 +36,7 @@ def slot_attention(qkv, rotary, kv_heads, cache, positions, dtype):
     return torch.cat(results).to(dtype)
 
 
-def paged_attention(qk, values, rotary, pool, table, counts, is_exact):
+def paged_attention(qk, values, rotary, pool, table, counts, is_exact, out=None):
     (rows, frames, heads, size), results = values.shape, []
     span_rows, block_frames = rows // len(table), pool[0].shape[1]
     blocks = [part.view(-1, span_rows, heads, block_frames, size).transpose(2, 3) for part in pool]

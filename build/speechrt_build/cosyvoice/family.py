@@ -9,11 +9,13 @@ from typing import Any
 import torch
 
 from speechrt.backends.devices import device_for
+from speechrt.backends.libraries import import_library
 from speechrt.backends.onnx_runner import OnnxRunner
 from speechrt.backends.runner import Runner
+from speechrt.backends.tensorrt_plugin import supports_plugins
 from speechrt.backends.tensorrt_runner import TensorRTRunner
 from speechrt.deployment import Deployment
-from speechrt.errors import SpeechError
+from speechrt.errors import first_line
 from speechrt.formats.model_folder import ModelFolder
 from speechrt.kv_cache.slot_cache import CACHE_SITE
 from speechrt.models.context import LLM_FOLDER
@@ -24,7 +26,7 @@ from speechrt.models.cosyvoice.precision import FP32, MIXED_BLOCK_PARTS, Part, P
 from speechrt.models.cosyvoice.vocoder.hift_fused import rounded_parts
 from speechrt_build.checks import Check
 from speechrt_build.cosyvoice import graph_checks, verification
-from speechrt_build.cosyvoice.audit.estimator import audit, with_fused_attention, with_split_linears
+from speechrt_build.cosyvoice.audit.estimator import audit, faster_attentions, with_split_linears
 from speechrt_build.cosyvoice.audit.int8_choice import choose_int8
 from speechrt_build.cosyvoice.audit.llm import audit_llm
 from speechrt_build.cosyvoice.audit.vocoder import audit_vocoder
@@ -78,9 +80,9 @@ class CosyVoiceBuild:
             else:
                 limits["llm"] = build_llm_engine(self._probes, recipe.llm_weights, self._scratch, folder / LLM_FOLDER)
             self._build_estimator(folder / "estimator.plan")
-            export_hift(ModelLoader(model, _CPU), self._scratch / "hift.onnx")
+            export_hift(ModelLoader(model, _CPU, self._precision), self._scratch / "hift.onnx")
             plans.build_vocoder(self._scratch / "hift.onnx", self._config.vocoder, recipe, folder / "hift.plan")
-            limits["estimator_profiles"] = plans.estimator_profiles(self._config.flow)
+            limits["estimator_profiles"] = plans.estimator_profiles(self._config.flow, self._precision)
             limits["vocoder_profiles"] = [plans.VOCODER_PROFILE]
         return CompileResult(limits, sorted(self._precision.fp16_sites), sorted(self._precision.int8_sites))
 
@@ -118,34 +120,38 @@ class CosyVoiceBuild:
         return self._report(self._precision, results, [*checks, verification.check_vocoder(loader, self._probes)])
 
     def _build_estimator(self, plan: Path) -> None:
-        """Builds the plan with fused attention if that passes on this GPU. Only a run shows how that kernel rounds."""
+        """Builds the plan with the fastest attention that passes on this GPU. Only a run shows how a kernel rounds."""
         model, recipe = self._model, self._recipe
-        fused = with_fused_attention(self._precision, self._config.flow.depth)
-        if recipe.can_run_here and fused != self._precision:
+        has_plugins = supports_plugins(import_library(recipe.runtime))
+        forms = faster_attentions(self._precision, self._config.flow.depth, has_plugins) if recipe.can_run_here else {}
+        for name, precision in forms.items():
             try:
-                plans.build_estimator(model, fused, recipe, self._scratch, plan)
-                loader = ModelLoader(
-                    model, self._device, fused, runner=lambda _: TensorRTRunner(plan, recipe.runtime, self._device)
-                )
-                fault = self._report(fused, *verification.verify_flow(loader, self._probes.flow)).fault
-            except SpeechError as error:
-                fault = str(error)
+                plans.build_estimator(model, precision, recipe, self._scratch, plan)
+                fault = self._flow_fault(precision, plan)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # The libraries raise many types, and the next form may not meet this error.
+                fault = first_line(error)
             if fault is None:
-                log.info("using fused attention")
-                self._precision = fused
+                log.info("using %s attention", name)
+                self._precision = precision
                 return
-            log.info("not using fused attention: %s", fault)
+            log.info("not using %s attention: %s", name, fault)
         plans.build_estimator(model, self._precision, recipe, self._scratch, plan)
 
+    def _flow_fault(self, precision: Precision, plan: Path) -> str | None:
+        runner = TensorRTRunner(plan, self._recipe.runtime, self._device)
+        loader = ModelLoader(self._model, self._device, precision, runner=lambda _: runner)
+        return self._report(precision, *verification.verify_flow(loader, self._probes.flow)).fault
+
     def _audit(self, has_llm_engine: bool) -> Precision:
-        """Audits the estimator, and also the LLM and the vocoder where they run on PyTorch."""
+        """Audits the estimator and the vocoder, and also the LLM where it runs on PyTorch."""
         precision = audit(self._probes)
-        is_torch = self._recipe.backend == "torch"
-        if is_torch and self._recipe.gpu:
+        if self._recipe.backend == "torch" and self._recipe.gpu:
             precision = with_split_linears(self._probes, precision)
         if not has_llm_engine:
             precision = precision.lowered(audit_llm(self._probes))
-        return precision.lowered(audit_vocoder(self._probes)) if is_torch else precision
+        return precision.lowered(audit_vocoder(self._probes))
 
     def _report(self, precision: Precision, results: list[FlowResult], checks: list[Check]) -> Report:
         worst = torch.cat([result.errors for result in results]).amax(0).tolist()
@@ -169,6 +175,7 @@ class CosyVoiceBuild:
         rows = [["input", *[""] * (len(_PEAK_COLUMNS) - 1), *position]]
         for layer in range(self._config.flow.depth):
             rounded: list[str] = [part for part in _CHOSEN_PARTS if precision.is_fp16(part, layer)]
+            rounded += ["paged"] if precision.is_fp16("paged") else []
             rounded += [name for name in _LINEARS if linear_site("estimator", layer, name) in precision.int8_sites]
             row = [f"{peaks[site(part, layer)]:.1e}" for part in _PEAK_COLUMNS]
             rows.append([f"block {layer}", *row, " ".join(rounded) or "nothing"])

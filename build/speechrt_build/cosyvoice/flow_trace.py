@@ -127,7 +127,9 @@ class _WatchedAttention:
         self._on_attend(layer, queries, keys)
         return self._attention.attend(layer, queries, keys, values, mask)
 
-    def rotate_and_attend(self, layer: int, qk: Tensor, values: Tensor, rotary: Rotary | None, mask: Tensor) -> Tensor:
+    def rotate_and_attend(
+        self, layer: int, qk: Tensor, values: Tensor, rotary: Rotary | None, mask: Tensor, out: Tensor | None = None
+    ) -> Tensor:
         """Rotates a copy of the queries and keys for the trace.
 
         The kernel's rotated keys go only to the cache, where a later chunk's result shows whether they are right.
@@ -138,7 +140,7 @@ class _WatchedAttention:
         keys = rotated[:, :, 1].transpose(1, 2)
         self._note(keys, values.transpose(1, 2))
         self._on_attend(layer, rotated[:, :, 0].flatten(2), keys)
-        return self._attention.rotate_and_attend(layer, qk, values, rotary, mask)
+        return self._attention.rotate_and_attend(layer, qk, values, rotary, mask, out)
 
     def carry(self, channels: slice) -> Carry:
         return self._attention.carry(channels)

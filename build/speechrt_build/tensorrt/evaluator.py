@@ -28,14 +28,22 @@ class _Step:
     dtype: torch.dtype
     shape: tuple[int, ...]
 
+    def result(self, values: Mapping[str, Tensor]) -> Tensor:
+        operands = [x.float() if x.is_floating_point() else x for x in map(values.__getitem__, self.inputs)]
+        result = self.operation(*operands).to(self.dtype)
+        _expect(self.output, result, self.dtype, self.shape)
+        return result
+
 
 class NetworkEvaluator:
     """A `Runner` that computes a TensorRT network layer by layer in PyTorch, and checks each declared shape."""
 
+    can_be_captured = False
+
     def __init__(self, definition: TensorRTNetwork) -> None:
         self._definition = definition  # The definition keeps the weights alive.
         network = definition.network
-        dtypes = {theirs: ours for ours, theirs in definition.dtypes.items()}
+        dtypes = {theirs: ours for ours, theirs in definition.dtypes.items()} | {definition.trt.int64: torch.int64}
         inputs = map(network.get_input, range(network.num_inputs))
         self._inputs = {tensor.name: (dtypes[tensor.dtype], tuple(tensor.shape)) for tensor in inputs}
         self._steps = []
@@ -52,9 +60,7 @@ class NetworkEvaluator:
         for name, (dtype, shape) in self._inputs.items():
             _expect(name, values[name], dtype, shape)
         for index, step in enumerate(self._steps):
-            operands = [x.float() if x.is_floating_point() else x for x in map(values.__getitem__, step.inputs)]
-            values[step.output] = step.operation(*operands).to(step.dtype)
-            _expect(step.output, values[step.output], step.dtype, step.shape)
+            values[step.output] = step.result(values)
             for name in set(step.inputs) - outputs.keys():
                 if self._last_use[name] == index:
                     del values[name]
@@ -116,8 +122,24 @@ def _normalization(layer: Any) -> Operation:
 
 
 def _slice(layer: Any) -> Operation:
+    if layer.num_inputs > 1:
+        return _dynamic_slice(layer)
     (axis,), (start,), (size,), (stride,) = layer.axes, layer.start, layer.shape, layer.stride
     return lambda x: x.index_select(axis, start + stride * torch.arange(size))
+
+
+def _dynamic_slice(layer: Any) -> Operation:
+    """Reads a slice whose size is its last input. Its start is the input before that, unless it is constant."""
+    assert set(layer.stride) == {1}
+    fixed_start = torch.tensor(tuple(layer.start)) if layer.get_input(1) is None else None
+
+    def cut(x: Tensor, *bounds: Tensor) -> Tensor:
+        start, size = bounds if fixed_start is None else (fixed_start, *bounds)
+        for axis, (first, length) in enumerate(zip(start.tolist(), size.tolist(), strict=True)):
+            x = x.narrow(axis, first, length)
+        return x
+
+    return cut
 
 
 def _shuffle(layer: Any) -> Operation:
@@ -141,7 +163,7 @@ def _concatenation(layer: Any) -> Operation:
 
 def _attention(layer: Any) -> Operation:
     """TensorRT shows attention as two layers. The first one computes it here, and the second passes the result on."""
-    assert layer.attention.norm_op.name == "SOFTMAX" and not layer.attention.causal
+    assert layer.attention.norm_op.name == "SOFTMAX" and layer.attention.causal_kind.name == "NONE"
     return partial(functional.scaled_dot_product_attention, scale=1.0)
 
 
@@ -159,6 +181,7 @@ _LAYERS: dict[str, tuple[str, Callable[[Any], Operation]]] = {
     "MATRIX_MULTIPLY": ("IMatrixMultiplyLayer", _matmul),
     "NORMALIZATION": ("INormalizationLayer", _normalization),
     "SELECT": ("ISelectLayer", lambda layer: torch.where),
+    "SHAPE": ("IShapeLayer", lambda layer: lambda x: torch.tensor(x.shape)),
     "SHUFFLE": ("IShuffleLayer", _shuffle),
     "SLICE": ("ISliceLayer", _slice),
     "SOFTMAX": ("ISoftMaxLayer", lambda layer: partial(torch.softmax, dim=_axis(layer.axes))),

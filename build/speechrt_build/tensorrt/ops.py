@@ -55,6 +55,12 @@ class Ops(Protocol[Node]):
     def attention(self, queries: Node, keys: Node, values: Node, mask: Node) -> Node:
         """Computes softmax(queries · keys where mask) · values in one kernel, on [B, heads, T, D] in FP16."""
 
+    def paged_attention(self, layer: int, qk: Node, values: Node) -> Node:
+        """Leaves a layer's attention to whoever runs the plan, through `speechrt.backends.tensorrt_plugin`.
+
+        `qk` is [B, T, 2 * width], and the values and the result are [B, T, width]. `qk` may differ from them in type.
+        """
+
     def layer_norm(self, x: Node, eps: float) -> Node:
         """Normalises over the last axis, without weights."""
 
@@ -63,6 +69,9 @@ class Ops(Protocol[Node]):
     def concat(self, parts: Sequence[Node], axis: int) -> Node: ...
 
     def narrow(self, x: Node, axis: int, start: int, size: int) -> Node: ...
+
+    def split(self, x: Node, first: Node, second: Node) -> tuple[Node, Node]:
+        """Cuts the last axis of `x` in two, giving parts with the shapes of `first` and `second`."""
 
     def reshape(self, x: Node, shape: Sequence[int]) -> Node:
         """Reshapes `x`. In `shape`, 0 keeps the size at that position, and -1 takes what is left."""

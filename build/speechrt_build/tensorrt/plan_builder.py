@@ -2,34 +2,35 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from speechrt.backends.tensorrt_log import shared_logger, take_reason
 from speechrt.errors import ModelError
 
 #: This gives the minimum, optimum and maximum shape of each input that has a dynamic size.
 Shapes = Mapping[str, Sequence[Sequence[int]]]
 
 
-@functools.cache
-def _logger(library: str) -> Any:
-    """Returns the library's one logger. TensorRT keeps the first that it is given for the life of the process."""
-    trt = importlib.import_module(library)
+def added(trt: Any, network: Any, kind: str, *arguments: Any) -> Any:
+    """Calls the network's `add_` method of this kind, and raises where TensorRT would return None."""
+    layer = getattr(network, f"add_{kind}")(*arguments)
+    if layer is None:
+        raise ModelError(f"TensorRT refused add_{kind} ({take_reason(trt)})")
+    return layer
 
-    class ErrorLog(trt.ILogger):  # type: ignore[name-defined,misc]
-        def __init__(self) -> None:
-            trt.ILogger.__init__(self)
-            self.errors: list[str] = []
 
-        def log(self, severity: Any, message: str) -> None:
-            # Without a driver, TensorRT-RTX reports cudaError 35 and goes on.
-            if int(severity) <= int(trt.ILogger.ERROR) and "cudaError 35" not in message:
-                self.errors.append(" ".join(message.split()))
-
-    return ErrorLog()
+def added_attention(trt: Any, network: Any, queries: Any, keys: Any, values: Any, mask: Any) -> Any:
+    """Adds TensorRT's fused attention. Version 10.14 has only the call that later ones deprecate."""
+    operands = queries, keys, values, trt.AttentionNormalizationOp.SOFTMAX
+    if hasattr(network, "add_attention_v2"):
+        layer = added(trt, network, "attention_v2", *operands, trt.CausalMaskKind.NONE)
+    else:
+        layer = added(trt, network, "attention", *operands, False)
+    layer.mask = mask
+    return layer
 
 
 def configure(trt: Any, config: Any) -> None:
@@ -38,6 +39,9 @@ def configure(trt: Any, config: Any) -> None:
     config.clear_flag(trt.BuilderFlag.TF32)
     # Without this, scratch memory is that of a profile's largest shapes, whatever the real ones are.
     config.set_preview_feature(trt.PreviewFeature.RUNTIME_ACTIVATION_RESIZE_10_10, True)
+    if hasattr(trt.BuilderFlag, "REQUIRE_USER_ALLOCATION"):
+        # TensorRT-RTX would otherwise allocate memory as it runs, which a CUDA graph cannot record.
+        config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
 
 
 def shape_ranges(bounds: Sequence[Mapping[str, Sequence[int]]]) -> Shapes:
@@ -50,7 +54,7 @@ class PlanBuilder:
 
     def __init__(self, library: str) -> None:
         self.trt = trt = importlib.import_module(library)
-        self._log = _logger(library)
+        self._log = shared_logger(trt)
         self._builder = trt.Builder(self._log)
         self.network = self._builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
 
@@ -71,9 +75,8 @@ class PlanBuilder:
             for name, bounds in shapes.items():
                 profile.set_shape(name, *bounds)
             config.add_optimization_profile(profile)
-        self._log.errors.clear()
         plan = self._builder.build_serialized_network(self.network, config)
+        reason = take_reason(self.trt)  # A build that succeeds may log errors too, which no later message should quote.
         if plan is None:
-            reason = next(iter(self._log.errors), "it gave no reason")
             raise ModelError(f"TensorRT could not build {path.name} ({reason})")
         path.write_bytes(plan)

@@ -1,7 +1,7 @@
 """Binds `Ops` to TensorRT-LLM 1.2's graph API. docs/tensorrt-llm-api.md lists what was checked against its source.
 
-The graph uses no plugin, because TensorRT-LLM's attention plugins take no mask, and so cannot stream. The result is a
-plain TensorRT plan.
+The graph uses none of TensorRT-LLM's attention plugins, which take no mask and so cannot stream. The result is a plain
+TensorRT plan.
 """
 
 from __future__ import annotations
@@ -16,9 +16,10 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from speechrt.backends.libraries import TENSORRT_LLM, import_library
+from speechrt.backends.tensorrt_plugin import attention_plugin
 from speechrt.errors import ModelError
 from speechrt_build.tensorrt.ops import Activation, Ops, Profile
-from speechrt_build.tensorrt.plan_builder import configure
+from speechrt_build.tensorrt.plan_builder import added, added_attention, configure
 from speechrt_convert.trtllm_checkpoint import WEIGHTS_FILE
 
 _DTYPES = {torch.float32: "float32", torch.float16: "float16", torch.bool: "bool"}
@@ -112,12 +113,12 @@ class _TrtLlmOps:
 
     def attention(self, queries: Any, keys: Any, values: Any, mask: Any) -> Any:
         """Adds TensorRT's attention layer to the underlying network, because `functional` has no such call."""
-        tensors = (x.trt_tensor for x in (queries, keys, values))
-        layer = self._trtllm.default_trtnet().add_attention(*tensors, self._trt.AttentionNormalizationOp.SOFTMAX, False)
-        layer.mask = mask.trt_tensor
-        return self._trtllm.Tensor(
-            trt_tensor=layer.get_output(0), is_network_input=False, network=self._trtllm.default_net()
-        )
+        tensors = (x.trt_tensor for x in (queries, keys, values, mask))
+        return self._result_of(added_attention(self._trt, self._trtllm.default_trtnet(), *tensors))
+
+    def paged_attention(self, layer: int, qk: Any, values: Any) -> Any:
+        inputs, plugin = [qk.trt_tensor, values.trt_tensor], attention_plugin(self._trt, layer)
+        return self._result_of(added(self._trt, self._trtllm.default_trtnet(), "plugin_v3", inputs, [], plugin))
 
     def layer_norm(self, x: Any, eps: float) -> Any:
         size = x.shape[-1]
@@ -135,8 +136,20 @@ class _TrtLlmOps:
         sizes = self._functional.concat([size if index == axis else self._functional.shape(x, index) for index in axes])
         return self._functional.slice(x, [start if index == axis else 0 for index in axes], sizes)
 
+    def split(self, x: Any, first: Any, second: Any) -> tuple[Any, Any]:
+        functional, last = self._functional, len(x.shape) - 1
+        first_size, second_size = (
+            functional.concat([functional.shape(part, axis) for axis in range(last + 1)]) for part in (first, second)
+        )
+        start = functional.concat([*[0] * last, functional.shape(first, last)])
+        return functional.slice(x, [0] * (last + 1), first_size), functional.slice(x, start, second_size)
+
     def reshape(self, x: Any, shape: Sequence[int]) -> Any:
         return self._functional.view(x, list(shape), zero_is_placeholder=True)
 
     def permute(self, x: Any, order: Sequence[int]) -> Any:
         return self._functional.permute(x, list(order))
+
+    def _result_of(self, layer: Any) -> Any:
+        network = self._trtllm.default_net()
+        return self._trtllm.Tensor(trt_tensor=layer.get_output(0), is_network_input=False, network=network)

@@ -7,6 +7,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -29,6 +30,12 @@ _SWITCH = "SPEECHRT_CUDA_GRAPHS"
 _RETRY_SECONDS = 10.0
 # A capture marks the default random generator, which a replay on any thread touches, so the two must not overlap.
 _LOCK = threading.RLock()
+_IS_MAKING_GRAPH = ContextVar("is_making_graph", default=False)
+
+
+def is_making_graph() -> bool:
+    """True while this thread captures a step, and during the eager run before that, which has the same shapes."""
+    return _IS_MAKING_GRAPH.get()
 
 
 def bucket(size: int, buckets: Sequence[int]) -> int:
@@ -142,7 +149,7 @@ class CudaGraphRunner:
         self._stream.wait_stream(torch.cuda.current_stream())
         try:
             with torch.cuda.stream(self._stream):
-                return step(*buffers)
+                return _run_for_graph(step, buffers)
         finally:
             self._stream.synchronize()
 
@@ -158,7 +165,7 @@ class CudaGraphRunner:
             with torch.cuda.stream(self._stream):
                 graph.capture_begin(self._pool, capture_error_mode="thread_local")
                 try:
-                    outputs = step(*buffers)
+                    outputs = _run_for_graph(step, buffers)
                 finally:
                     graph.capture_end()
             graph.replay()
@@ -176,3 +183,11 @@ class CudaGraphRunner:
         with _LOCK:
             graph.graph.replay()
         return graph.outputs
+
+
+def _run_for_graph(step: Step, buffers: list[Any]) -> Outputs:
+    token = _IS_MAKING_GRAPH.set(True)
+    try:
+        return step(*buffers)
+    finally:
+        _IS_MAKING_GRAPH.reset(token)

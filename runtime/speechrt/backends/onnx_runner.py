@@ -39,6 +39,8 @@ def open_session(path: Path, cuda: bool) -> Any:
 class OnnxRunner:
     """A `Runner` on an ONNX Runtime session, which reads and writes torch tensors in place."""
 
+    can_be_captured = False
+
     def __init__(self, path: Path, device: torch.device) -> None:
         self._device = device
         self._session = open_session(path, device.type == "cuda")

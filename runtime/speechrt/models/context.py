@@ -64,7 +64,7 @@ class StageContext:
     def sample_rate(self) -> int:
         return int(self.model.config["sample_rate"])
 
-    def runner(self, network: str, is_graphed: bool = False) -> Runner | None:
+    def runner(self, network: str) -> Runner | None:
         """Loads the compiled network of this name. None means that this backend leaves it to PyTorch."""
         if f"{network}.onnx" in self.manifest.files:
             from speechrt.backends.onnx_runner import OnnxRunner
@@ -74,5 +74,5 @@ class StageContext:
             from speechrt.backends.tensorrt_runner import LIBRARIES, TensorRTRunner
 
             library = next(name for name in LIBRARIES if name in self.manifest.libraries)
-            return TensorRTRunner(self.engines / f"{network}.plan", library, self.device, is_graphed)
+            return TensorRTRunner(self.engines / f"{network}.plan", library, self.device)
         return None

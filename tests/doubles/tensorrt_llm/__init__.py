@@ -45,6 +45,8 @@ class Module:
 
 
 class Network:
+    can_be_captured = False
+
     def __init__(self):
         self.tensors, self.outputs, self.ranges = [], {}, {}
 

@@ -134,12 +134,12 @@ def concat(inputs, dim=0):
 
 
 def slice(input, starts, sizes):
-    def cut(x, sizes):
-        for axis, (start, size) in enumerate(zip(starts, sizes.tolist(), strict=True)):
+    def cut(x, starts, sizes):
+        for axis, (start, size) in enumerate(zip(starts.tolist(), sizes.tolist(), strict=True)):
             x = x.narrow(axis, start, size)
         return x
 
-    return _layer(cut, input, sizes)
+    return _layer(cut, input, starts if isinstance(starts, Tensor) else concat(starts), sizes)
 
 
 def view(input, shape, zero_is_placeholder):

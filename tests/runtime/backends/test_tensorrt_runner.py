@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from speechrt import ModelError, SynthesisError
+from speechrt.backends import tensorrt_runner
 from speechrt.backends.tensorrt_runner import TensorRTRunner
 from tests.support import CPU
 
@@ -39,7 +40,7 @@ def doubling_context(calls):
 
 
 @pytest.fixture
-def runner(request, monkeypatch, tmp_path):
+def runner(monkeypatch, tmp_path):
     engine, calls = create_autospec(trt.ICudaEngine, instance=True), []
     engine.num_io_tensors, engine.num_optimization_profiles = 2, len(PROFILES)
     engine.get_tensor_name.side_effect = "xy".__getitem__
@@ -47,12 +48,13 @@ def runner(request, monkeypatch, tmp_path):
     engine.get_tensor_mode.side_effect = {"x": trt.TensorIOMode.INPUT, "y": trt.TensorIOMode.OUTPUT}.get
     engine.get_tensor_profile_shape.side_effect = lambda name, index: PROFILES[index]
     engine.create_execution_context.side_effect = lambda strategy: doubling_context(calls)
+    engine.create_runtime_config.return_value = create_autospec(trt.IRuntimeConfig, instance=True, spec_set=True)
     runtime = SimpleNamespace(deserialize_cuda_engine=lambda plan: engine)
     monkeypatch.setitem(sys.modules, "stand_in", SimpleNamespace(**{**vars(trt), "Runtime": lambda logger: runtime}))
     monkeypatch.setattr(torch.cuda, "Stream", MagicMock())
     monkeypatch.setattr(torch.cuda, "current_stream", MagicMock())
     (tmp_path / "plan").touch()
-    return TensorRTRunner(tmp_path / "plan", "stand_in", CPU, is_graphed=getattr(request, "param", False)), calls
+    return TensorRTRunner(tmp_path / "plan", "stand_in", CPU), calls
 
 
 @pytest.mark.parametrize(
@@ -73,16 +75,26 @@ def test_it_repeats_a_row_that_is_fewer_than_the_plan_takes(runner):
     assert torch.equal(y, 2 * x) and runner[1] == [(0, (2, 3))] * 2
 
 
-@pytest.mark.parametrize(("runner", "contexts"), [(False, 1), (True, 2)], indirect=["runner"])
-def test_a_context_that_a_graph_holds_never_changes_its_shapes(runner, contexts):
+def test_a_profile_that_takes_the_whole_batch_is_preferred_to_a_split(runner):
+    runner[0]._profiles[1]["x"][2] = (5, 8)
+    runner[0].run({"x": torch.ones(5, 3)}, {"y": torch.ones(5, 3)})
+    assert runner[1] == [(1, (5, 3))]
+
+
+@pytest.mark.parametrize(("is_for_graph", "shapes"), [(False, [4]), (True, [1, 1])])
+def test_a_context_that_a_graph_holds_is_given_its_shapes_and_memory_once(runner, monkeypatch, is_for_graph, shapes):
+    monkeypatch.setattr(tensorrt_runner, "is_making_graph", lambda: is_for_graph)
     for rows in (1, 2, 1, 2):
         x, y = torch.rand(rows, 3), torch.zeros(rows, 3)
         runner[0].run({"x": x}, {"y": y})
         assert torch.equal(y, 2 * x)
-    shapes = [
-        {call.args for call in context.set_input_shape.call_args_list} for context in runner[0]._contexts.values()
-    ]
-    assert [len(seen) for seen in shapes] == [2 // contexts] * contexts
+    contexts = [context.execution for context in runner[0]._contexts.values()]
+    assert [context.set_input_shape.call_count for context in contexts] == shapes
+    assert [context.set_device_memory.call_count for context in contexts] == shapes
+    (settings,) = runner[0]._engine.create_execution_context.call_args.args
+    if is_for_graph:
+        assert settings.dynamic_shapes_kernel_specialization_strategy.name == "EAGER"
+        assert contexts[0].set_device_memory.call_args == contexts[1].set_device_memory.call_args
 
 
 def test_it_refuses_what_the_plan_was_not_built_for(runner):

@@ -58,6 +58,14 @@ def with_fused_attention(precision: Precision, depth: int) -> Precision:
     return precision.lowered(site("fused", layer) for layer in fusable)
 
 
+def faster_attentions(precision: Precision, depth: int, has_plugins: bool) -> dict[str, Precision]:
+    """Returns the forms of a TensorRT plan's attention that are worth trying on a GPU, by name, the fastest first."""
+    is_pageable = has_plugins and precision.has_fp16("estimator")
+    paged = precision.lowered([site("paged")]) if is_pageable else precision
+    forms = {"paged": paged, "fused": with_fused_attention(precision, depth)}
+    return {name: form for name, form in forms.items() if form != precision}
+
+
 def _column_at_fault(probes: Probes, flow_probes: list[Probe], precision: Precision) -> int | None:
     """Returns the column of `Trace.errors` at which `precision` goes over budget, or None if it does not."""
     loader = probes.candidate(precision)

@@ -1,4 +1,4 @@
-"""Chooses which of the vocoder's convolutions can be FP16 on PyTorch."""
+"""Chooses which of the vocoder's convolutions can be FP16."""
 
 from __future__ import annotations
 

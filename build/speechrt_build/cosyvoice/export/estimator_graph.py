@@ -35,11 +35,18 @@ def estimator_weights(tensors: Mapping[str, Tensor], precision: Precision) -> di
             case ["project", "weight"]:
                 tensor = tensor.flatten(1)
         weights[name] = tensor
+    if precision.is_fp16("paged"):  # The kernel takes queries and keys from one tensor, so one product makes both.
+        for name in [name for name in weights if ".q." in name]:
+            pair = weights.pop(name), weights.pop(name.replace(".q.", ".k."))
+            weights[name.replace(".q.", ".qk.")] = torch.cat(pair)
     return weights
 
 
 def define_estimator(ops: Ops[Node], config: FlowConfig, precision: Precision) -> None:
-    """Adds the estimator to `ops`. Its dynamic sizes are `rows`, `frames`, `past` and `slots` (past + frames)."""
+    """Adds the estimator to `ops`.
+
+    Its dynamic sizes are `rows` and `frames`. Unless it is `paged`, it also has `past` and `slots` (past + frames).
+    """
     results = (_Unet if config.unet_levels else _Dit)(ops, config, precision).define()
     for name, result in zip(ESTIMATOR_OUTPUTS, results, strict=True):
         ops.output(name, result)
@@ -58,11 +65,13 @@ class _Estimator(Generic[Node]):
         self.context = ops.input("context", FP32, ("rows", "frames", 3 * config.mel_bins))
         modulation = ops.input("modulation", FP32, (config.modulation_rows, config.dim))
         self.modulation = ops.reshape(modulation, (1, -1, config.dim))
+        self.tails = ops.input("tails", FP32, ("rows", config.position_kernel - 1, config.signal_width))
+        if precision.is_fp16("paged"):
+            return
         if not config.unet_levels:
             self.cos, self.sin = (ops.input(n, FP32, ("rows", "frames", config.head_dim // 2)) for n in ("cos", "sin"))
         mask = ops.input("mask", torch.bool, ("rows", "frames", "slots"))
         self.mask = ops.permute(ops.reshape(mask, (0, 0, 0, 1)), (0, 3, 1, 2))
-        self.tails = ops.input("tails", FP32, ("rows", config.position_kernel - 1, config.signal_width))
 
     def block(self, layer: int, x: Node) -> Node:
         shift, scale, gate, ff_shift, ff_scale, ff_gate = (self.row(6 * layer + index) for index in range(6))
@@ -89,35 +98,48 @@ class _Estimator(Generic[Node]):
         return self.ops.mul(x, self.ops.activation(self.ops.activation(x, "softplus"), "tanh"))
 
     def attention(self, layer: int, x: Node) -> Node:
-        ops, config = self.ops, self.config
+        ops = self.ops
         key_type, value_type = dtypes = self.precision.cache_dtypes(layer)
         rounded = {dtype: ops.cast(x, dtype) for dtype in dict.fromkeys(dtypes)}
-        queries, keys = (self.linear(f"blocks.{layer}.{name}", rounded[key_type], key_type) for name in "qk")
         values = self.linear(f"blocks.{layer}.v", rounded[value_type], value_type)
+        if self.precision.is_fp16("paged"):
+            mixed = ops.paged_attention(layer, self.linear(f"blocks.{layer}.qk", rounded[key_type], key_type), values)
+        else:
+            queries, keys = (self.linear(f"blocks.{layer}.{name}", rounded[key_type], key_type) for name in "qk")
+            mixed = self.attend_to_copy(layer, queries, keys, values)
+        return ops.cast(self.linear(f"blocks.{layer}.out", mixed, value_type), FP32)
+
+    def attend_to_copy(self, layer: int, queries: Node, keys: Node, values: Node) -> Node:
+        """Attends to the new frames and to a copy of the past ones, which is an input. The new ones are outputs."""
+        ops, config = self.ops, self.config
+        dtypes = self.precision.cache_dtypes(layer)
         queries = self.heads(ops.mul(self.rotate_first_head(queries), self.scalar(config.head_dim**-0.5, 3)))
         # New keys are used as the cache will hold them, so a cached frame and a recomputed one agree.
-        fresh = self.heads(ops.cast(self.rotate_first_head(keys), key_type)), self.heads(values)
-        joined = []
+        fresh = self.heads(ops.cast(self.rotate_first_head(keys), dtypes[0])), self.heads(values)
+        parts = []
         for past_name, new_name, new, dtype in zip(
             cache_names("past", layer), cache_names("new", layer), fresh, dtypes, strict=True
         ):
-            past = ops.input(past_name, dtype, ("rows", config.heads, "past", config.head_dim))
-            joined.append(ops.concat([past, new], 2))
+            parts.append([ops.input(past_name, dtype, ("rows", config.heads, "past", config.head_dim)), new])
             ops.output(new_name, new)
 
-        mixed = ops.reshape(ops.permute(self.attend(layer, queries, *joined), (0, 2, 1, 3)), (0, 0, config.inner_dim))
-        return ops.cast(self.linear(f"blocks.{layer}.out", mixed, value_type), FP32)
+        if self.precision.is_fp16("fused", layer):
+            joined_keys, joined_values = (ops.concat(pair, 2) for pair in parts)
+            mixed = ops.attention(ops.cast(queries, torch.float16), joined_keys, joined_values, self.mask)
+        else:
+            mixed = self.attend_in_parts(layer, queries, *parts)
+        return ops.reshape(ops.permute(mixed, (0, 2, 1, 3)), (0, 0, config.inner_dim))
 
-    def attend(self, layer: int, queries: Node, keys: Node, values: Node) -> Node:
+    def attend_in_parts(self, layer: int, queries: Node, keys: list[Node], values: list[Node]) -> Node:
+        """Joins the scores of the past and the new frames. Joining their keys and values would copy the past again."""
         ops, precision = self.ops, self.precision
-        if precision.is_fp16("fused", layer):
-            return ops.attention(ops.cast(queries, torch.float16), keys, values, self.mask)
         # An FP32 softmax is not enough: trained scores are reported near 1.6e6, and FP16 ends at 65,504.
         score_type, softmax_type = precision.dtype("scores", layer), precision.dtype("softmax", layer)
-        scores = ops.matmul(ops.cast(queries, score_type), ops.cast(keys, score_type), transpose_b=True)
-        scores = ops.where(self.mask, ops.cast(scores, FP32), self.scalar(_MASKED_SCORE, 4))
-        weights = ops.softmax(ops.cast(scores, softmax_type))
-        return ops.matmul(ops.cast(weights, precision.dtype("values", layer)), values)
+        queries = ops.cast(queries, score_type)
+        scores = [ops.matmul(queries, ops.cast(part, score_type), transpose_b=True) for part in keys]
+        masked = ops.where(self.mask, ops.cast(ops.concat(scores, 3), FP32), self.scalar(_MASKED_SCORE, 4))
+        weights = ops.cast(ops.softmax(ops.cast(masked, softmax_type)), precision.dtype("values", layer))
+        return ops.add(*map(ops.matmul, ops.split(weights, *scores), values))
 
     def feed_forward(self, layer: int, x: Node) -> Node:
         dtype = self.precision.dtype("ff", layer)
@@ -150,7 +172,7 @@ class _Estimator(Generic[Node]):
     def linear(self, name: str, x: Node, dtype: torch.dtype) -> Node:
         ops = self.ops
         x = ops.matmul(ops.cast(x, dtype), ops.weight(f"{name}.weight", 3), transpose_b=True)
-        has_no_bias = self.config.unet_levels and name.endswith((".q", ".k", ".v"))
+        has_no_bias = self.config.unet_levels and name.endswith((".q", ".k", ".qk", ".v"))
         return x if has_no_bias else ops.add(x, ops.weight(f"{name}.bias", 3))
 
     def row(self, index: int) -> Node:

@@ -14,6 +14,7 @@ from speechrt.models.cosyvoice.config import VocoderConfig
 from speechrt.models.cosyvoice.flow.estimator import Estimator, EstimatorInputs
 from speechrt.models.cosyvoice.loader import ModelLoader
 from speechrt.models.cosyvoice.vocoder.hift import tail_size
+from speechrt.models.cosyvoice.vocoder.hift_fused import round_hift
 from speechrt_build.onnx_export import Example, export_onnx
 
 # The examples' sizes all differ, and are above 1 so that nothing broadcasts by accident.
@@ -63,6 +64,7 @@ def _export_estimator(loader: ModelLoader, path: Path) -> None:
 
 
 def export_hift(loader: ModelLoader, path: Path) -> None:
+    """Exports the vocoder's convolutions in the loader's precision."""
     config = loader.config.vocoder
     inputs: dict[str, Example] = {}
     for name, shape in hift_shapes(config, _ROWS, _NEW).items():
@@ -70,7 +72,9 @@ def export_hift(loader: ModelLoader, path: Path) -> None:
         example = torch.full(shape, {"frames": _NEW, "is_first": True}.get(name, 0.0))
         inputs[name] = example, (0, len(shape) - 1) if name in ("mel", "source") else (0,)
     outputs = compiled.HIFT_OUTPUTS if config.is_causal else compiled.HIFT_OUTPUTS[:1]
-    export_onnx(loader.torch_hift(), inputs, outputs, path)
+    hift = loader.torch_hift()
+    round_hift(hift, loader.precision)
+    export_onnx(hift, inputs, outputs, path)
 
 
 def hift_shapes(config: VocoderConfig, rows: int, frames: int) -> dict[str, tuple[int, ...]]:

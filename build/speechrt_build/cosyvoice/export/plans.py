@@ -36,8 +36,26 @@ log = logging.getLogger(__name__)
 VOCODER_PROFILE = {"rows": (1, 4, vocoder_stage.MAX_BATCH), "frames": (1, 50, MAX_DECODE_FRAMES)}
 
 
-def estimator_profiles(config: FlowConfig) -> list[Profile]:
-    """Returns three profiles. Attention's memory is rows * frames * slots, so none allows the most of all three."""
+def estimator_profiles(config: FlowConfig, precision: Precision) -> list[Profile]:
+    """Returns three profiles: for streams, for prompts and whole sentences, and for long segments."""
+    return _paged_profiles(config) if precision.is_fp16("paged") else _copying_profiles(config)
+
+
+def _paged_profiles(config: FlowConfig) -> list[Profile]:
+    """The plugin attends for a whole batch, so these take every batch of the flow stage without splitting or padding.
+
+    Outside the graphs, a batch has at most `MAX_SEGMENT_FRAMES` frames in all.
+    """
+    most_rows, block = GUIDANCE_ROWS * flow_stage.MAX_BATCH, config.block_frames
+    return [
+        {"rows": (1, min(4 * GUIDANCE_ROWS, most_rows), most_rows), "frames": (1, block, 2 * block)},
+        {"rows": (1, GUIDANCE_ROWS, most_rows), "frames": (1, 500, MAX_SEGMENT_FRAMES // 4)},
+        {"rows": (1, GUIDANCE_ROWS, 3 * GUIDANCE_ROWS), "frames": (1, 1500, MAX_SEGMENT_FRAMES)},
+    ]
+
+
+def _copying_profiles(config: FlowConfig) -> list[Profile]:
+    """Attention's memory is rows * frames * slots, so no profile allows the most of all three."""
     block = config.block_frames
 
     def profile(requests: int, frames: tuple[int, int], past: tuple[int, int]) -> Profile:
@@ -49,11 +67,9 @@ def estimator_profiles(config: FlowConfig) -> list[Profile]:
         }
 
     return [
-        profile(flow_stage.MAX_BATCH, frames=(block, 2 * block), past=(8 * block, MAX_SEGMENT_FRAMES)),  # streams
-        profile(4, frames=(500, 1000), past=(block, block)),  # prompts, and whole sentences
-        profile(
-            1, frames=(1500, MAX_SEGMENT_FRAMES), past=(block, MAX_SEGMENT_FRAMES)
-        ),  # long segments, and recomputation
+        profile(flow_stage.MAX_BATCH, frames=(block, 2 * block), past=(8 * block, MAX_SEGMENT_FRAMES)),
+        profile(4, frames=(500, 1000), past=(block, block)),
+        profile(1, frames=(1500, MAX_SEGMENT_FRAMES), past=(block, MAX_SEGMENT_FRAMES)),
     ]
 
 
@@ -66,7 +82,7 @@ def estimator_network(model: ModelFolder, library: str, precision: Precision) ->
 def build_estimator(model: ModelFolder, precision: Precision, recipe: Recipe, scratch: Path, plan: Path) -> None:
     started = time.perf_counter()
     config = Config.from_dict(model.config).flow
-    profiles = estimator_profiles(config)
+    profiles = estimator_profiles(config, precision)
     if recipe.library == TENSORRT_LLM:
         weights = estimator_weights(model.tensors(FLOW_FILE, "estimator."), precision)
         fields = {"architecture": "SpeechrtEstimator", **asdict(config), "fp16_sites": sorted(precision.fp16_sites)}
@@ -79,7 +95,7 @@ def build_estimator(model: ModelFolder, precision: Precision, recipe: Recipe, sc
 
 
 def build_vocoder(onnx: Path, config: VocoderConfig, recipe: Recipe, plan: Path) -> None:
-    """Builds the vocoder's plan in FP32, because its last layer's results are exponents and phases."""
+    """Builds the vocoder's plan, whose layers keep the types that they have in the ONNX file."""
     builder = PlanBuilder(recipe.runtime)
     started = time.perf_counter()
     builder.parse(onnx)

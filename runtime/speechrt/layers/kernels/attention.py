@@ -203,6 +203,7 @@ def paged_attention(
     table: Tensor,
     counts: Tensor,
     is_exact: bool,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Does what `PagedAttention.rotate_and_attend` does, with that object's block table and counts.
 
@@ -212,7 +213,7 @@ def paged_attention(
     """
     rows, frames, heads, size = values.shape
     block_frames = pool[0].shape[1]
-    out = values.new_empty(rows, frames, heads * size)
+    out = values.new_empty(rows, frames, heads * size) if out is None else out
     _launch(
         (*qk.unbind(2), values),
         rotary,

@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 
 from speechrt.backends.runner import Runner
+from speechrt.backends.tensorrt_plugin import attending_with
 from speechrt.models.cosyvoice.config import FlowConfig, LlmConfig, VocoderConfig
-from speechrt.models.cosyvoice.flow.estimator import EstimatorInputs, FlowAttention
+from speechrt.models.cosyvoice.flow.estimator import EstimatorInputs, FlowAttention, FusedFlowAttention
 
 LLM_INPUTS = ("embeds", "positions", "mask", "last", "past")
 LLM_OUTPUTS = ("logits", "new")
 HIFT_INPUTS = ("mel", "source", "frames", "is_first", "tails")
 HIFT_OUTPUTS = ("samples", "next_tails")
+PAGED_ESTIMATOR_INPUTS = ("x", "context", "modulation", "tails")
 ESTIMATOR_OUTPUTS = ("velocity", "signals")
 
 NetworkConfig = TypeVar("NetworkConfig")
@@ -65,9 +67,8 @@ class CompiledEstimator(_CompiledNetwork[FlowConfig]):
     def __call__(self, inputs: EstimatorInputs, attention: FlowAttention) -> tuple[Tensor, Tensor]:
         config = self.config
         rows, frames = inputs.x.shape[:2]
-        velocity, signals = (inputs.x.new_empty(rows, frames, size) for size in (config.mel_bins, config.signal_width))
         feed = {name: getattr(inputs, name) for name in estimator_inputs(config)}
-        outputs = dict(zip(ESTIMATOR_OUTPUTS, (velocity, signals), strict=True))
+        outputs = _estimator_outputs(config, inputs)
         for layer in range(config.depth):
             names = cache_names("past", layer), cache_names("new", layer)
             for past_name, new_name, past in zip(*names, attention.read(layer), strict=True):
@@ -76,7 +77,31 @@ class CompiledEstimator(_CompiledNetwork[FlowConfig]):
         self.runner.run(feed, outputs)
         for layer in range(config.depth):
             attention.write(layer, *(outputs[name] for name in cache_names("new", layer)))
-        return velocity, signals
+        return outputs["velocity"], outputs["signals"]
+
+
+class CompiledPagedEstimator(_CompiledNetwork[FlowConfig]):
+    """A compiled `Estimator` whose plan calls back for each layer's attention, so that no history enters it."""
+
+    def __call__(self, inputs: EstimatorInputs, attention: FusedFlowAttention) -> tuple[Tensor, Tensor]:
+        config = self.config
+        # A plan that was given only some of the rows fails to take this shape.
+        by_head = (*inputs.x.shape[:2], config.heads, config.head_dim)
+        rotary = None if config.unet_levels else (inputs.cos, inputs.sin)
+
+        def attend(layer: int, qk: Tensor, values: Tensor, out: Tensor) -> None:
+            qk = qk.view(*by_head[:2], 2, *by_head[2:])
+            attention.rotate_and_attend(layer, qk, values.view(by_head), rotary, inputs.mask, out)
+
+        outputs = _estimator_outputs(config, inputs)
+        with attending_with(attend, inputs.x.device):
+            self.runner.run({name: getattr(inputs, name) for name in PAGED_ESTIMATOR_INPUTS}, outputs)
+        return outputs["velocity"], outputs["signals"]
+
+
+def _estimator_outputs(config: FlowConfig, inputs: EstimatorInputs) -> dict[str, Tensor]:
+    widths = zip(ESTIMATOR_OUTPUTS, (config.mel_bins, config.signal_width), strict=True)
+    return {name: inputs.x.new_empty(*inputs.x.shape[:2], width) for name, width in widths}
 
 
 class CompiledHift(_CompiledNetwork[VocoderConfig]):

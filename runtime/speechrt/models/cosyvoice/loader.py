@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,13 +28,20 @@ from speechrt.llm.token_decoder import EagerDecoder, TokenDecoder
 from speechrt.llm.trtllm_decoder import TrtLlmDecoder
 from speechrt.models.context import DEFAULT_OPTIONS, RunOptions, StageContext
 from speechrt.models.cosyvoice import networks
-from speechrt.models.cosyvoice.compiled import CompiledCentredHift, CompiledEstimator, CompiledHift, CompiledLlm
+from speechrt.models.cosyvoice.compiled import (
+    CompiledCentredHift,
+    CompiledEstimator,
+    CompiledHift,
+    CompiledLlm,
+    CompiledPagedEstimator,
+)
 from speechrt.models.cosyvoice.config import FLOW_FILE, LLM_FILE, MAX_LLM_TOKENS, VOCODER_FILE, Config
 from speechrt.models.cosyvoice.flow.cache import FlowCache
 from speechrt.models.cosyvoice.flow.dit import Dit
 from speechrt.models.cosyvoice.flow.encoder import FlowEncoder
 from speechrt.models.cosyvoice.flow.estimator import Estimator, EstimatorNetwork, TimeEmbedding
 from speechrt.models.cosyvoice.flow.estimator_fused import FusedDit, FusedEstimator
+from speechrt.models.cosyvoice.flow.paged_attention import PagedAttention
 from speechrt.models.cosyvoice.flow.ragged_attention import fastest_flow_attention
 from speechrt.models.cosyvoice.flow.solver import FlowSolver
 from speechrt.models.cosyvoice.llm.qwen2 import Embeddings, Qwen2
@@ -159,7 +167,8 @@ class ModelLoader:
 
     def estimator(self) -> EstimatorNetwork:
         if runner := self._runner("estimator"):
-            return CompiledEstimator(runner, self.config.flow)
+            compiled = CompiledPagedEstimator if self.precision.is_fp16("paged") else CompiledEstimator
+            return compiled(runner, self.config.flow)
         plain = self.torch_estimator()
         if self._eager:
             return plain
@@ -170,12 +179,13 @@ class ModelLoader:
     def flow_solver(self, cache_bytes: int) -> FlowSolver:
         estimator = self.estimator()
         cache = FlowCache(self.config.flow, cache_bytes, self.precision, self.device)
-        if not isinstance(estimator, FusedEstimator):
-            return FlowSolver(estimator, self.time_embedding(), cache)
-        attention_class = fastest_flow_attention(self.config.flow, self.precision, self.device, self.kernels)
-        return FlowSolver(
-            estimator, self.time_embedding(), cache, attention_class, estimator.tails_dtype, uses_graphs=True
-        )
+        attention_class = PagedAttention
+        if isinstance(estimator, FusedEstimator | CompiledPagedEstimator):
+            attention_class = fastest_flow_attention(self.config.flow, self.precision, self.device, self.kernels)
+        solver = partial(FlowSolver, estimator, self.time_embedding(), cache, attention_class)
+        if isinstance(estimator, CompiledEstimator | CompiledPagedEstimator):
+            return solver(uses_graphs=self._replays(estimator.runner))
+        return solver(estimator.tails_dtype, uses_graphs=True) if isinstance(estimator, FusedEstimator) else solver()
 
     def vocoder(self) -> CausalVocoder | OverlapVocoder:
         config, block_frames = self.config.vocoder, self.config.flow.block_frames
@@ -184,9 +194,9 @@ class ModelLoader:
             lambda: Excitation(config, self.config.sample_rate), VOCODER_FILE, "excitation", self.device
         ).with_float64_f0()
         if runner and config.is_causal:
-            return CausalVocoder(excitation, CompiledHift(runner, config), block_frames)
+            return CausalVocoder(excitation, CompiledHift(runner, config), block_frames, self._replays(runner))
         if runner:
-            return OverlapVocoder(excitation, CompiledCentredHift(runner, config), block_frames)
+            return OverlapVocoder(excitation, CompiledCentredHift(runner, config), block_frames, self._replays(runner))
         hift = self.torch_hift()
         if not self._eager:
             if self.kernels.is_fused or self.precision.has_fp16("vocoder"):
@@ -194,6 +204,10 @@ class ModelLoader:
             pack_convolutions(hift)
         vocoder_class = CausalVocoder if config.is_causal else OverlapVocoder
         return vocoder_class(excitation, hift, block_frames, uses_graphs=not self._eager)
+
+    def _replays(self, runner: Runner) -> bool:
+        """True if the stage around this compiled network should run from CUDA graphs."""
+        return runner.can_be_captured and not self._eager
 
 
 def model_loader(context: StageContext, kv_slots: int | None = None) -> ModelLoader:

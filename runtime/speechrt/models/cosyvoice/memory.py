@@ -12,14 +12,23 @@ from speechrt.llm.model_runner import MAX_BATCH, MAX_BATCH_TOKENS
 from speechrt.llm.trtllm_decoder import MAX_ENGINE_BATCH
 from speechrt.models.context import StageContext
 from speechrt.models.cosyvoice import networks
-from speechrt.models.cosyvoice.config import MAX_SEGMENT_FRAMES, SPEAKER_ENCODER_FILE, SPEECH_TOKENIZER_FILE, Config
+from speechrt.models.cosyvoice.config import (
+    MAX_SEGMENT_FRAMES,
+    SPEAKER_ENCODER_FILE,
+    SPEECH_TOKENIZER_FILE,
+    Config,
+    FlowConfig,
+)
 from speechrt.models.cosyvoice.flow.cache import block_bytes
-from speechrt.models.cosyvoice.flow.solver import MAX_GATHERED_BLOCKS
+from speechrt.models.cosyvoice.flow.solver import BATCHED_BLOCKS, MAX_GATHERED_BLOCKS
 from speechrt.models.cosyvoice.llm.qwen2 import Qwen2
 from speechrt.models.cosyvoice.loader import model_loader
+from speechrt.models.cosyvoice.precision import Precision
 
 #: This many FP32 signals of a network's widest layer are alive at once, in the graphs' pool and in an eager call.
 _LIVE_SIGNALS = 12
+#: A plan's unfused attention holds the FP32 scores, their masked form and the weights.
+_LIVE_SCORES = 3
 #: TensorRT-LLM's executor keeps a graph for each batch size. Its source gives this as the most that one takes.
 _EXECUTOR_GRAPH_BYTES = 10 << 20
 
@@ -35,18 +44,25 @@ def memory_needs(context: StageContext) -> MemoryNeeds:
     # The voice encoders run on the GPU where ONNX Runtime can.
     weights += sum(context.model.files.get(name, 0) for name in (SPEECH_TOKENIZER_FILE, SPEAKER_ENCODER_FILE))
 
-    workspace = 4 * _LIVE_SIGNALS * _signal_elements(config)
-    # A compiled estimator takes a copy of every layer's past keys and values. Without the attention kernel, the PyTorch
-    # one copies one layer's.
-    copied_layers = 1 if context.manifest.backend == "torch" else config.flow.depth
-    layer_bytes = block_bytes(config.flow, loader.precision) // (config.flow.steps * config.flow.depth)
-    workspace += MAX_GATHERED_BLOCKS * copied_layers * layer_bytes
+    workspace = 4 * _LIVE_SIGNALS * _signal_elements(config) + _history_bytes(context, config.flow, loader.precision)
     slot = loader.slot_shape().nbytes
     if context.llm_engine:
         workspace += min(context.options.max_requests, MAX_ENGINE_BATCH) * _EXECUTOR_GRAPH_BYTES
     if context.options.draft or context.manifest.backend != "onnx":
         return MemoryNeeds(weights, workspace, slot, has_flow_cache=True)
     return MemoryNeeds(weights, workspace + MAX_BATCH * slot, 0, has_flow_cache=True)
+
+
+def _history_bytes(context: StageContext, flow: FlowConfig, precision: Precision) -> int:
+    """Returns the memory for the flow's copies of past keys and values, and for a graph's attention over them."""
+    all_layers = MAX_GATHERED_BLOCKS * block_bytes(flow, precision) // flow.steps
+    if "estimator.onnx" in context.manifest.files:
+        return all_layers
+    if "estimator.plan" not in context.manifest.files or precision.is_fp16("paged"):
+        return all_layers // flow.depth  # One layer is copied at a time, and only without the attention kernel.
+    # The graphs' pool keeps its copy while an eager call makes another, and TensorRT keeps the graphs' scratch memory.
+    scores = flow.guidance_rows * flow.heads * BATCHED_BLOCKS * MAX_GATHERED_BLOCKS * flow.block_frames**2
+    return 2 * all_layers + 4 * _LIVE_SCORES * scores
 
 
 def _signal_elements(config: Config) -> int:

@@ -8,16 +8,17 @@ from typing import Literal
 
 import torch
 
-#: The parts of the estimator that a site can name. All but the first two are per block.
+#: The parts of the estimator that a site can name. All but the first three are per block.
 #: - position: the DiT's two position convolutions, or all of the UNet's convolutions but its last.
 #: - residual: the stream between blocks.
+#: - paged: a TensorRT plan leaves all its attention to our kernel, through a plugin.
 #: - qk: the query and key projections, and the cached keys.
 #: - scores, softmax: the attention scores, and their softmax.
 #: - values: the value and output projections, the cached values and their product with the attention weights.
 #: - ff: both feed-forward projections.
 #: - fused: one TensorRT attention kernel takes the place of scores and softmax.
 #: - split: on a GPU, promoted query and key projections run as a `SplitFp16Linear`, which loses almost nothing.
-Part = Literal["position", "residual", "qk", "scores", "softmax", "values", "ff", "fused", "split"]
+Part = Literal["position", "residual", "paged", "qk", "scores", "softmax", "values", "ff", "fused", "split"]
 Network = Literal["llm", "estimator", "vocoder"]
 #: The `mixed` precision has these parts of a block in FP16, unless the audit promotes them.
 MIXED_BLOCK_PARTS: tuple[Part, ...] = ("qk", "values", "ff")

@@ -62,7 +62,7 @@ def load_latent_model(model_class: type[LatentModel], context: StageContext) -> 
         context.device,
         context.options,
         make_linear=linear_factory(manifest.fp16_sites, manifest.int8_sites, manifest.bf16_sites),
-        runner=partial(context.runner, is_graphed=True),
+        runner=context.runner,
         kernels=TWINS if context.options.eager else kernels_for(context.device),
         cache_dtype=cache_dtype(manifest.fp16_sites),
     )

@@ -59,10 +59,13 @@ Rotary = tuple[Tensor, Tensor]
 class FusedFlowAttention(FlowAttention, Protocol):
     """A `FlowAttention` that takes over more of a block's work, so that one kernel can do it."""
 
-    def rotate_and_attend(self, layer: int, qk: Tensor, values: Tensor, rotary: Rotary | None, mask: Tensor) -> Tensor:
+    def rotate_and_attend(
+        self, layer: int, qk: Tensor, values: Tensor, rotary: Rotary | None, mask: Tensor, out: Tensor | None = None
+    ) -> Tensor:
         """Rotates the first head of the queries and keys, and then does what `attend` does.
 
-        `qk` is [B, T, 2, heads, head_dim], and this call may change it. The values are [B, T, heads, head_dim].
+        `qk` is [B, T, 2, heads, head_dim], and this call may change it. The values are [B, T, heads, head_dim]. Given
+        a contiguous `out`, the result goes there.
         """
 
     def carry(self, channels: slice) -> Carry:

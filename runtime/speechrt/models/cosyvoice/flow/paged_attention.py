@@ -90,7 +90,9 @@ class PagedAttention:
         all_values[:, :, self.past_frames :] = values
         return attend(queries, all_keys, all_values, mask, kv_heads=keys.shape[1])
 
-    def rotate_and_attend(self, layer: int, qk: Tensor, values: Tensor, rotary: Rotary | None, mask: Tensor) -> Tensor:
+    def rotate_and_attend(
+        self, layer: int, qk: Tensor, values: Tensor, rotary: Rotary | None, mask: Tensor, out: Tensor | None = None
+    ) -> Tensor:
         if rotary is not None:
             if self._signed_rotary is None:
                 # With the first half's sines negated, a roll by half a head is all that the rotation needs.
@@ -99,7 +101,8 @@ class PagedAttention:
             cos, sin = self._signed_rotary
             first_heads = qk[:, :, :, 0]
             torch.addcmul(first_heads * cos, first_heads.roll(qk.shape[4] // 2, 3), sin, out=first_heads)
-        return self.attend(layer, qk[:, :, 0].flatten(2), qk[:, :, 1].transpose(1, 2), values.transpose(1, 2), mask)
+        mixed = self.attend(layer, qk[:, :, 0].flatten(2), qk[:, :, 1].transpose(1, 2), values.transpose(1, 2), mask)
+        return mixed if out is None else out.copy_(mixed)
 
     def carry(self, channels: slice) -> Carry:
         return Carry(self.tails[self.step, ..., channels], self.next_tails[self.step, ..., channels], self._kept, 1)

@@ -77,14 +77,16 @@ class KernelAttention(PagedAttention):
     has_free_width = True
     reads_mask = False
 
-    def rotate_and_attend(self, layer: int, qk: Tensor, values: Tensor, rotary: Rotary | None, mask: Tensor) -> Tensor:
+    def rotate_and_attend(
+        self, layer: int, qk: Tensor, values: Tensor, rotary: Rotary | None, mask: Tensor, out: Tensor | None = None
+    ) -> Tensor:
         from speechrt.layers.kernels.attention import paged_attention
 
         past_keys, past_values = (stored[self.step] for stored in self._cache.storage[layer])
         rows = self._cache.config.guidance_rows
         rotary = rotary and (rotary[0][::rows], rotary[1][::rows])
         is_exact = not self._cache.precision.has_fp16("estimator")
-        return paged_attention(qk, values, rotary, (past_keys, past_values), self._table, self._counts, is_exact)
+        return paged_attention(qk, values, rotary, (past_keys, past_values), self._table, self._counts, is_exact, out)
 
 
 def fastest_flow_attention(

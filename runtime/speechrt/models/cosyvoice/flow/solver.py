@@ -21,9 +21,9 @@ _NOISE_FRAMES = 15_000
 BATCHED_BLOCKS = 2
 #: A longer span, such as a new voice's prompt, has a graph to itself, of one of these lengths in blocks.
 _LONG_SPAN_BLOCKS = (3, 4, 6, 8, 12, 16, 24, 32)
-#: Without the attention kernel, a graph gathers one of these numbers of past blocks. Warm-up captures the first three.
+#: Without the attention kernel, a graph gathers one of these numbers of past blocks.
 _GATHERED_WIDTHS = (4, 8, 16, 32, 64)
-#: One call copies at most this many past blocks, over all its spans.
+#: One call copies at most this many past blocks, over all its spans and with their padding.
 MAX_GATHERED_BLOCKS = 256
 
 
@@ -79,7 +79,7 @@ class FlowSolver:
         self._no_context = torch.zeros(MAX_SEGMENT_FRAMES, 3 * config.mel_bins, device=self._device)
         widest = -(-MAX_SEGMENT_FRAMES // config.block_frames)
         has_free_width = attention_class.has_free_width
-        self._widths = [widest] if has_free_width else [*_GATHERED_WIDTHS, widest]
+        self._widths = [widest] if has_free_width else [*(n for n in _GATHERED_WIDTHS if n < widest), widest]
         self._span_blocks = (*range(1, BATCHED_BLOCKS + 1), *(_LONG_SPAN_BLOCKS if has_free_width else ()))
         #: This counts the solves that did not come from a graph.
         self.eager_solves = 0
@@ -91,8 +91,12 @@ class FlowSolver:
 
     def most_spans(self, past_blocks: int) -> int:
         """Returns how many spans one call may take, if the longest block table among them has `past_blocks` blocks."""
-        gathers_all = self._attention_class is PagedAttention
-        return max(1, MAX_GATHERED_BLOCKS // max(1, past_blocks)) if gathers_all else ROW_BUCKETS[-1]
+        if self._attention_class is not PagedAttention:
+            return ROW_BUCKETS[-1]
+        if not self.is_graphed:
+            return max(1, MAX_GATHERED_BLOCKS // max(1, past_blocks))
+        width = bucket(min(past_blocks, self._widths[-1]), self._widths)
+        return max((count for count in ROW_BUCKETS if count * width <= MAX_GATHERED_BLOCKS), default=1)
 
     def graph_shapes(self, max_batch: int) -> list[tuple[int, int]]:
         """Returns each graph's number of spans and blocks per span, with the largest graph first."""
@@ -131,7 +135,7 @@ class FlowSolver:
 
         self.solve([made_up(seed, 1, keep=True)])
         for count, blocks in self.graph_shapes(max_batch) if self.graphs.is_on else ():
-            for width in reversed(self._widths[:3]):
+            for width in (width for width in reversed(self._widths) if count <= self.most_spans(width)):
                 past = seed.blocks * (1 if self._attention_class.has_free_width else width)
                 self.solve([made_up(replace(seed, blocks=list(past)), blocks) for _ in range(count)])
         self.cache.pool.release(seed.blocks)

@@ -65,11 +65,23 @@ def rounded_parts(hift: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
         yield from ((f"vocoder.{index}.block_{name}", blocks, name) for name, _ in list(blocks.named_children()))
 
 
+def _rounded_convolutions(hift: nn.Module, precision: Precision) -> list[nn.Module]:
+    parts = [parent.get_submodule(name) for site, parent, name in rounded_parts(hift) if site in precision.fp16_sites]
+    return [layer for part in parts for layer in part.modules() if isinstance(layer, nn.Conv1d | nn.ConvTranspose1d)]
+
+
+def round_hift(hift: nn.Module, precision: Precision) -> None:
+    """Makes the FP16 convolutions of a plain `hift` FP16, in place, between the casts that an export then records."""
+    for layer in _rounded_convolutions(hift, precision):
+        layer.half()
+        layer.register_forward_pre_hook(lambda layer, inputs: inputs[0].half())
+        layer.register_forward_hook(lambda layer, inputs, result: result.float())
+
+
 def fuse_hift(hift: nn.Module, precision: Precision, kernels: Kernels) -> None:
     """Replaces the upsampling convolutions and residual blocks of `hift` with their fused forms, in place."""
-    for site, parent, name in rounded_parts(hift):
+    for layer in _rounded_convolutions(hift, precision):
+        layer.half()
+    for _, parent, name in rounded_parts(hift):
         part = parent.get_submodule(name)
-        for layer in part.modules():
-            if site in precision.fp16_sites and isinstance(layer, nn.Conv1d | nn.ConvTranspose1d):
-                layer.half()
         parent.register_module(name, _Upsampling(part) if name == "up" else _FusedResBlock(part, kernels))
