@@ -11,6 +11,7 @@ from speechrt.formats.model_folder import ModelFolder
 from speechrt_app.bench import Workload, measure
 from speechrt_app.home import convert_at_home
 from speechrt_build.builder import build
+from speechrt_build.choice import choose
 from speechrt_build.recipe import QUANTISED, NotOffered, Recipe, choose_recipes
 from speechrt_build.report import table
 from speechrt_convert.sources import Source
@@ -38,6 +39,15 @@ def check_every_path(model: ModelFolder, source: Source | None = None) -> tuple[
             rows.append([recipe.name, "FAILED", *[""] * 4])
             faults[recipe.name] = str(error)
     return "\n".join([table(rows), *(f"{name}: {fault}" for name, fault in faults.items())]), list(faults)
+
+
+def time_auto(source: Source) -> ModelFolder:
+    """Times the candidates of `auto`, if it has several, and returns the copy of the model that stores their times."""
+    recipes = choose_recipes()
+    model = convert_at_home(source, recipes)
+    with contextlib.suppress(ModelError):  # `check_every_path` reports the paths that fail
+        choose(model, recipes)
+    return model
 
 
 def _recipes() -> list[Recipe]:

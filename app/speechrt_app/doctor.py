@@ -13,6 +13,9 @@ import torch
 
 from speechrt.backends.libraries import TENSORRT_LLM, library_version
 from speechrt.errors import ModelError
+from speechrt.formats.model_folder import ModelFolder
+from speechrt_app.home import models_at_home
+from speechrt_build.choice import stored_choice
 from speechrt_build.recipe import RTX, Recipe, choose_recipes, why_no_tensorrt_llm
 
 _LIBRARIES = {
@@ -24,20 +27,31 @@ _LIBRARIES = {
 }
 
 
-def diagnose() -> str:
+def diagnose(model: ModelFolder | None = None) -> str:
+    """Returns the report. It has the stored timing of `model`, or by default of every model at home."""
     installed = {"Python": platform.python_version(), "GPU": _gpu()}
     installed |= {name: _version(module) for name, module in _LIBRARIES.items()}
     installed["Triton"] = shutil.which("tritonserver") or f"nvidia-pytriton: {_version('pytriton')}"
-    first, *others = choose_recipes()
+    first, *others = recipes = choose_recipes()
     lines = [f"{name:<13} {state}" for name, state in installed.items()]
     lines += ["", f"auto takes {first.name}: {_describe(first)}."]
+    if rival := next((recipe for recipe in others if recipe.backend != first.backend), None):
+        others.remove(rival)
+        lines.append(f"It also builds {rival.name}, times both on this GPU, and gives each stage the faster one.")
     if others:
-        lines.append(f"If that fails its build or verification: {', then '.join(recipe.name for recipe in others)}.")
+        lines.append(f"If a build or its verification fails: {', then '.join(recipe.name for recipe in others)}.")
     advice = [f"  {step}" for step in _advice(first)]
     lines += ["", "To go faster:", *advice] if advice else ["That is the fastest path."]
     if first.gpu is not None:
         lines += ["", _mps_state()]
+    if rival:
+        lines += ["", _timings([model] if model else models_at_home(), recipes)]
     return "\n".join(lines)
+
+
+def _timings(models: list[ModelFolder], recipes: list[Recipe]) -> str:
+    tables = [f"{model.path}\n{choice.text()}" for model in models if (choice := stored_choice(model, recipes))]
+    return "\n\n".join(tables) or "No model has been timed on this GPU yet. `speechrt build` does that."
 
 
 def _mps_state() -> str:

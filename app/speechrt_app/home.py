@@ -65,6 +65,15 @@ def convert_at_home(source: Source, recipes: Sequence[Recipe] = (), extras: Extr
     return convert(source, next(writable, folders[-1]))
 
 
+def models_at_home() -> list[ModelFolder]:
+    """Returns the converted models in every home."""
+    models = []
+    for folder in sorted(folder for home in _homes() for folder in home.glob("*/")):
+        with suppress(ModelError, OSError):  # the folder is unreadable, or is from a later release
+            models.append(ModelFolder.open(folder))
+    return models
+
+
 def _homes() -> list[Path]:
     if chosen := os.environ.get("SPEECHRT_HOME"):
         return [Path(chosen).expanduser()]

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from speechrt.deployment import Deployment
 from speechrt.engine import Engine
-from speechrt.errors import InputError, ModelError
+from speechrt.errors import InputError
 from speechrt.formats.model_folder import ModelFolder
 from speechrt.models.context import RunOptions
 from speechrt.models.spec import model_family
@@ -114,31 +114,21 @@ def load(
 
 
 def deploy(options: LoadOptions) -> Deployment:
-    """Converts and builds what is missing, and returns the fastest path that passes verification."""
+    """Converts and builds what is missing, and gives each stage the fastest engines that pass verification."""
     import torch
 
-    from speechrt_build.builder import build
+    from speechrt_build.choice import choose
     from speechrt_build.recipe import choose_recipes
 
-    *faster, last = choose_recipes(options.backend, options.precision)
+    recipes = choose_recipes(options.backend, options.precision)
     convert_draft = None if options.draft is None else partial(converted_draft, options.draft)
-    folder = converted(options.model, rl=options.rl, out=options.out, recipes=[*faster, last], extras=convert_draft)
+    folder = converted(options.model, rl=options.rl, out=options.out, recipes=recipes, extras=convert_draft)
     capabilities = model_family(folder.family).capabilities
     if (options.sampling or options.draft is not None) and not capabilities.samples_tokens:
         raise InputError(
             f"{capabilities.title} draws no tokens; leave out the draft, top-k, top-p and repetition penalty"
         )
     draft_folder = convert_draft(folder) if convert_draft else None
-    for recipe in faster:
-        try:
-            engines = build(folder, recipe, retry=False)
-            break
-        except ModelError as error:
-            log.warning("not using %s: %s", recipe.name, error)
-    else:
-        engines = build(folder, last)
-    torch.cuda.empty_cache()  # frees what verification used, so that Triton's processes can have it
-
     run_options = RunOptions(
         cache_bytes=None if options.cache_gib is None else int(options.cache_gib * 2**30),
         steps=options.steps,
@@ -146,13 +136,18 @@ def deploy(options: LoadOptions) -> Deployment:
         sampling=options.sampling,
         draft=draft_folder,
     )
-    deployment = Deployment.open(engines, run_options)
+    deployment = choose(folder, recipes, cache_bytes=run_options.cache_bytes).deployment(run_options)
+    torch.cuda.empty_cache()  # frees what verification and timing used, so that Triton's processes can have it
+
     manifest = deployment.manifest
     log.info("using the %s backend in %s on %s", manifest.backend, manifest.precision, manifest.gpu or "the CPU")
+    for stage, (engines, _) in deployment.stage_engines.items():
+        log.info("the %s stage runs on %s, where it is faster", stage, engines.name)
     if draft_folder:
         log.info("the LLM runs on PyTorch, with the draft")
     elif manifest.backend == "tensorrt":
-        log.info("the LLM runs on %s", "TensorRT-LLM" if deployment.llm_engine else "PyTorch, beside the TensorRT flow")
+        has_executor = deployment.context_of(next(iter(deployment.family.stages))).llm_engine
+        log.info("the LLM runs on %s", "TensorRT-LLM" if has_executor else "PyTorch")
     return deployment
 
 

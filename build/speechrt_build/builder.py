@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
+import errno
 import logging
 import os
 import shutil
 from dataclasses import asdict, replace
 from pathlib import Path
 
-import torch
-
 from speechrt.backends.libraries import library_version
 from speechrt.deployment import Deployment
-from speechrt.errors import ModelError, SpeechError
+from speechrt.errors import ModelError
 from speechrt.formats.manifest import Manifest
 from speechrt.formats.model_folder import ModelFolder, file_sizes
 from speechrt.models.spec import model_family
 from speechrt_build.failures import FailureRecord
-from speechrt_build.recipe import QUANTISED, NotOffered, Recipe
+from speechrt_build.recipe import NotOffered, Recipe
 from speechrt_build.report import REPORT_FILE
 from speechrt_build.spec import EngineBuild, family_builder
 from speechrt_convert.conversion import scratch_folder
@@ -26,20 +25,24 @@ log = logging.getLogger(__name__)
 
 #: Raise this when the audit can put more sites into 16 bits, so that older engines are built again.
 AUDIT_REVISION = 2
+#: These are no fault of a recipe, and `scratch_folder` reports them.
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES)
 
 
 def build(model: ModelFolder, recipe: Recipe, retry: bool = True) -> Path:
     """Returns the engines' folder, which appears only once every check that this machine can run has passed.
 
-    Without `retry`, a build that failed before with the same weights, libraries and GPU fails again at once.
+    Without `retry`, a recipe that failed before with the same weights, libraries and GPU fails again at once. Whatever
+    a library raises becomes a `ModelError`.
     """
     folder = model.path / recipe.name
-    if _is_ready(reusable_manifest(model, recipe, folder), recipe):
-        log.info("the %s engines are current", recipe.name)
-        return folder
     failures = FailureRecord(model, recipe)
     if not retry and (reason := failures.recall()):
         raise ModelError(f"{reason} (on an earlier run; `speechrt build` tries again)")
+    if _is_ready(reusable_manifest(model, recipe, folder), recipe):
+        log.info("the %s engines are current", recipe.name)
+        failures.forget()  # Engines that verified may have failed when they were timed.
+        return folder
     with scratch_folder(model.path) as scratch:
         # Another process may have done the work while this one waited for the lock.
         manifest = reusable_manifest(model, recipe, folder)
@@ -47,14 +50,10 @@ def build(model: ModelFolder, recipe: Recipe, retry: bool = True) -> Path:
             failures.forget()
             try:
                 _make_ready(model, recipe, manifest, scratch)
-            except NotOffered:
-                raise
-            except SpeechError as error:
-                reason = f"{error}; {_remedy(recipe)}"
-                failures.record(reason)
-                raise ModelError(reason) from None
-            except torch.OutOfMemoryError:
-                raise ModelError(f"the GPU ran out of memory for {recipe.name}; stop what else is using it") from None
+            except Exception as error:
+                if isinstance(error, NotOffered) or (isinstance(error, OSError) and error.errno in _DISK_ERRORS):
+                    raise
+                raise ModelError(failures.record(error)) from None
     return folder
 
 
@@ -129,11 +128,3 @@ def _compile(engine_build: EngineBuild, model: ModelFolder, recipe: Recipe, fold
         audit_revision=AUDIT_REVISION,
         **asdict(result),
     )
-
-
-def _remedy(recipe: Recipe) -> str:
-    if recipe.precision in QUANTISED and not recipe.is_cpu_int8:
-        return "build with --precision mixed"
-    safest = (("--precision", "fp32", recipe.precision), ("--backend", "torch", recipe.backend))
-    safer = [f"{flag} {value}" for flag, value, current in safest if current != value]
-    return f"build with {' or '.join(safer)}" if safer else "check the checkpoint"

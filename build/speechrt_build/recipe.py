@@ -75,7 +75,7 @@ class Recipe:
 
 
 def choose_recipes(backend: str = "auto", precision: str = "auto", target: str | None = None) -> list[Recipe]:
-    """Returns at least one recipe, fastest first. It raises if a named backend or precision is unavailable."""
+    """Returns at least one recipe, the preferred first. It raises if a named backend or precision is unavailable."""
     if backend != "auto" and backend not in PRECISIONS:
         raise ModelError(f"there is no backend {backend!r}; use auto, {', '.join(PRECISIONS)}")
     if target is not None and backend not in ("auto", "tensorrt"):
@@ -101,7 +101,7 @@ def choose_recipes(backend: str = "auto", precision: str = "auto", target: str |
     if backend == "auto" and torch.cuda.is_available() and _tensorrt_libraries():
         try:
             recipes = _tensorrt_recipes(precision, None)
-        except ModelError as error:
+        except Exception as error:
             log.warning("not using tensorrt: %s", error)
     gpu = gpu_name(device_for("torch"))
     # A CPU only imitates FP16, which is slower than FP32.

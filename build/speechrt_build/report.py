@@ -13,6 +13,7 @@ from speechrt_build.checks import Check
 REPORT_FILE = "report.md"
 PLOT_FILE = "errors.png"
 _SMALLEST_SHOWN = 1e-8
+_TIMING_HEADING = "\n## Timing\n\n"
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,13 @@ class Report:
         panels[0].set_yticks(range(len(names)), names)
         figure.colorbar(image, ax=list(panels), label="from FP32 (red: not finite)")
         figure.savefig(path)
+
+
+def set_timing_section(folder: Path, text: str) -> None:
+    """Ends the folder's report with `text`, in place of any earlier timing."""
+    path = folder / REPORT_FILE
+    page = path.read_text(encoding="utf-8") if path.exists() else ""
+    path.write_text(f"{page.partition(_TIMING_HEADING)[0]}{_TIMING_HEADING}{text}\n", encoding="utf-8")
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:

@@ -19,6 +19,7 @@ from speechrt_triton.limits import Limits
 from speechrt_triton.status_table import StatusTable
 
 _ENGINES = "SPEECHRT_ENGINES"
+_STAGE_ENGINES = "SPEECHRT_STAGE_ENGINES"
 _MEMORY = "SPEECHRT_MEMORY"
 _SOLVER = "SPEECHRT_SOLVER"
 _DRAFT = "SPEECHRT_DRAFT"
@@ -26,13 +27,17 @@ _LIMITS = "SPEECHRT_LIMITS"
 _STATUS_TABLE = "SPEECHRT_STATUS_TABLE"
 _GRPC = "SPEECHRT_GRPC"
 _SECRET = "SPEECHRT_SECRET"
+#: These fields of `RunOptions` travel in `_SOLVER`.
+_OPTIONS = ("steps", "guidance", "sampling", "max_requests")
 
 
 def to_environment(deployment: Deployment, limits: Limits, status_table: Path, grpc: str) -> dict[str, str]:
+    stage_folders = {stage: str(folder.resolve()) for stage, (folder, _) in deployment.stage_engines.items()}
     return {
         _ENGINES: str(deployment.engines.resolve()),
+        _STAGE_ENGINES: json.dumps(stage_folders),
         _MEMORY: json.dumps(asdict(deployment.memory_plan())),
-        _SOLVER: json.dumps({name: getattr(deployment.options, name) for name in ("steps", "guidance", "sampling")}),
+        _SOLVER: json.dumps({name: getattr(deployment.options, name) for name in _OPTIONS}),
         _DRAFT: str(deployment.options.draft.resolve()) if deployment.options.draft else "",
         _LIMITS: json.dumps(asdict(limits)),
         _STATUS_TABLE: str(status_table),
@@ -43,9 +48,9 @@ def to_environment(deployment: Deployment, limits: Limits, status_table: Path, g
 
 def from_environment() -> Deployment:
     draft = os.environ.get(_DRAFT)
-    solver = json.loads(os.environ.get(_SOLVER, "{}"))
-    options = RunOptions(draft=Path(draft) if draft else None, max_requests=limits().max_requests, **solver)
-    deployment = Deployment.open(Path(_setting(_ENGINES)), options)
+    options = RunOptions(draft=Path(draft) if draft else None, **json.loads(os.environ.get(_SOLVER, "{}")))
+    stage_folders = {stage: Path(folder) for stage, folder in json.loads(os.environ.get(_STAGE_ENGINES, "{}")).items()}
+    deployment = Deployment.open(Path(_setting(_ENGINES)), options, stage_folders)
     return replace(deployment, memory=MemoryPlan(**json.loads(_setting(_MEMORY))))
 
 

@@ -1,11 +1,11 @@
-"""A converted model with one set of engines, and the stages that run them."""
+"""A converted model with its engines, and the stages that run them."""
 
 from __future__ import annotations
 
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from speechrt.engine import Engine, EngineCore
 from speechrt.errors import ModelError
 from speechrt.formats.manifest import Manifest
 from speechrt.formats.model_folder import ModelFolder, damaged_files
-from speechrt.kv_cache.memory_plan import MemoryPlan, plan_for_cpu, plan_for_gpu
+from speechrt.kv_cache.memory_plan import MemoryNeeds, MemoryPlan, plan_for_cpu, plan_for_gpu
 from speechrt.models.context import DEFAULT_OPTIONS, RunOptions, StageContext
 from speechrt.models.spec import ModelFamily, model_family
 from speechrt.pipeline.frontend_stage import FrontendStage
@@ -28,10 +28,17 @@ class Deployment(StageContext):
 
     #: Stages that load in several processes must share one plan. If there is none, `pipeline` makes it.
     memory: MemoryPlan | None = None
+    #: These stages run on other engines of the same model, because they are faster there.
+    stage_engines: Mapping[str, tuple[Path, Manifest]] = field(default_factory=dict)
 
     @classmethod
-    def open(cls, engines: Path, options: RunOptions = DEFAULT_OPTIONS) -> Deployment:
-        """Opens a folder of engines inside a model's folder. They must be current, and verified on this device."""
+    def open(
+        cls, engines: Path, options: RunOptions = DEFAULT_OPTIONS, stage_folders: Mapping[str, Path] | None = None
+    ) -> Deployment:
+        """Opens a folder of engines inside a model's folder. They must be current, and verified on this device.
+
+        So must the engines in `stage_folders`, on which the stages that it names run instead.
+        """
         model = ModelFolder.open(engines.parent)
         manifest = Manifest.find(engines)
         command = ["speechrt", "build", "--model", str(engines.parent)]
@@ -41,7 +48,8 @@ class Deployment(StageContext):
         if fault := deployment.outdated() or deployment.unverified():
             command += ["--backend", manifest.backend, "--precision", manifest.precision]
             raise ModelError(f"{engines} {fault}; on the machine that will serve it, run `{shlex.join(command)}`")
-        return deployment
+        others = {stage: (folder, cls.open(folder).manifest) for stage, folder in (stage_folders or {}).items()}
+        return replace(deployment, stage_engines=others)
 
     def outdated(self) -> str | None:
         """Returns why the engines must be built again, whatever the device, or None if they are current."""
@@ -69,6 +77,17 @@ class Deployment(StageContext):
     def family(self) -> ModelFamily:
         return model_family(self.model.family)
 
+    def context_of(self, stage: str) -> StageContext:
+        """Returns the engines that a stage runs on, with the options."""
+        engines, manifest = self.stage_engines.get(stage, (self.engines, self.manifest))
+        return StageContext(self.model, engines, manifest, self.options)
+
+    def memory_needs(self) -> MemoryNeeds:
+        """Returns each need at its largest among the sets of engines that the stages run on."""
+        contexts = {context.engines: context for context in map(self.context_of, self.family.stages)}
+        needs = [astuple(self.family.memory_needs(context)) for context in contexts.values()]
+        return MemoryNeeds(*map(max, zip(*needs, strict=True)))
+
     def memory_plan(self, processes: int = 0) -> MemoryPlan:
         """Returns the given plan, or makes one from the free memory for the `processes` that will load stages."""
         import torch
@@ -79,7 +98,7 @@ class Deployment(StageContext):
             return plan_for_cpu(self.options.cache_bytes)
         torch.cuda.empty_cache()
         free, _ = torch.cuda.mem_get_info(self.device)
-        return plan_for_gpu(self.family.memory_needs(self), free, processes, self.options.cache_bytes)
+        return plan_for_gpu(self.memory_needs(), free, processes, self.options.cache_bytes)
 
     def engine(self, warm: bool = False) -> Engine:
         """Starts the stages in this process, behind the public API."""
@@ -92,7 +111,7 @@ class Deployment(StageContext):
     def load_stage(self, name: str) -> Stage[Any]:
         if name == FrontendStage.name:
             return self.family.frontend(self.model)
-        return self.family.stages[name](self, self.memory_plan())
+        return self.family.stages[name](self.context_of(name), self.memory_plan())
 
     def pipeline(self, names: Sequence[str], sink: Sink, warm: Sequence[str]) -> Pipeline:
         """Loads these consecutive stages, warms up those in `warm`, and starts their threads.

@@ -33,6 +33,7 @@ def measure(deployment: Deployment, workload: Workload, baseline: bool = False) 
     report = {
         "backend": deployment.manifest.backend,
         "precision": deployment.manifest.precision,
+        "stage_engines": {stage: deployment.context_of(stage).engines.name for stage in deployment.family.stages},
         "device": deployment.manifest.gpu or "cpu",
         "seeded": deployment.model.seeded,
         "baseline": baseline,

@@ -20,11 +20,21 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from speechrt_build.builder import build
+    from speechrt_build.choice import choose
     from speechrt_build.recipe import choose_recipes
 
-    recipe = choose_recipes(args.backend, args.precision, args.target)[0]
+    recipes = choose_recipes(args.backend, args.precision, args.target)
+    is_auto = args.backend == "auto" and args.target is None
+    recipes = recipes if is_auto else recipes[:1]
     convert_draft = None if args.draft is None else partial(converted_draft, args.draft)
-    model = converted(args.model, rl=args.rl, out=args.out, recipes=[recipe], extras=convert_draft)
+    model = converted(args.model, rl=args.rl, out=args.out, recipes=recipes, extras=convert_draft)
     if convert_draft:
         print(f"draft: {convert_draft(model)}")
-    print(f"engines: {build(model, recipe)}")
+    if not is_auto:
+        print(f"engines: {build(model, recipes[0])}")
+        return
+    choice = choose(model, recipes, retry=True)
+    if choice.seconds:
+        print(choice.text())
+    for candidate in choice.candidates:
+        print(f"engines: {candidate.engines}")

@@ -17,7 +17,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from speechrt_app.checkup import check_every_path
+    from speechrt_app.checkup import check_every_path, time_auto
     from speechrt_app.doctor import diagnose
 
     if not args.check:
@@ -27,6 +27,6 @@ def run(args: argparse.Namespace) -> None:
         return
     model = _MODEL if args.model is None else args.model
     report, failed = check_every_path(converted(model), resolve(model))
-    print(diagnose(), f"Model: {model}", report, sep="\n\n")
+    print(diagnose(time_auto(resolve(model))), f"Model: {model}", report, sep="\n\n")
     if failed:
         raise SynthesisError(f"{', '.join(failed)} failed; the report above has the reason")

@@ -15,7 +15,7 @@ TENSORRT_LLM = "tensorrt_llm"
 def import_library(module: str) -> ModuleType:
     try:
         return importlib.import_module(module)
-    except (ImportError, OSError, RuntimeError) as error:
+    except Exception as error:  # A library that meets the wrong NumPy or driver can raise anything.
         raise ModelError(f"{module} does not import ({first_line(error)}); reinstall or remove it") from None
 
 
@@ -24,7 +24,9 @@ def library_version(module: str) -> str | None:
     if not importlib.util.find_spec(module):
         return None
     if module != TENSORRT_LLM:
-        return str(import_library(module).__version__)
+        # A stray folder of that name imports too, and has no version.
+        version = getattr(import_library(module), "__version__", None)
+        return version and str(version)
     try:
         return importlib.metadata.version(module)  # Importing TensorRT-LLM takes many seconds and starts MPI.
     except importlib.metadata.PackageNotFoundError:  # The spec was only a folder of that name, such as a clone.

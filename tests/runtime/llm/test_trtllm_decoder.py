@@ -9,6 +9,7 @@ from speechrt.models.context import RunOptions
 from speechrt.models.cosyvoice.llm.stage import LlmStage
 from speechrt.models.cosyvoice.loader import ModelLoader
 from speechrt.pipeline.messages import Begin, Cancel, Credit, Done, Failed, Prefill, Tokens
+from speechrt_build import stage_timer
 from speechrt_convert.cosyvoice.export.trtllm import write_trtllm_checkpoint
 from speechrt_convert.folder_files import write_tensors
 from tests.support import CPU, CUDA, drive, eventually, made_up_voice, tokens_of
@@ -110,6 +111,13 @@ def test_an_id_means_the_same_in_every_request_so_that_blocks_can_be_reused(star
     stage.step()
     assert [sent.input_token_ids for sent, _ in executor.active.values()] == prompts
     assert executor.config.kv_cache_config.enable_block_reuse
+
+
+def test_the_stage_timer_waits_for_the_executors_thread(start, loader):
+    stage, _ = start()
+    messages = [message for name in "abcdef" for message in request(loader, name, (PROMPT, 8, 8))]
+    out = stage_timer._work_off(stage, messages)
+    assert [len(tokens_of(out, name)) for name in "abcdef"] == [8] * 6
 
 
 @pytest.mark.parametrize("stop", [6561, 6562, 6564, 6760])

@@ -57,6 +57,9 @@ class TritonServer:
     on_request: Callable[[dict[str, Any]], None] = lambda fields: None
 
     def __post_init__(self) -> None:
+        if self.limits:
+            options = replace(self.deployment.options, max_requests=self.limits.max_requests)
+            self.deployment = replace(self.deployment, options=options)
         # The front end shares the next stage's process. Memory is planned once, because at a restart the old processes
         # may still hold theirs.
         processes = 1 if self.one_process else len(self.deployment.family.stage_names) - 1
