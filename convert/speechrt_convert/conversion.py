@@ -35,12 +35,15 @@ def convert(source: Source, out: Path) -> ModelFolder:
         revision = family_converter(SEEDED[source.location]).seeded_revision
         stamp = f"{source.location} revision {revision}"
         return _update(out, stamp, partial(_convert_seeded, source.location, stamp=stamp))
+    origin = None
     if source.kind == "hub":
-        family = _family_of(hub.download(source.location, _markers()))
-        location = hub.download(source.location, family_converter(family).wanted_files(family, source.rl))
+        snapshot = hub.download(source.location, _markers())
+        # The other files come from the same commit, even if the branch moves in between.
+        family, origin = _family_of(snapshot), hub.at_commit(source.location, snapshot)
+        location = hub.download(origin, family_converter(family).wanted_files(family, source.rl))
     family = _family_of(location)
     stamp = stamp_of(location, family_converter(family).wanted_files(family, source.rl))
-    return _update(out, stamp, partial(_convert, family, location, rl=source.rl, stamp=stamp))
+    return _update(out, stamp, partial(_convert, family, location, rl=source.rl, stamp=stamp, origin=origin))
 
 
 @contextmanager
@@ -96,7 +99,9 @@ def _install(model: ModelFolder, out: Path) -> ModelFolder:
     return ModelFolder.open(out)
 
 
-def _convert(family: str, checkpoint: Path, folder: Path, rl: bool, stamp: str) -> ModelFolder:
+def _convert(
+    family: str, checkpoint: Path, folder: Path, rl: bool, stamp: str, origin: str | None = None
+) -> ModelFolder:
     config = family_converter(family).convert(family, checkpoint, folder, rl)
     files = sorted(filter(Path.is_file, folder.iterdir()))
     digest = hashlib.sha256(repr(config).encode())
@@ -106,7 +111,7 @@ def _convert(family: str, checkpoint: Path, folder: Path, rl: bool, stamp: str) 
                 digest.update(piece)
     _copy_voices(checkpoint, folder)
     sizes = {file.name: file.stat().st_size for file in files}
-    return ModelFolder(folder, family, config, digest.hexdigest(), sizes, stamp, seeded=False)
+    return ModelFolder(folder, family, config, digest.hexdigest(), sizes, stamp, seeded=False, origin=origin)
 
 
 def _convert_seeded(name: str, folder: Path, stamp: str) -> ModelFolder:

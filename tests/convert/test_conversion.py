@@ -44,7 +44,7 @@ def test_a_folder_with_other_files_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("change", "message"), [({"version": 2}, "format version 2.*upgrade"), ({"x": 1}, "wrong field")]
+    ("change", "message"), [({"version": 3}, "format version 3.*upgrade"), ({"x": 1}, "wrong field")]
 )
 def test_a_newer_or_edited_config_is_refused(tmp_path, change, message):
     path = converted(SEEDED, out=tmp_path / "out").path / "config.json"
@@ -59,5 +59,16 @@ def test_names(tmp_path, monkeypatch):
     assert resolve("cosyvoice3").location == "FunAudioLLM/Fun-CosyVoice3-0.5B-2512"
     assert (resolve("someone/tuned").kind, resolve("models").kind) == ("hub", "checkpoint")
     for mistyped in ("models/tuned", "./nowhere", "cosyvoice", "random:other", ""):
+        with pytest.raises(ModelError, match="is not a folder"):
+            resolve(mistyped)
+
+
+def test_a_name_on_the_hub_may_carry_a_revision_and_no_two_share_a_folder():
+    assert resolve("cosyvoice3@v1").location == "FunAudioLLM/Fun-CosyVoice3-0.5B-2512@v1"
+    assert resolve("someone/tuned@refs/pr/1").location == "someone/tuned@refs/pr/1"
+    revisions = ("", "@v1", "@v1-rl", "@refs/pr/1", "@refs-pr-1", f"@{'a' * 300}", f"@{'a' * 301}")
+    names = [resolve(f"someone/tuned{revision}", rl).name for revision in revisions for rl in (False, True)]
+    assert len(set(names)) == len(names) and all("/" not in name and len(name) < 100 for name in names)
+    for mistyped in ("someone/tuned@", "someone/tuned@../x", "cosyvoice3@a@b", "mini@v1", "random:cosyvoice3@v1"):
         with pytest.raises(ModelError, match="is not a folder"):
             resolve(mistyped)

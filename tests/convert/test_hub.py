@@ -12,7 +12,7 @@ import pytest
 
 from speechrt.formats.model_folder import ModelFolder
 
-COMMIT = "a" * 40
+COMMIT, TAGGED_COMMIT = "a" * 40, "b" * 40
 UNNEEDED = ["llm.rl.pt", "flow.decoder.estimator.fp32.onnx", "CosyVoice-BlankEN/model.safetensors"]
 
 
@@ -23,7 +23,10 @@ def hub(checkpoint):
 
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
-            name = self.path.partition(f"/resolve/{COMMIT}/")[2]
+            name = self.path.partition("/resolve/")[2].partition("/")[2]
+            commit = next((commit for ref, commit in server.commits.items() if ref in self.path), None)
+            if "/revision/main" in self.path:
+                server.commits["/main"] = server.next_main
             if "/tree/" in self.path:
                 listing = [
                     {"type": "file", "path": n, "size": len(c), "oid": hashlib.sha1(c).hexdigest()}
@@ -31,12 +34,12 @@ def hub(checkpoint):
                 ]
                 body = json.dumps(listing).encode()
             else:
-                info = {"id": "someone/tuned", "sha": COMMIT, "siblings": [{"rfilename": n} for n in files]}
+                info = {"id": "someone/tuned", "sha": commit, "siblings": [{"rfilename": n} for n in files]}
                 body = files[name] if name else json.dumps(info).encode()
-            self.send_response(200 if "someone/tuned" in self.path and name not in server.withheld else 404)
+            self.send_response(200 if "someone/tuned" in self.path and commit and name not in server.withheld else 404)
             self.send_header("Content-Length", str(len(body)))
             self.send_header("ETag", hashlib.sha1(body).hexdigest())
-            self.send_header("X-Repo-Commit", COMMIT)
+            self.send_header("X-Repo-Commit", commit)
             self.end_headers()
             server.asked.add(name)
             return body
@@ -49,24 +52,39 @@ def hub(checkpoint):
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.asked, server.withheld = set(), set()
+        server.commits = {"/main": COMMIT, "/v1": TAGGED_COMMIT, COMMIT: COMMIT, TAGGED_COMMIT: TAGGED_COMMIT}
+        # The main branch moves to this commit once a client has asked where it is.
+        server.next_main = COMMIT
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()
 
 
 def convert(hub, model, folder):
+    """Converts into a home at `folder / "out"`."""
     # The client reads its settings when it is imported, so this needs a separate process.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
     environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(folder / "hf")}
-    command = [sys.executable, "-m", "speechrt_app", "convert", "--model", model, "--out", folder / "out"]
+    environment |= {"SPEECHRT_HOME": str(folder / "out")}
+    command = [sys.executable, "-m", "speechrt_app", "convert", "--model", model, "--export"]
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
 
 
-def test_only_the_needed_files_are_downloaded(hub, tmp_path, seeded_model):
+def test_only_the_needed_files_are_downloaded_and_all_from_one_commit(hub, tmp_path, seeded_model):
+    hub.next_main = TAGGED_COMMIT
     result = convert(hub, "someone/tuned", tmp_path)
     assert result.returncode == 0, result.stderr
-    assert ModelFolder.open(tmp_path / "out").weights_hash == seeded_model.weights_hash
+    model = ModelFolder.open(tmp_path / "out/someone--tuned")
+    assert (model.weights_hash, model.origin) == (seeded_model.weights_hash, f"someone/tuned@{COMMIT}")
+    assert [folder.name for folder in tmp_path.glob("hf/hub/*/snapshots/*")] == [COMMIT]
     assert "llm.pt" in hub.asked and not hub.asked & set(UNNEEDED)
+
+
+def test_a_revision_is_downloaded_into_a_folder_of_its_own_and_its_commit_is_recorded(hub, tmp_path):
+    result = convert(hub, "someone/tuned@v1", tmp_path)
+    assert result.returncode == 0, result.stderr
+    (folder,) = tmp_path.glob("out/someone--tuned@v1-*")
+    assert ModelFolder.open(folder).origin == f"someone/tuned@{TAGGED_COMMIT}"
 
 
 @pytest.mark.parametrize("model", ["someone/unknown", "someone/tuned"])

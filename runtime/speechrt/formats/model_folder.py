@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from torch import Tensor, device, nn
 
 FORMAT = "speechrt-model"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CONFIG_FILE = "config.json"
 VOICES_FOLDER = "voices"
 #: This subfolder holds a whole new model, which replaces the old one before either is read.
@@ -40,6 +40,8 @@ class ModelFolder:
     source: str
     #: The weights are random, and the output is not speech.
     seeded: bool
+    #: The Hugging Face id and the commit that were downloaded, as `id@commit`. Version 1 did not record them.
+    origin: str | None = None
 
     def __post_init__(self) -> None:
         check_inside(self.files)

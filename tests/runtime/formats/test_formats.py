@@ -30,6 +30,7 @@ def test_version_1_records_open(seeded_model):
     assert Config.from_dict(model.config) == Config.from_dict(seeded_model.config)
     assert model.files.keys() == seeded_model.files.keys()
     assert model.source == seeded_model.source  # or it would be converted again
+    assert model.origin is None
     assert Manifest.find(STORED).weights_hash == model.weights_hash
 
 
