@@ -21,6 +21,7 @@ services:
       - "${TRITON_BIND:-127.0.0.1}:8002:8002"
       - "${BIND:-127.0.0.1}:8080:8080"
     environment:
+      - SPEECHRT_REQUIRE_GPU=${SPEECHRT_REQUIRE_GPU:-1}
       - SPEECHRT_API_KEY
       - HF_TOKEN
       - HF_ENDPOINT

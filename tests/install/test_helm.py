@@ -9,6 +9,7 @@ import subprocess
 import pytest
 import yaml
 
+from speechrt.backends.devices import REQUIRE_GPU
 from speechrt_app.batch.shard import Shard
 from speechrt_app.commands import batch, build, serve
 from tests.support import ROOT, program
@@ -50,10 +51,8 @@ def flags(container, command, tmp_path, **environment):
     """Returns the parsed flags as `speechrt` gets them, after the kubelet and the shell have expanded them."""
     (tmp_path / "speechrt").write_text('#!/bin/sh\nprintf "%s\\0" "$@"; exit 1')
     (tmp_path / "speechrt").chmod(0o755)
-    line = [
-        re.sub(r"\$\$|\$\(HOME\)", lambda m: "$" if m[0] == "$$" else "/root", word)
-        for word in container["command"] + container["args"]
-    ]
+    assert "command" not in container, "it would replace NVIDIA's entrypoint"
+    line = [re.sub(r"\$\$|\$\(HOME\)", lambda m: "$" if m[0] == "$$" else "/root", word) for word in container["args"]]
     run = subprocess.run(line, env=environment | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}, capture_output=True)
     name, *given, _ = run.stdout.decode().split("\0")
     assert name == command.__name__.rpartition(".")[2]
@@ -106,6 +105,22 @@ def test_each_index_of_the_batch_takes_its_shard(chart, tmp_path):
         Shard(3, job["spec"]["completions"]),
     )
     assert (str(given.input), given.format) == (f"/data/{NAME}", "mp3")
+
+
+@pytest.mark.parametrize(
+    ("values", "required"),
+    [
+        ({}, ["1"]),
+        ({"resources": {"limits": {"nvidia.com/gpu": 0}}}, []),
+        ({"resources": {"limits": {"nvidia.com/gpu": None, "nvidia.com/mig-3g.40gb": "1"}}}, ["1"]),
+        ({"env": [{"name": REQUIRE_GPU, "value": "0"}]}, ["0"]),
+    ],
+)
+def test_a_pod_that_is_given_a_gpu_is_required_to_use_it(values, required):
+    chart = render(EVERYTHING | values)
+    for workload in (("Deployment", "serve"), ("Job", "build"), ("Job", "batch")):
+        (container,) = pod(chart[workload])["containers"]
+        assert [entry["value"] for entry in container["env"] if entry["name"] == REQUIRE_GPU] == required
 
 
 def test_the_dashboard_arrives_whole(chart):

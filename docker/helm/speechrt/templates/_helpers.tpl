@@ -9,7 +9,10 @@ app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
 app.kubernetes.io/component: {{ last . }}
 {{- end }}
 
-{{/* Kubernetes would expand $(NAME) in an argument, and reads $$ as $. */}}
+{{/*
+A container's whole command line goes in `args`, since `command` would skip NVIDIA's entrypoint, which fits the image's
+CUDA to the node's driver. Kubernetes would expand $(NAME) in an argument, and reads $$ as $.
+*/}}
 {{- define "speechrt.args" -}}
 {{ toStrings . | toJson | replace "$" "$$" }}
 {{- end }}
@@ -71,11 +74,24 @@ volumes:
 {{- end }}
 {{- end }}
 
-{{- define "speechrt.workerEnv" -}}
-- {name: SPEECHRT_VOICES, value: /voices}
+{{/* A pod that is given a GPU, or a part of one, fails if it cannot use it. `env` may set the variable itself. */}}
+{{- define "speechrt.env" -}}
+{{- $hasGpu := false }}
+{{- range $name, $count := .Values.resources.limits }}
+{{- $hasGpu = or $hasGpu (and (hasPrefix "nvidia.com/" $name) (gt (int $count) 0)) }}
+{{- end }}
 {{- range .Values.env }}
+{{- $hasGpu = and $hasGpu (ne .name "SPEECHRT_REQUIRE_GPU") }}
 - {{ toJson . }}
 {{- end }}
+{{- if $hasGpu }}
+- {name: SPEECHRT_REQUIRE_GPU, value: "1"}
+{{- end }}
+{{- end }}
+
+{{- define "speechrt.workerEnv" -}}
+- {name: SPEECHRT_VOICES, value: /voices}
+{{- include "speechrt.env" . }}
 {{- end }}
 
 {{/* Takes (list ROOT NAME). */}}

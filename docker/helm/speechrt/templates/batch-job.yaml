@@ -23,8 +23,8 @@ spec:
       containers:
         - name: batch
           {{- include "speechrt.container" $ | nindent 10 }}
-          command: [sh, -c, 'exec speechrt batch --shard "$JOB_COMPLETION_INDEX/$0" "$@"']
-          args: {{ include "speechrt.args" (concat (list (int .shards)) $args .args) }}
+          {{- $script := `exec speechrt batch --shard "$JOB_COMPLETION_INDEX/$0" "$@"` }}
+          args: {{ include "speechrt.args" (concat (list "sh" "-c" $script (int .shards)) $args .args) }}
           env: {{- include "speechrt.workerEnv" $ | nindent 12 }}
           volumeMounts: {{- include "speechrt.workerMounts" $ | nindent 12 }}
 {{- end }}

@@ -19,13 +19,11 @@ spec:
       containers:
         - name: build
           {{- include "speechrt.container" . | nindent 10 }}
-          command: [sh, -c, 'speechrt build --out "$0" "$@" && touch "$0.built"']
-          args: {{ include "speechrt.args" (list (print "/engines/" $build) "--model" .Values.model "--backend" .Values.backend "--precision" .Values.precision) }}
+          {{- $script := `speechrt build --out "$0" "$@" && touch "$0.built"` }}
+          args: {{ include "speechrt.args" (list "sh" "-c" $script (print "/engines/" $build) "--model" .Values.model "--backend" .Values.backend "--precision" .Values.precision) }}
           env:
             - {name: HF_HOME, value: /engines/huggingface}
-            {{- range .Values.env }}
-            - {{ toJson . }}
-            {{- end }}
+            {{- include "speechrt.env" . | nindent 12 }}
           volumeMounts:
             - {name: engines, mountPath: /engines}
             {{- range .Values.volumeMounts }}

@@ -1,5 +1,5 @@
 {{- $serve := .Values.serve }}
-{{- $args := list "--model" "/model" "--backend" .Values.backend "--precision" .Values.precision "--host" "0.0.0.0" "--port" 8080 "--metrics-host" "0.0.0.0" "--drain-seconds" (int $serve.drainSeconds) }}
+{{- $args := list "speechrt" "serve" "--model" "/model" "--backend" .Values.backend "--precision" .Values.precision "--host" "0.0.0.0" "--port" 8080 "--metrics-host" "0.0.0.0" "--drain-seconds" (int $serve.drainSeconds) }}
 {{- if .Values.auth.disabled }}{{ $args = append $args "--no-auth" }}{{ end }}
 {{- if $serve.exposeTriton }}{{ $args = concat $args (list "--triton-host" "0.0.0.0") }}{{ end }}
 apiVersion: apps/v1
@@ -24,7 +24,6 @@ spec:
       containers:
         - name: serve
           {{- include "speechrt.container" . | nindent 10 }}
-          command: [speechrt, serve]
           args: {{ include "speechrt.args" (concat $args $serve.args) }}
           env:
             {{- include "speechrt.workerEnv" . | nindent 12 }}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,8 @@ from speechrt.models.cosyvoice.config import SPEAKER_ENCODER_FILE, SPEECH_TOKENI
 from speechrt.models.cosyvoice.voice import VoicePrompt
 from speechrt.request import Conditioning, Voice
 from speechrt.voices.cache import CACHE_BYTES, CachingEncoder
+
+log = logging.getLogger(__name__)
 
 
 class SpeakerEncoder:
@@ -72,7 +75,10 @@ class VoiceEncoder(CachingEncoder):
 def _open(path: Path) -> Any:
     from speechrt.backends.onnx_runner import has_cuda_provider, open_session
 
-    return open_session(path, has_cuda_provider())
+    session = open_session(path, has_cuda_provider())
+    if has_cuda_provider() and session.get_providers() == ["CPUExecutionProvider"]:
+        log.warning("%s runs on the CPU, since onnxruntime-gpu could not start CUDA; run `make -B setup`", path.name)
+    return session
 
 
 def _run(session: Any, *inputs: NDArray[Any]) -> NDArray[Any]:
