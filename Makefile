@@ -7,7 +7,7 @@ export MODEL
 
 setup: .venv/.installed
 
-.venv/.installed: pyproject.toml install.sh
+.venv/.installed: pyproject.toml hatch_build.py install.sh $(wildcard constraints/*.txt)
 	./install.sh
 	@touch $@
 

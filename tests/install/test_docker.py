@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 
+from speechrt.backends.devices import REQUIRE_GPU
 from speechrt_app.commands import serve
 from tests.support import ROOT, program
 
@@ -40,6 +41,11 @@ def test_another_address_is_published_only_with_a_key_and_only_for_the_gateway()
     assert [port["target"] for port in service["ports"] if port["host_ip"] != "127.0.0.1"] == [serve.GATEWAY_PORT]
 
 
+def test_the_service_is_required_to_use_the_gpu_that_it_reserves():
+    assert compose()["environment"][REQUIRE_GPU] == "1"
+    assert compose(**{REQUIRE_GPU: "0"})["environment"][REQUIRE_GPU] == "0"
+
+
 def test_the_images_caches_and_voices_are_on_the_services_volume():
     (volume,) = compose()["volumes"]
     assert re.findall(r"\w+_(?:HOME|VOICES)=(/\w+)/", DOCKERFILE) == [volume["target"]] * 3
@@ -49,5 +55,6 @@ def test_the_image_gets_all_that_the_wheel_is_made_of():
     project = pytest.importorskip("tomllib").loads((ROOT / "pyproject.toml").read_text())
     needed = {package.split("/")[0] for package in project["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]}
     copied = set(re.findall(r"^!(.*)", (ROOT / "docker/Dockerfile.dockerignore").read_text(), re.MULTILINE))
-    assert needed | {"pyproject.toml", project["project"]["readme"], "install.sh"} <= copied
+    assert needed | {"pyproject.toml", "hatch_build.py", project["project"]["readme"]} <= copied
+    assert {"install.sh", "constraints"} <= copied
     assert all((ROOT / name).exists() for name in copied)

@@ -46,6 +46,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from speechrt_app.serving.launch import ServerLauncher
+    from speechrt_app.serving.triton.binary import require_triton
 
     keys = api_keys(args.api_key_file)
     chosen_limits = _chosen_limits(args)
@@ -54,6 +55,7 @@ def run(args: argparse.Namespace) -> None:
             f"--host {args.host} would let anyone who reaches it speak and replace voices; set {KEY_VARIABLE}, "
             "or pass --api-key-file or --no-auth"
         )
+    require_triton()
     if args.log_text:
         os.environ[LOG_TEXT] = "1"
     hosts = {"http": args.triton_host, "grpc": args.triton_host, "metrics": args.metrics_host or args.triton_host}
