@@ -111,12 +111,15 @@ class FlowSolver:
         fresh = [self.cache.allocate(min(len(s.context) // size, s.most_kept) if s.keep else 0) for s in spans]
         try:
             mel, all_tails = self._run(spans, fresh)
-            tails = [span_tails.clone() for span_tails in all_tails.split(self.config.guidance_rows, 1)[: len(spans)]]
+            # Each span gets memory of its own, so that it keeps no other span's alive. One kernel fills them all.
+            rows = [self.config.guidance_rows] * len(mel)
+            tails = [torch.empty_like(self._no_tails) for _ in rows]
+            torch.split_with_sizes_copy(all_tails, rows, 1, out=tails)
             mel = mel.cpu()
         except BaseException:
             self.cache.pool.release(block for blocks in fresh for block in blocks)
             raise
-        for span, blocks, span_tails in zip(spans, fresh, tails, strict=True):
+        for span, blocks, span_tails in zip(spans, fresh, tails, strict=False):
             span.table.blocks += blocks
             span.table.tails = span_tails
         return [row[: len(span.context)] for row, span in zip(mel, spans, strict=False)]
@@ -167,7 +170,9 @@ class FlowSolver:
             (len(s.table.blocks) * size, len(s.context), size if s.chunked else len(s.context), len(new) * size)
             for s, new in zip(spans, fresh, strict=True)
         ]
-        contexts = [part for span in spans for part in (span.context, self._no_context[: frames - len(span.context)])]
+        contexts = []
+        for span, (_, length, _, _) in zip(spans, counts, strict=True):
+            contexts += [span.context, self._no_context[: frames - length]] if length < frames else [span.context]
         tails = [self._no_tails if span.table.tails is None else span.table.tails for span in spans]
         table = block_table([span.table.blocks + new for span, new in zip(spans, fresh, strict=True)], width + blocks)
         inputs = Concatenated(contexts), Concatenated(tails, axis=1), table, torch.tensor(counts)

@@ -226,7 +226,7 @@ class FlowStage(Stage[_Request]):
         prompt_frames = max(0, min(job.stop, len(job.request.prompt.tokens)) - job.start) * ratio
         self._frames["solved_prompt_frames"] += prompt_frames
         self._frames["solved_generated_frames"] += len(mel) - prompt_frames
-        if not mel.isfinite().all():
+        if not np.isfinite(mel.numpy()).all():  # PyTorch's own test takes several times as long.
             self.release(job.request)
             return [non_finite(begin.request_id, "the flow's mel")]
         if not job.is_prompt:
