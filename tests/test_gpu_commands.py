@@ -31,6 +31,8 @@ def test_the_counts_are_within_their_budgets():
     assert all(f"| {key} " in done.stdout for key in figures) and figures.keys() > BUDGETS.keys()
     # The counts are of real work: the weights are read, and the heavy load fills the cache.
     assert figures["llm_step_gb"] > 0.7 and figures["flow_gb"] > 26 and figures["most_waiting_for_cache"] > 64
+    # The plugin's reading of the history is counted, and so are the copies in the networks that have no plugin.
+    assert figures["tensorrt_flow_gb"] > 11.5 and figures["tensorrt_fused_flow_gb"] > 4 * 11.5
     del figures["eager_solves"]
     assert faults(figures | {"flow_gb": 36.01, "streams_finished": 127}) == [
         "flow_gb",

@@ -3,7 +3,9 @@
 import json
 import shutil
 import threading
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -48,6 +50,20 @@ def test_the_binding_meets_the_estimator_vectors(trtllm_double, reference_model,
             assert_close(velocity, vectors[f"estimator.{name}"], 1e-4)
         else:
             assert 1e-5 < relative_error(velocity, vectors[f"estimator.{name}"]) < 2e-3
+
+
+def test_the_binding_hands_attention_to_the_plugin(trtllm_double, reference_model, vectors, tmp_path, monkeypatch):
+    def host_tensor_at(address, shape, type_code, device):
+        interface = {"data": (address, False), "shape": shape, "typestr": type_code}
+        return torch.from_numpy(np.asarray(SimpleNamespace(__array_interface__=interface)))
+
+    monkeypatch.setattr("speechrt.backends.tensorrt_plugin._tensor_at", host_tensor_at)
+    precision = MIXED.promoted(["blocks.1.qk"]).lowered(["paged"])
+    plans.build_estimator(reference_model, precision, recipe(), tmp_path, tmp_path / "plan")
+    engine = trtllm_double.ENGINES[(tmp_path / "plan").read_bytes()]
+    velocity = call_estimator(ModelLoader(reference_model, CPU, precision, runner=lambda _: engine), vectors, True)
+    assert 1e-5 < relative_error(velocity, vectors["estimator.out_streaming"]) < 2e-3
+    assert "past" not in engine.ranges
 
 
 @pytest.fixture(scope="module")

@@ -43,12 +43,14 @@ def is_exact(deployment):
 
 def test_verification_has_run_the_graphs_and_covers_all_that_is_fp16(deployment):
     manifest = deployment.manifest
-    if manifest.backend != "torch":
-        pytest.skip("only the LLM of this path can run from PyTorch's graphs")
-    for name in ("llm logits", "mel", "vocoder audio"):
+    if manifest.backend == "onnx":
+        pytest.skip("ONNX Runtime cannot be captured")
+    for name in ("mel", "vocoder audio", *([] if deployment.llm_engine else ["llm logits"])):
         error = manifest.checks[f"{name} from graphs"]["error"]
-        assert error > 2e-5 if manifest.precision == "mixed" else error < 2e-5
-    assert manifest.precision == "fp32" or {"llm.0.qkv", "llm.cache", "vocoder.2.block_0"} < set(manifest.fp16_sites)
+        assert error < 2e-5 if manifest.precision == "fp32" else error > 2e-5
+    expected = {"vocoder.2.block_0", *([] if deployment.llm_engine else ["llm.0.qkv", "llm.cache"])}
+    expected |= {"paged"} if "tensorrt" in manifest.libraries else set()
+    assert manifest.precision == "fp32" or expected < set(manifest.fp16_sites)
 
 
 def test_the_gpu_computes_what_the_cpu_does(deployment):
@@ -77,7 +79,7 @@ def test_concurrent_streams_equal_their_solo_results(deployment):
 
 def test_graphs_give_the_eager_result_and_a_warm_engine_captures_none(deployment, gpu):
     if deployment.llm_engine is not None:
-        pytest.skip("nothing of this path runs in PyTorch's graphs")
+        pytest.skip("the executor has no eager twin that would draw the same tokens")
     request, results = replace(bench_request(deployment.model, 1.2, 1, 0), trace=True), []
     # The eager LLM is FP32, so it would draw other tokens than one in FP16.
     sites = [site for site in deployment.manifest.fp16_sites if not site.startswith("llm")]

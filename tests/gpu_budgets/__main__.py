@@ -10,6 +10,7 @@ from tests import pretend_cuda
 from tests.gpu_budgets import figures
 from tests.gpu_budgets.budgets import BUDGETS, faults
 from tests.gpu_budgets.executor_sampler import of_executor_sampler
+from tests.gpu_budgets.tensorrt_flow import of_tensorrt_flow
 from tests.helpers.drawn_models import drawn_deployment
 from tests.helpers.stage_calls import with_memory_plan
 
@@ -25,6 +26,7 @@ def count():
         found = figures.of_llm(device, plain)
         found |= of_executor_sampler(device, deployment("cosyvoice3"))
         found |= figures.of_stages(device, plain, ["flow", "vocoder"])
+        found |= of_tensorrt_flow(device, deployment("cosyvoice3"))
         found |= figures.of_loads(device, plain)
         found |= figures.of_stages(device, promoted, ["flow"], "promoted_")
         found |= figures.of_promoted_goals(device, promoted)
@@ -39,7 +41,8 @@ def main():
     failed = faults(found)
     rows = [[key, f"{value:,g}", str(BUDGETS.get(key, "")), "OVER" * (key in failed)] for key, value in found.items()]
     print("Counted on the pretend device at the published size, for 16 streams unless a key names other ones.")
-    print("A key with `modelled` in it comes from a model of an H100's time for those counts, and is no measurement.\n")
+    print("A key with `modelled` in it comes from a model of an H100's time for those counts, and is no measurement.")
+    print("A key that ends in `python_ms` is measured on this machine's processor, and so has no budget.\n")
     print(table([["key", "figure", "budget", ""], *rows]), end="\n\n")
     print(json.dumps(found))
     return 1 if failed else 0

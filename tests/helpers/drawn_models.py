@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 
 import torch
 
@@ -13,9 +13,12 @@ from speechrt.kv_cache.slot_cache import CACHE_SITE
 from speechrt.layers.linear import Linear
 from speechrt.models.context import RunOptions
 from speechrt.models.cosyvoice import networks
-from speechrt.models.cosyvoice.config import SPEECH_TOKENIZER_FILE
+from speechrt.models.cosyvoice.config import SPEECH_TOKENIZER_FILE, Config
 from speechrt.models.cosyvoice.precision import Precision, linear_site, site
 from speechrt.models.cosyvoice.vocoder.hift_fused import rounded_parts
+from speechrt_build.cosyvoice.export.estimator_graph import define_estimator, estimator_weights
+from speechrt_build.cosyvoice.export.plans import estimator_profiles
+from speechrt_build.tensorrt.network import TensorRTNetwork
 from speechrt_convert.cosyvoice import seeded as cosyvoice
 from speechrt_convert.cosyvoice.read_config import QWEN_FOLDER
 from speechrt_convert.cosyvoice.tokenizer import build_tokenizer
@@ -85,11 +88,24 @@ def drawn_deployment(name, folder, promoted_blocks=0, **options):
     else:
         LATENT_CODE[family].seeded.write_description(name, folder)
         config, *layouts = LATENT_CODE[family].converter.read_config(folder)
-        model = DrawnModel(folder, family, asdict(config), "drawn", {}, name, True, _converted_shapes(layouts))
+        shapes = _converted_shapes(layouts)
+        model = DrawnModel(folder, family, asdict(config), "drawn", {}, name, seeded=True, shapes=shapes)
         sites = _latent_sites(model)
     gpu = torch.cuda.get_device_name()
     manifest = Manifest("torch", "mixed", "drawn", 0, {}, gpu, None, {}, {}, True, "", fp16_sites=[*sites, CACHE_SITE])
     return Deployment(model, folder, manifest, RunOptions(**options))
+
+
+def with_estimator_plan(deployment, precision):
+    """Gives a CosyVoice deployment whose estimator is a plan of the installed `tensorrt`, with unset weights."""
+    config = Config.from_dict(deployment.model.config).flow
+    with torch.device("meta"):
+        layouts = estimator_weights(networks.estimator(config).state_dict(), precision)
+    network = TensorRTNetwork("tensorrt", {name: torch.empty_like(x, device="cpu") for name, x in layouts.items()})
+    define_estimator(network, config, precision)
+    network.build(deployment.engines / "estimator.plan", estimator_profiles(config, precision), None)
+    plan = {"files": {"estimator.plan": 0}, "libraries": {"tensorrt": ""}, "fp16_sites": sorted(precision.fp16_sites)}
+    return replace(deployment, manifest=replace(deployment.manifest, backend="tensorrt", **plan))
 
 
 def _cosyvoice_sites(config, promoted_blocks):

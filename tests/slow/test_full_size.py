@@ -15,6 +15,7 @@ import torch
 from speechrt import Speech, Voice
 from speechrt.models.cosyvoice.loader import ModelLoader
 from speechrt.models.cosyvoice.precision import Precision
+from speechrt.models.cosyvoice.vocoder.hift_fused import rounded_parts
 from speechrt.request import Request
 from speechrt_app.loading import converted
 from speechrt_build.cosyvoice.export import plans
@@ -94,10 +95,12 @@ def test_both_plans_build_for_each_target(tmp_path, caplog, family, least_bytes,
     plans.build_estimator(
         loader.model, Precision.mixed(loader.config.flow.depth), recipe, tmp_path, tmp_path / "estimator"
     )
-    export_hift(loader, tmp_path / "hift.onnx")
+    rounded = Precision().lowered(site for site, _, _ in rounded_parts(loader.torch_hift()))
+    export_hift(ModelLoader(loader.model, CPU, rounded), tmp_path / "hift.onnx")
     plans.build_vocoder(tmp_path / "hift.onnx", loader.config.vocoder, recipe, tmp_path / "vocoder")
     print(target, *(message for message in caplog.messages if message.startswith("built")), sep="; ")
-    assert (tmp_path / "estimator").stat().st_size > least_bytes and (tmp_path / "vocoder").stat().st_size > 60e6
+    assert (tmp_path / "estimator").stat().st_size > least_bytes
+    assert 30e6 < (tmp_path / "vocoder").stat().st_size < 60e6  # In FP32 it would be larger.
 
 
 @pytest.mark.parametrize("reference", ["voxcpm2", "vibevoice"], indirect=True)

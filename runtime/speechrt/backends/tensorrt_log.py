@@ -8,6 +8,9 @@ from typing import Any
 
 log = logging.getLogger(__name__)
 
+#: Without a driver, TensorRT-RTX reports cudaError 35 and goes on. The ONNX parser warns of every INT64 input.
+_HARMLESS = ("cudaError 35", "has Int64 binding")
+
 
 def shared_logger(trt: Any) -> Any:
     """Returns the library's logger. TensorRT keeps the first that it is given for the life of the process."""
@@ -22,8 +25,7 @@ def _logger(interface: Any) -> Any:
             self.first_error: str | None = None
 
         def log(self, severity: Any, message: str) -> None:
-            # Without a driver, TensorRT-RTX reports cudaError 35 and goes on.
-            if int(severity) > int(interface.WARNING) or "cudaError 35" in message:
+            if int(severity) > int(interface.WARNING) or any(part in message for part in _HARMLESS):
                 return
             message = " ".join(message.split())
             if int(severity) == int(interface.WARNING):

@@ -96,4 +96,4 @@ def default_net():
 
 
 def default_trtnet():
-    return SimpleNamespace(add_attention=functional.TrtAttention)
+    return SimpleNamespace(add_attention=functional.TrtAttention, add_plugin_v3=functional.TrtPlugin)

@@ -1,6 +1,7 @@
 """Test double. Each call is recorded for replay, and tried at once on two examples to find its type and shape."""
 
 from collections import OrderedDict
+from types import SimpleNamespace
 
 import torch
 from torch.nn import functional as nn
@@ -163,3 +164,24 @@ class TrtAttention:
             return nn.scaled_dot_product_attention(query.float(), key.float(), value.float(), mask, scale=1).half()
 
         return _layer(attend, *self._operands, self.mask)
+
+
+class TrtPlugin:
+    """TensorRT's `IPluginV3Layer` with one output, shaped like its last input. Its pointers are to host memory."""
+
+    def __init__(self, inputs, shape_inputs, plugin):
+        assert not shape_inputs
+        self._inputs, self._plugin = inputs, plugin
+
+    def get_output(self, index):
+        import tensorrt as trt
+
+        def enqueue(*inputs):
+            tensors = [*(x.contiguous() for x in inputs), torch.zeros(inputs[-1].shape, dtype=inputs[-1].dtype)]
+            types = {torch.float32: trt.float32, torch.float16: trt.float16}
+            layouts = [SimpleNamespace(dims=x.shape, type=types[x.dtype]) for x in tensors]
+            addresses = [x.data_ptr() for x in tensors]
+            self._plugin.enqueue(layouts[:-1], layouts[-1:], addresses[:-1], addresses[-1:], 0, 0)
+            return tensors[-1]
+
+        return _layer(enqueue, *self._inputs)

@@ -8,13 +8,14 @@ import pytest
 
 from speechrt import InputError, Speech
 from speechrt.kv_cache.memory_plan import PROCESS_BYTES, MemoryNeeds, MemoryPlan, plan_for_gpu
+from speechrt.models.cosyvoice.precision import Precision
 from speechrt.models.spec import model_family
 from speechrt.pipeline.messages import Audio, Begin, Done, Prefill, Start
 from speechrt_app.serving.triton.server import TritonServer
 from speechrt_triton import settings
 from speechrt_triton.limits import Limits
 from tests import pretend_cuda
-from tests.helpers.drawn_models import drawn_deployment
+from tests.helpers.drawn_models import drawn_deployment, with_estimator_plan
 from tests.helpers.stage_calls import voice_of, with_memory_plan
 from tests.support import LATENT, SEEDED, drive, needs_no_gpu, slow
 
@@ -105,3 +106,27 @@ def test_full_size_stages_stay_within_their_plan_on_a_24_gib_gpu(family, tmp_pat
         planned = needs.weights + needs.workspace + plan.kv_slots * needs.slot + plan.cache_bytes * needs.has_flow_cache
         print(f"{family}: {(device.used_bytes + workspace) / GIB:.2f} GiB of {planned / GIB:.2f} planned")
         assert 0.7 * planned < device.used_bytes + workspace <= planned
+
+
+@needs_no_gpu
+@pytest.mark.slow
+def test_the_workspace_grows_by_what_a_plan_without_the_plugin_copies(tmp_path):
+    """The stand-in does not know how much scratch memory TensorRT asks for, so this covers our own buffers."""
+    pytest.importorskip("tensorrt_rtx")
+    from tests.pretend_cuda import tensorrt
+
+    def used_and_planned(precision):
+        planned = with_memory_plan(with_estimator_plan(deployment, precision), processes=3)
+        stage = planned.load_stage("flow")
+        loaded = device.peak_bytes = device.used_bytes
+        stage.warm_up()
+        assert stage._solver.is_graphed
+        return np.array([device.peak_bytes - loaded, planned.family.memory_needs(planned).workspace]) / GIB
+
+    with pretend_cuda.installed(24 * GIB, has_values=False) as device, tensorrt.installed():
+        deployment = drawn_deployment("random:cosyvoice3", tmp_path, steps=1)
+        plain = Precision(frozenset(deployment.manifest.fp16_sites))
+        paged, copying = map(used_and_planned, (plain.lowered(["paged"]), plain))
+    print(f"GiB used and planned: {paged} with the plugin, {copying} without")
+    more_used, more_planned = copying - paged
+    assert paged[0] < paged[1] and 0.7 * more_planned < more_used <= more_planned

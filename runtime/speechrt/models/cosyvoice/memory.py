@@ -19,6 +19,7 @@ from speechrt.models.cosyvoice.config import (
     Config,
     FlowConfig,
 )
+from speechrt.models.cosyvoice.flow import stage as flow_stage
 from speechrt.models.cosyvoice.flow.cache import block_bytes
 from speechrt.models.cosyvoice.flow.solver import BATCHED_BLOCKS, MAX_GATHERED_BLOCKS
 from speechrt.models.cosyvoice.llm.qwen2 import Qwen2
@@ -55,14 +56,17 @@ def memory_needs(context: StageContext) -> MemoryNeeds:
 
 def _history_bytes(context: StageContext, flow: FlowConfig, precision: Precision) -> int:
     """Returns the memory for the flow's copies of past keys and values, and for a graph's attention over them."""
-    all_layers = MAX_GATHERED_BLOCKS * block_bytes(flow, precision) // flow.steps
+    step_bytes = block_bytes(flow, precision) // flow.steps
     if "estimator.onnx" in context.manifest.files:
-        return all_layers
+        return MAX_GATHERED_BLOCKS * step_bytes
     if "estimator.plan" not in context.manifest.files or precision.is_fp16("paged"):
-        return all_layers // flow.depth  # One layer is copied at a time, and only without the attention kernel.
-    # The graphs' pool keeps its copy while an eager call makes another, and TensorRT keeps the graphs' scratch memory.
+        # One layer is copied at a time, and only without the attention kernel.
+        return MAX_GATHERED_BLOCKS * step_bytes // flow.depth
+    # A call has the past blocks as inputs and the new ones as outputs. The graphs' pool keeps one call's while an eager
+    # call makes its own, and TensorRT keeps the graphs' scratch memory.
+    call_bytes = (MAX_GATHERED_BLOCKS + flow_stage.MAX_BATCH * BATCHED_BLOCKS) * step_bytes
     scores = flow.guidance_rows * flow.heads * BATCHED_BLOCKS * MAX_GATHERED_BLOCKS * flow.block_frames**2
-    return 2 * all_layers + 4 * _LIVE_SCORES * scores
+    return 2 * call_bytes + 4 * _LIVE_SCORES * scores
 
 
 def _signal_elements(config: Config) -> int:
