@@ -11,7 +11,8 @@ from pathlib import Path
 
 import torch
 
-from speechrt.backends.libraries import TENSORRT_LLM, library_version
+from speechrt.backends.devices import why_no_gpu
+from speechrt.backends.libraries import TENSORRT_LLM, library_version, tensorrt_requirement
 from speechrt.errors import ModelError
 from speechrt.formats.model_folder import ModelFolder
 from speechrt_app.home import models_at_home
@@ -43,7 +44,7 @@ def diagnose(model: ModelFolder | None = None) -> str:
     advice = [f"  {step}" for step in _advice(first)]
     lines += ["", "To go faster:", *advice] if advice else ["That is the fastest path."]
     if first.gpu is not None:
-        lines += ["", _mps_state()]
+        lines += ["", _mps_state(), _voice_encoder_state()]
     if rival:
         lines += ["", _timings([model] if model else models_at_home(), recipes)]
     return "\n".join(lines)
@@ -62,6 +63,14 @@ def _mps_state() -> str:
         "MPS is not running, so the ensemble's processes take turns on the GPU. To overlap them, run "
         "`nvidia-cuda-mps-control -d` before `speechrt serve`, as the same user; or serve with --one-process."
     )
+
+
+def _voice_encoder_state() -> str:
+    from speechrt.backends.onnx_runner import has_cuda_provider
+
+    if has_cuda_provider():
+        return "New voices are encoded by onnxruntime-gpu."
+    return "New voices are encoded on the CPU. `make -B setup` installs onnxruntime-gpu, or says why it cannot."
 
 
 def _gpu() -> str:
@@ -98,12 +107,10 @@ def _advice(recipe: Recipe) -> list[str]:
     if recipe.gpu is None:
         if not shutil.which("nvidia-smi"):
             return ["Use a machine with an NVIDIA GPU and its driver, and run `make setup` there."]
-        if torch.version.cuda is None:
-            return ["This PyTorch is a CPU build. Run `pip install --force-reinstall torch`, or `make setup`."]
-        return [f"PyTorch cannot use the driver. Check `nvidia-smi`, and that it supports CUDA {torch.version.cuda}."]
+        return [why_no_gpu() or "No GPU is visible.", "`make -B setup` installs the CUDA that fits the driver."]
     steps = []
     if recipe.backend != "tensorrt":
-        steps.append("For the estimator and the vocoder, run `pip install 'tensorrt>=10.14'`.")
+        steps.append(f"For the estimator and the vocoder, run `pip install {tensorrt_requirement()}`.")
     if recipe.library != TENSORRT_LLM and torch.cuda.get_device_capability(0) >= (8, 0):
         steps.append(
             f"{why_no_tensorrt_llm() or 'TensorRT does not work'}. With Python 3.12 or 3.10, Open MPI and a driver "

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from speechrt.backends.devices import device_for, gpu_name
-from speechrt.backends.libraries import TENSORRT_LLM, import_library, library_version
+from speechrt.backends.libraries import TENSORRT_LLM, import_library, library_version, tensorrt_requirement
 from speechrt.backends.tensorrt_runner import LIBRARIES
 from speechrt.errors import ModelError
 from speechrt.layers.linear import has_x86_kernels
@@ -152,8 +152,8 @@ def _plain_library(target: str | None, is_for_here: bool) -> str:
     """Returns the module that builds plans without TensorRT-LLM. Only TensorRT-RTX can build for another GPU."""
     libraries = [name for name in _tensorrt_libraries() if is_for_here or name == RTX]
     if not libraries:
-        extra = "tensorrt" if is_for_here else "tensorrt-rtx"
-        raise ModelError(f"this build needs a TensorRT that is not installed; run `pip install {extra}`")
+        requirement = tensorrt_requirement("tensorrt" if is_for_here else "tensorrt-rtx")
+        raise ModelError(f"this build needs a TensorRT that is not installed; run `pip install {requirement}`")
     library_version(libraries[0])  # This raises if the library does not import.
     if libraries[0] == RTX:
         capabilities = dir(import_library(RTX).ComputeCapability)
@@ -161,7 +161,7 @@ def _plain_library(target: str | None, is_for_here: bool) -> str:
         if target not in known:
             raise ModelError(
                 f"TensorRT-RTX cannot build for {target!r}, only for {', '.join(known)}; "
-                "on any other GPU, run `pip install tensorrt` and build there"
+                f"on any other GPU, run `pip install {tensorrt_requirement()}` and build there"
             )
     return libraries[0]
 

@@ -20,7 +20,7 @@ def test_it_describes_this_machine(speechrt):
 @pytest.mark.parametrize(
     ("installed", "path", "advice"),
     [
-        ({}, "torch-mixed: everything on PyTorch, on a GPU", ["pip install 'tensorrt>=10.14'", "make -B setup"]),
+        ({}, "torch-mixed: everything on PyTorch, on a GPU", ["pip install 'tensorrt", "make -B setup"]),
         ({"tensorrt": "11.4"}, "on TensorRT, and the LLM on PyTorch", ["TensorRT-LLM is not installed"]),
         ({"tensorrt": "11.4", "tensorrt_llm": "1.3.0"}, "tensorrt-mixed-sm90", ["1.3.0 is installed"]),
         ({"tensorrt": "10.14", "tensorrt_llm": "1.2.1"}, "trtllm-mixed-sm90", ["That is the fastest path."]),
@@ -30,6 +30,20 @@ def test_it_advises_on_a_stand_in_gpu(monkeypatch, installed, path, advice):
     pretend(monkeypatch, (9, 0), installed)
     text = doctor.diagnose()
     assert "a GPU, sm90, 24 GiB" in text and path in text and all(step in text for step in advice)
+
+
+@pytest.mark.parametrize(("cuda", "package"), [("12.8", "tensorrt-cu12"), ("13.0", "tensorrt")])
+def test_it_names_the_tensorrt_for_the_cuda_of_pytorch(monkeypatch, cuda, package):
+    pretend(monkeypatch, (9, 0), {})
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    assert f"pip install '{package}>=10.14,<12'" in doctor.diagnose()
+
+
+@pytest.mark.parametrize(("provider", "state"), [("CUDA", "by onnxruntime-gpu"), ("CPU", "on the CPU")])
+def test_it_says_where_voices_are_encoded(monkeypatch, provider, state):
+    pretend(monkeypatch, (9, 0), {})
+    monkeypatch.setattr("onnxruntime.get_available_providers", lambda: [f"{provider}ExecutionProvider"])
+    assert f"New voices are encoded {state}." in doctor.diagnose()
 
 
 def test_it_says_how_to_turn_mps_on_until_it_is(monkeypatch, tmp_path):

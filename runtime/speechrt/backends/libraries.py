@@ -10,6 +10,7 @@ from types import ModuleType
 from speechrt.errors import ModelError, first_line
 
 TENSORRT_LLM = "tensorrt_llm"
+_TENSORRT_VERSIONS = {"tensorrt": ">=10.14,<12", "tensorrt-rtx": ">=1.7,<2"}
 
 
 def import_library(module: str) -> ModuleType:
@@ -17,6 +18,14 @@ def import_library(module: str) -> ModuleType:
         return importlib.import_module(module)
     except Exception as error:  # A library that meets the wrong NumPy or driver can raise anything.
         raise ModelError(f"{module} does not import ({first_line(error)}); reinstall or remove it") from None
+
+
+def tensorrt_requirement(package: str = "tensorrt") -> str:
+    """Returns what to give pip for `tensorrt` or `tensorrt-rtx`. Their plain names stand for CUDA 13 builds."""
+    import torch
+
+    suffix = "-cu12" if (torch.version.cuda or "").startswith("12.") else ""
+    return f"'{package}{suffix}{_TENSORRT_VERSIONS[package]}'"
 
 
 def library_version(module: str) -> str | None:
