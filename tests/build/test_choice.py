@@ -1,6 +1,6 @@
 """How `auto` chooses each stage's engines, on the pretend device.
 
-The builder is a double that compiles nothing, so every candidate runs the real stages on PyTorch. The clock is the
+In most tests the builder is a double that compiles nothing, so every candidate runs on PyTorch. The clock is the
 device's modelled time, and a test makes a stage slow on some engines by adding to it.
 """
 
@@ -18,13 +18,16 @@ import torch
 from speechrt import InputError, ModelError, Speech
 from speechrt.formats.manifest import Manifest
 from speechrt.kv_cache.slot_cache import CACHE_SITE
+from speechrt.llm.trtllm_decoder import TrtLlmDecoder
 from speechrt.models.context import RunOptions
+from speechrt.models.cosyvoice.flow.estimator_fused import FusedEstimator
 from speechrt.models.spec import model_family
 from speechrt_app import doctor
 from speechrt_app.loading import LoadOptions, converted, deploy
 from speechrt_app.serving.triton.server import TritonServer
 from speechrt_build import builder, recipe, stage_timer
 from speechrt_build.choice import choose
+from speechrt_build.cosyvoice import family
 from speechrt_build.report import Report
 from speechrt_build.spec import CompileResult, FamilyBuilder
 from speechrt_build.timing_record import TIMING_FILE, read_timing
@@ -33,7 +36,7 @@ from speechrt_triton.limits import Limits
 from tests import pretend_cuda
 from tests.gpu.small_limits import use_small_limits
 from tests.helpers.drawn_models import drawn_deployment
-from tests.support import ROOT, SEEDED, SEEDED_V2, VIBE, VOX, needs_no_gpu, slow
+from tests.support import ROOT, SEEDED, SEEDED_V2, VIBE, VOX, needs_no_gpu, scaled, slow
 
 pytestmark = needs_no_gpu
 
@@ -87,9 +90,9 @@ def machine(trtllm_double, monkeypatch, tmp_path):
         patch.setattr(stage_timer, "_PROMPT_SECONDS", 0.3)
         patch.setattr(stage_timer, "_RUNS", 1)
         patch.setattr(stage_timer, "STREAMS", (1, 2))
-        for family in ("cosyvoice3", "voxcpm2", "vibevoice"):
-            for name, load in model_family(family).stages.items():
-                patch.setitem(model_family(family).stages, name, watched(name, load))
+        for stages in (model_family(name).stages for name in ("cosyvoice3", "voxcpm2", "vibevoice")):
+            for name, load in stages.items():
+                patch.setitem(stages, name, watched(name, load))
         yield machine
 
 
@@ -239,17 +242,42 @@ def test_a_read_only_model_is_timed_without_writing(machine, monkeypatch, caplog
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["cosyvoice3", "cosyvoice2", "voxcpm2", "vibevoice"])
-def test_every_family_is_timed_at_its_published_size_and_frees_the_gpu(family, monkeypatch, tmp_path):
+@pytest.mark.parametrize("name", ["cosyvoice3", "cosyvoice2", "voxcpm2", "vibevoice"])
+def test_every_family_is_timed_at_its_published_size_and_frees_the_gpu(name, monkeypatch, tmp_path):
     with pretend_cuda.installed(24 << 30, has_values=False) as device:
         monkeypatch.setattr(stage_timer, "perf_counter", lambda: device.counts["modelled_seconds"])
-        deployment = drawn_deployment(f"random:{family}", tmp_path)
+        deployment = drawn_deployment(f"random:{name}", tmp_path)
         gc.collect()
         before = device.used_bytes
         seconds = stage_timer.StageTimer().measure(deployment)
-        print(f"{family}, modelled seconds: {seconds}")
+        print(f"{name}, modelled seconds: {seconds}")
         assert list(seconds) == list(deployment.family.stages) and device.used_bytes == before
         assert all(0 < alone < together < 16 * alone for alone, together in seconds.values())
+
+
+@pytest.mark.slow
+def test_real_builds_are_timed_and_the_executor_speaks_beside_a_flow_on_pytorch(
+    trtllm_double, gpu, quick_checkpoint, monkeypatch
+):
+    """Here the builder is the real one, on stand-ins for TensorRT and for TensorRT-LLM's executor."""
+    from tests.pretend_cuda import tensorrt
+
+    monkeypatch.setattr(recipe, "_tensorrt_libraries", lambda: ["tensorrt"])
+    # The double of TensorRT-LLM's graph API runs on the CPU only, so plain TensorRT builds the plans.
+    monkeypatch.setattr(recipe, "why_no_tensorrt_llm", lambda precision: "it is a double")
+    monkeypatch.setattr(family, "why_no_llm_engine", lambda config, recipe: recipe.backend == "torch")
+    monkeypatch.setattr(stage_timer, "SPEECH_SECONDS", 1)
+    monkeypatch.setattr(stage_timer, "STREAMS", (1, 3))
+    with tensorrt.installed():
+        choice = choose(scaled(quick_checkpoint, {}), recipe.choose_recipes(), cache_bytes=1 << 28)
+        plans, mixed = choice.seconds
+        assert (plans.name, mixed.name) == (TENSORRT, MIXED)
+        choice.seconds[mixed].update(llm=[1e3, 1e3], flow=[0, 0])
+        with choice.deployment(RunOptions(1 << 28)).engine(warm=True) as engine:
+            _, llm, flow, _ = engine._core._pipeline.stages
+            assert isinstance(llm._decoder, TrtLlmDecoder) and isinstance(flow._solver.estimator, FusedEstimator)
+            request = model_family("cosyvoice3").bench_request(choice.candidates[0].model, 1, 1, 0)
+            assert Speech.join(engine._core.submit(request)).seconds == pytest.approx(1)
 
 
 def test_a_version_1_timing_opens_beside_its_manifest_only(tmp_path):
