@@ -17,6 +17,7 @@ from speechrt.models.cosyvoice.flow.ragged_attention import KernelAttention
 from speechrt.models.cosyvoice.flow.solver import Span
 from speechrt.models.cosyvoice.loader import ModelLoader
 from speechrt.models.cosyvoice.precision import FP32, Precision
+from speechrt_app.loading import converted
 from speechrt_build import builder
 from speechrt_build.cosyvoice.export import plans
 from speechrt_build.recipe import Recipe
@@ -25,7 +26,9 @@ from tests.helpers.reference_flow import reference_voice
 from tests.support import (
     CPU,
     CUDA,
+    LATENT,
     ROOT,
+    SEEDED_V2,
     assert_close,
     drive,
     flow_messages,
@@ -155,6 +158,18 @@ def test_engines_of_the_last_release_are_rebuilt_and_then_stream_from_verified_g
         captured = gpu.captured
         assert Speech.join(engine._core.submit(bench_request(model, 1, 1, 0))).seconds == pytest.approx(1)
         assert gpu.captured == captured and not engine._core.gauges()["flow"]["eager_solves"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [SEEDED_V2, *LATENT])
+def test_the_other_families_stream_from_graphs_of_their_plans(gpu, name, tmp_path):
+    with tensorrt.installed():
+        model = converted(name, out=tmp_path / "out")
+        deployment = Deployment.open(builder.build(model, RECIPE), RunOptions(cache_bytes=1 << 28))
+        with deployment.engine(warm=True) as engine:
+            captured, replayed = gpu.captured, gpu.replayed
+            assert Speech.join(engine._core.submit(deployment.family.bench_request(model, 2.4, 1, 0))).seconds > 2
+            assert gpu.captured == captured and gpu.replayed > replayed
 
 
 @pytest.mark.parametrize("fault", ["is refused", slow("is wrong")])
