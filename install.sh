@@ -99,7 +99,7 @@ install_beside_tensorrt_llm() {
     local inherited_stack
     inherited_stack=$("$python" -c 'import importlib.metadata, torch
 builds_engines = importlib.metadata.version("tensorrt_llm").startswith("1.2.")
-print("cuda13-tensorrt-llm" if builds_engines else "cuda" + torch.version.cuda[:2])')
+print("cuda13-tensorrt-llm" if builds_engines else "cuda" + (torch.version.cuda or "13")[:2])')
     use_stack "$inherited_stack" "$python"
     # In NVIDIA's image that Python is itself a virtual environment, which --system-site-packages would look past.
     "$python" -c 'import site; print(f"import site; list(map(site.addsitedir, {site.getsitepackages()!r}))")' \

@@ -29,13 +29,17 @@ STACKS = {
 ON_NVIDIAS_INDEX = {"tensorrt-llm", "tensorrt-cu12-libs", "tensorrt-cu13-libs"}
 #: This stands in for the build backend of those archives, and gives pip the metadata that they hold.
 WHEEL_STUB = """
-import pathlib, shutil
+import email, pathlib, shutil
 
 def prepare_metadata_for_build_wheel(folder, config_settings=None):
-    pathlib.Path(folder, "stub.dist-info").mkdir()
-    shutil.copy("PKG-INFO", pathlib.Path(folder, "stub.dist-info", "METADATA"))
-    return "stub.dist-info"
+    metadata = email.message_from_bytes(pathlib.Path("PKG-INFO").read_bytes())
+    name = f"{metadata['Name'].replace('-', '_')}-{metadata['Version']}.dist-info"
+    pathlib.Path(folder, name).mkdir()
+    shutil.copy("PKG-INFO", pathlib.Path(folder, name, "METADATA"))
+    return name
 """
+#: torch 2.9.1+cu130 pins these packages, which TensorRT-LLM and TensorRT also require.
+CU130_PINS = "nvidia-cuda-nvrtc==13.0.48\nnvidia-cuda-runtime==13.0.48\nnvidia-nccl-cu13==2.27.7\n"
 #: TensorRT-LLM requires these modules, which in turn depend on the versions of numpy, torch or transformers.
 TENSORRT_LLM_IMPORTS = (
     *("accelerate", "cuda.bindings.driver", "cutlass", "cv2", "datasets", "diffusers.models.embeddings", "evaluate"),
@@ -86,7 +90,8 @@ class Environment:
 
     def resolve_stack(self, stack, python):
         constraints = self.folder / "constraints.txt"
-        constraints.write_text((ROOT / f"constraints/{stack}.txt").read_text().replace("+cu130", ""))
+        text = (ROOT / f"constraints/{stack}.txt").read_text()
+        constraints.write_text(text.replace("+cu130\n", "\n" + CU130_PINS))
         has_onnxruntime_gpu = stack == "cuda12" or (stack != "cpu" and python != "3.10")
         wanted = [f"{ROOT}[{STACKS[stack][0]}]", *(["onnxruntime-gpu"] if has_onnxruntime_gpu else [])]
         return self.resolve("--prefer-binary", "--constraint", constraints, *wanted)
