@@ -81,10 +81,11 @@ class Admission:
         self._requests.add(admitted)
         return admitted
 
-    def record_audio(self, admitted: AdmittedRequest, seconds: float) -> None:
+    def record_audio(self, admitted: AdmittedRequest, seconds: float, is_silence: bool = False) -> None:
+        """Records a chunk. A pause's silence says nothing of the throughput, since it took no time to make."""
         now = self._advance()
-        if admitted.is_playing:
-            admitted.underruns += now > admitted.underrun_at
+        admitted.underruns += admitted.is_playing and now > admitted.underrun_at
+        if admitted.is_playing and not is_silence:
             self._recent_audio = _THROUGHPUT_DECAY * self._recent_audio + seconds
             self._recent_share = _THROUGHPUT_DECAY * self._recent_share + self._share - admitted.share_at_last_audio
         if admitted.first_audio_at is None:

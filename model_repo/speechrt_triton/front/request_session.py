@@ -74,7 +74,7 @@ class RequestSession:
                 self._active_at = time.monotonic()
                 self._truncated = self._truncated or message.speech.truncated
                 with self._admission.locked() as admission:
-                    admission.record_audio(self._admitted, message.speech.seconds)
+                    admission.record_audio(self._admitted, message.speech.seconds, message.is_silence)
                 self._sender.send(message.speech)
                 self._unread.append((message.num_tokens, message.speech.seconds))
                 # A caller who sends no receipts counts as having read each chunk at once.

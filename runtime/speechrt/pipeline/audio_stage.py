@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from speechrt.audio.loudness import Leveler
-from speechrt.pipeline.messages import Begin, Latents, Mel, Message, Opened
+from speechrt.pipeline.messages import Audio, Begin, Latents, Mel, Message, Opened, Silence
 from speechrt.pipeline.stage import Stage
 from speechrt.speech import Speech
 
@@ -59,6 +59,9 @@ class AudioStage(Stage[AudioRequest[Piece, Carried]]):
     def is_drained(self, state: AudioRequest[Piece, Carried]) -> bool:
         return not state.waiting
 
+    def pass_silence(self, state: AudioRequest[Piece, Carried], silence: Silence) -> Audio:
+        return silent_audio(silence, self.sample_rate)
+
     def leveled_speech(
         self, request: AudioRequest[Piece, Carried], last: Piece, samples: NDArray[np.float32]
     ) -> Speech:
@@ -68,3 +71,8 @@ class AudioStage(Stage[AudioRequest[Piece, Carried]]):
             request.carried = self.start_segment(request.begin)
             request.leveler.end_segment()
         return Speech(samples, self.sample_rate, truncated=last.truncated)
+
+
+def silent_audio(silence: Silence, sample_rate: int) -> Audio:
+    samples = np.zeros(round(silence.seconds * sample_rate), np.float32)
+    return Audio(silence.request_id, Speech(samples, sample_rate), silence.num_tokens, is_silence=True)

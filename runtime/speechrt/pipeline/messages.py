@@ -3,7 +3,7 @@
 Data flows forward. The front end turns `Start` into a `Begin` and `Prefill` messages. A family with speech tokens turns
 those into `Tokens` and then `Mel`, and a family with a diffusion head turns them into `Latents`. Each of these stages
 passes `Begin` on first. The last stage sends `Opened` and then `Audio`. In a voice conversion, the front end sends
-`Tokens` in place of `Prefill`.
+`Tokens` in place of `Prefill`. A `Silence` passes through every stage in its turn, and the last makes `Audio` of it.
 
 Every stage ends a request with exactly one `Done` or `Failed`. `Control` messages go to all stages at once.
 
@@ -108,6 +108,18 @@ class Latents(Message):
 
 
 @dataclass(frozen=True, eq=False)
+class Silence(Message):
+    """A pause that the text asked for, between two segments."""
+
+    seconds: float
+    #: The pause counts as this many tokens of speech, so that `Credit` bounds it too.
+    num_tokens: int
+
+    def voiced_tokens(self) -> int:
+        return self.num_tokens
+
+
+@dataclass(frozen=True, eq=False)
 class Opened(Message):
     """A notice that every stage knows the request, so none will miss a control message."""
 
@@ -119,6 +131,8 @@ class Audio(Message):
     speech: Speech
     #: The chunk is the sound of this many tokens, which the listener returns as `Credit`.
     num_tokens: int
+    #: The chunk is a pause, which took no time to make.
+    is_silence: bool = False
 
     def voiced_tokens(self) -> int:
         return self.num_tokens

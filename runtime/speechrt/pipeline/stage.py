@@ -6,13 +6,13 @@ import logging
 import math
 import time
 from abc import ABC, abstractmethod
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from speechrt.errors import InputError, SpeechError, first_line, is_out_of_memory
-from speechrt.pipeline.messages import Begin, Cancel, Control, Done, Failed, Message
+from speechrt.pipeline.messages import Begin, Cancel, Control, Done, Failed, Message, Silence
 from speechrt.pipeline.scheduler import BatchPolicy, Playback
 
 log = logging.getLogger(__name__)
@@ -57,6 +57,8 @@ class _Entry(Generic[State]):
     input_ended: bool = False
     #: An earlier stage's failure waits here until this stage has worked off its backlog.
     failure: Failed | None = None
+    #: A `Silence` waits here until all before it has been passed on, and the messages after it wait behind it.
+    held: deque[Message] = field(default_factory=deque)
 
 
 class Stage(ABC, Generic[State]):
@@ -105,6 +107,10 @@ class Stage(ABC, Generic[State]):
     @abstractmethod
     def is_drained(self, state: State) -> bool:
         """Returns whether everything received so far has been passed on."""
+
+    def pass_silence(self, state: State, silence: Silence) -> Message | None:
+        """Returns the message to pass on for a pause whose turn has come, or None if the pause has to wait."""
+        return silence
 
     def release(self, state: State) -> None:
         """Frees whatever the request holds outside its state object, such as cache space."""
@@ -186,7 +192,7 @@ class Stage(ABC, Generic[State]):
             # First chunks keep their order of arrival: taking turns would make all of them late.
             if entry.playback.has_started:
                 self._entries.move_to_end(key)
-            out += self._finish_if_drained(key)
+            out += self._pass_on_held(key)
         return out
 
     def count_batch(self, rows: int) -> None:
@@ -229,7 +235,7 @@ class Stage(ABC, Generic[State]):
             if entry is None or not self.drains_before_failing:
                 return [self._end(message)]
             entry.failure = message
-            return self._finish_if_drained(key)
+            return self._pass_on_held(key)
         if entry is None:
             if isinstance(message, Control):
                 return []
@@ -241,15 +247,29 @@ class Stage(ABC, Generic[State]):
         entry.active_at = self.clock()
         if isinstance(message, Done):
             entry.input_ended = True
-        else:
+        elif isinstance(message, Control):
             self.accept(entry.state, message)
-        return self._finish_if_drained(key)
+        else:
+            entry.held.append(message)
+        return self._pass_on_held(key)
 
-    def _finish_if_drained(self, key: str) -> list[Message]:
+    def _pass_on_held(self, key: str) -> list[Message]:
+        """Hands the stage the held messages whose turn has come, and ends the request if nothing is left of it."""
         entry = self._entries[key]
+        out: list[Message] = []
+        while entry.held:
+            if not isinstance(message := entry.held[0], Silence):
+                self.accept(entry.state, message)
+            elif self.is_drained(entry.state) and (passed := self.pass_silence(entry.state, message)):
+                entry.playback.served(self.clock(), message.seconds)
+                out.append(passed)
+            else:
+                break
+            entry.held.popleft()
         if entry.failure is not None:
-            return [] if self.can_run(entry.state) else [self._end(entry.failure)]
-        return [self._end(Done(key))] if entry.input_ended and self.is_drained(entry.state) else []
+            return out if self.can_run(entry.state) else [*out, self._end(entry.failure)]
+        is_finished = entry.input_ended and not entry.held and self.is_drained(entry.state)
+        return [*out, self._end(Done(key))] if is_finished else out
 
     def _fail(self, ids: list[str], error: Exception) -> list[Message]:
         return [self._end(self.failure(key, error)) for key in ids]

@@ -1,6 +1,6 @@
 import pytest
 
-from speechrt.pipeline.messages import AppendText, Cancel, Done, Failed, Message
+from speechrt.pipeline.messages import AppendText, Cancel, Done, Failed, Message, Silence
 from speechrt.pipeline.stage import IDLE_TIMEOUT_SECONDS, Stage
 from tests.support import drive
 
@@ -75,3 +75,9 @@ def test_only_idle_requests_time_out():
     stage.now += 2
     assert [(m.request_id, m.kind) for m in stage.expire()] == [("idle", "timeout")]
     assert stage.released == 1
+
+
+def test_a_silence_keeps_its_place_among_the_outputs():
+    messages = [Message("a"), Message("a"), Silence("a", 1, 25), Silence("a", 1, 25), Message("a"), Silence("a", 1, 25)]
+    *out, done = drive(Echo(), [*messages, Done("a")])
+    assert out == messages and isinstance(done, Done)

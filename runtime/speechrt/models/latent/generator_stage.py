@@ -15,7 +15,7 @@ from speechrt.kv_cache.slot_graphs import SlotGraphs
 from speechrt.llm.model_runner import MAX_BATCH_TOKENS
 from speechrt.models.latent.model import DECODER, LatentModel, SequenceState
 from speechrt.pipeline.batching import similar_lengths, together_or_alone
-from speechrt.pipeline.messages import Begin, Credit, Latents, Message, Prefill
+from speechrt.pipeline.messages import Begin, Credit, Latents, Message, Prefill, Silence
 from speechrt.pipeline.scheduler import LEAD_SECONDS
 from speechrt.pipeline.stage import Stage, non_finite
 from speechrt.request import Conditioning
@@ -79,11 +79,16 @@ class GeneratorStage(Stage[_Request]):
             state.played_steps = max(state.played_steps, message.played_tokens)
 
     def can_run(self, state: _Request) -> bool:
-        lead_steps = state.sent_steps - state.played_steps
-        return bool(state.segments) and lead_steps < LEAD_SECONDS * self._step_shape.per_second
+        return bool(state.segments) and not self._is_far_ahead(state)
 
     def is_drained(self, state: _Request) -> bool:
         return not state.segments
+
+    def pass_silence(self, state: _Request, silence: Silence) -> Silence | None:
+        if self._is_far_ahead(state):
+            return None
+        state.sent_steps += silence.num_tokens
+        return silence
 
     @torch.inference_mode()
     def release(self, state: _Request) -> None:
@@ -119,6 +124,9 @@ class GeneratorStage(Stage[_Request]):
         rows = [(request, request.noise(self._step_shape.width)) for request in ready]
         out: list[Message] = [self.failure(*failure) for failure in failures.items()]
         return out + list(map(self._advance, ready, together_or_alone(self._decode, rows) if rows else []))
+
+    def _is_far_ahead(self, request: _Request) -> bool:
+        return request.sent_steps - request.played_steps >= LEAD_SECONDS * self._step_shape.per_second
 
     def _prefill(self, requests: list[_Request]) -> list[None]:
         """Reads each request's next prompt. It works on copies of the sequences, so a failure leaves them unchanged."""

@@ -15,7 +15,7 @@ from speechrt.llm.token_decoder import TokenDecoder
 from speechrt.models.cosyvoice.config import Config
 from speechrt.models.cosyvoice.voice import VoicePrompt
 from speechrt.pipeline.batching import together_or_alone
-from speechrt.pipeline.messages import Begin, Credit, Message, Prefill, Tokens
+from speechrt.pipeline.messages import Begin, Credit, Message, Prefill, Silence, Tokens
 from speechrt.pipeline.scheduler import LEAD_SECONDS
 from speechrt.pipeline.stage import Stage, non_finite
 
@@ -104,6 +104,12 @@ class LlmStage(Stage[_Request]):
 
     def is_drained(self, state: _Request) -> bool:
         return not state.segments
+
+    def pass_silence(self, state: _Request, silence: Silence) -> Silence | None:
+        if state.sent_tokens - state.played_tokens >= self._lead_tokens:
+            return None
+        state.sent_tokens += silence.num_tokens
+        return silence
 
     def release(self, state: _Request) -> None:
         self._decoder.drop(state.begin.request_id)
