@@ -9,7 +9,8 @@ import yaml
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from speechrt.models.cosyvoice.config import Config
-from speechrt.models.cosyvoice.frontend.prompt import END_OF_PROMPT, SYSTEM_PROMPT
+from speechrt.models.cosyvoice.frontend.prompt import SYSTEM_PROMPT
+from speechrt.voices.transcript import END_OF_PROMPT
 from speechrt_convert.cosyvoice.read_config import QWEN_FOLDER, V3, marker_file, read_config
 from speechrt_convert.cosyvoice.seeded import Sizes, write_configs
 from speechrt_convert.cosyvoice.tokenizer import added_tokens, build_tokenizer

@@ -14,8 +14,8 @@ from speechrt.backends.onnx_runner import open_session
 from speechrt.errors import ModelError
 from speechrt.formats.files import read_text
 from speechrt.models.cosyvoice.config import SPEAKER_ENCODER_FILE, SPEECH_TOKENIZER_FILE, Config
-from speechrt.models.cosyvoice.frontend.prompt import END_OF_PROMPT
 from speechrt.text.vocabulary import VOCABULARY_FILE
+from speechrt.voices.transcript import END_OF_PROMPT
 from speechrt_convert.checkpoint import check_tensors, fold_weight_norm, read_checkpoint, require_files
 from speechrt_convert.cosyvoice.layout import PROMPT_EMBEDDINGS, Layout, layouts
 from speechrt_convert.cosyvoice.read_config import QWEN_FOLDER, marker_file, read_config

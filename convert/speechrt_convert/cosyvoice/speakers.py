@@ -11,12 +11,12 @@ from torch import Tensor
 from speechrt.errors import InputError
 from speechrt.formats.model_folder import ModelFolder
 from speechrt.models.cosyvoice.config import MAX_SEGMENT_FRAMES, Config, FlowConfig
-from speechrt.models.cosyvoice.frontend.prompt import END_OF_PROMPT
 from speechrt.models.cosyvoice.frontend.stage import encoder_name
 from speechrt.models.cosyvoice.voice import VoicePrompt
 from speechrt.request import Conditioning
 from speechrt.text.tokenizer import TOKENIZER_FILE, TextTokenizer
 from speechrt.voices.store import EncodedVoice
+from speechrt.voices.transcript import END_OF_PROMPT
 
 
 def read_speakers(path: Path, model: ModelFolder) -> dict[str, EncodedVoice]:

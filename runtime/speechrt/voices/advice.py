@@ -9,6 +9,7 @@ import numpy as np
 from speechrt.audio.loudness import frame_powers
 from speechrt.request import Voice
 from speechrt.text.language import CJK_LETTERS
+from speechrt.voices.transcript import END_OF_PROMPT, PREFIX_WARNING, without_system_prefix
 
 _CLIPPED_SHARE = 1e-3
 #: Speech has this many letters a second, without pauses. A syllabic character counts as three, a digit as four.
@@ -21,9 +22,11 @@ def warnings_about(voice: Voice) -> list[str]:
     is_speech = powers > np.percentile(powers, 95) / 300
     if (share := np.mean(np.abs(voice.samples) >= 0.985)) > _CLIPPED_SHARE:
         warnings.append(f"{share:.1%} of the clip is at full scale, so it is probably clipped; record it more quietly")
-    if voice.transcript:
+    if END_OF_PROMPT in (voice.transcript or ""):
+        warnings.append(PREFIX_WARNING)
+    if transcript := without_system_prefix(voice.transcript):
         seconds = is_speech.mean() * len(voice.samples) / voice.sample_rate
-        letters = _letters(voice.transcript)
+        letters = _letters(transcript)
         if not _SLOWEST * seconds <= letters <= _FASTEST * seconds:
             size = "long" if letters > _FASTEST * seconds else "short"
             warnings.append(f"the transcript is too {size} for {seconds:.1f} s of speech; give the clip's exact words")

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from speechrt.models.cosyvoice.config import MAX_SEGMENT_FRAMES, Config
 from speechrt.models.cosyvoice.frontend.interleave import Interleaver
-from speechrt.models.cosyvoice.frontend.prompt import END_OF_PROMPT, PromptBuilder
+from speechrt.models.cosyvoice.frontend.prompt import PromptBuilder
 from speechrt.pipeline.segmenter import PromptFormatter, Turn, too_long
+from speechrt.voices.transcript import END_OF_PROMPT
 
 # A segment has between this few and this many speech tokens for each text token.
 _MIN_RATIO, _MAX_RATIO = 2, 20

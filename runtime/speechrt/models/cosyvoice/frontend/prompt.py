@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from speechrt.models.cosyvoice.config import LlmConfig
 from speechrt.text.tokenizer import TextTokenizer
+from speechrt.voices.transcript import END_OF_PROMPT
 
 SYSTEM_PROMPT = "You are a helpful assistant."
-END_OF_PROMPT = "<|endofprompt|>"
 
 
 def embedding_ids(text_ids: list[int], config: LlmConfig) -> list[int]:
