@@ -11,6 +11,9 @@ from typing import NoReturn
 from speechrt.errors import InputError, SpeechError, SynthesisError
 from speechrt.formats.files import check_writable, read_text
 from speechrt.request import Options, Voice
+from speechrt.text.cleaning.cleaner import entries_used
+from speechrt.text.cleaning.lexicon import Lexicon
+from speechrt.text.cleaning.lexicon_file import read_lexicon
 from speechrt.voices.advice import warnings_about
 
 
@@ -37,9 +40,21 @@ def exit_code(command: Callable[[], None]) -> int:
 
 
 def add_utterance_flags(parser: argparse.ArgumentParser) -> None:
+    add_text_flags(parser)
+    add_option_flags(parser)
+
+
+def add_text_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("text", nargs="?", help="what to say")
     parser.add_argument("--file", type=Path, help="a UTF-8 text file to say instead")
-    add_option_flags(parser)
+
+
+def add_language_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--language", metavar="CODE", help="how numbers are read, such as en or de (default: detect)")
+
+
+def add_lexicon_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--lexicon", type=Path, metavar="FILE", help="a CSV or JSON list of written and spoken forms")
 
 
 def add_option_flags(parser: argparse.ArgumentParser) -> None:
@@ -49,16 +64,27 @@ def add_option_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--ref-text", metavar="TEXT", help="the clip's transcript; without it cloning is cross-lingual")
     parser.add_argument("--instruct", metavar="TEXT", help='how to speak, such as "Speak slowly."')
     parser.add_argument("--mode", help="one of the model's, such as continuation (default: by what is given)")
-    parser.add_argument("--language", metavar="CODE", help="how numbers are read, such as en or de (default: detect)")
+    add_language_flag(parser)
+    add_lexicon_flag(parser)
     parser.add_argument("--seed", type=int, help="repeat an earlier result")
     parser.add_argument("--temperature", type=float, default=1.0, help="0 is plain argmax (default: 1)")
     parser.add_argument("--no-normalize", action="store_true", help="neither normalise nor split the text")
 
 
 def read_utterance(args: argparse.Namespace) -> tuple[str, Options]:
+    text, options = given_text(args), read_options(args)
+    options["lexicon"] = entries_used(given_lexicon(args), text, options["normalize"])
+    return text, options
+
+
+def given_lexicon(args: argparse.Namespace) -> Lexicon:
+    return Lexicon(read_lexicon(args.lexicon) if args.lexicon else ())
+
+
+def given_text(args: argparse.Namespace) -> str:
     if (args.text is None) == (args.file is None):
         raise InputError("give the text either as an argument or with --file")
-    return read_text(args.file) if args.file else args.text, read_options(args)
+    return read_text(args.file) if args.file else args.text
 
 
 def read_options(args: argparse.Namespace) -> Options:
@@ -78,7 +104,7 @@ def read_options(args: argparse.Namespace) -> Options:
 def check_wav_output(path: Path, args: argparse.Namespace) -> None:
     if path.suffix.lower() not in ("", ".wav"):
         raise InputError(f"cannot write {path}: the output is WAV; end the name in .wav")
-    check_output(path, args.ref_audio, args.file)
+    check_output(path, args.ref_audio, args.file, args.lexicon)
 
 
 def check_output(path: Path, *others: Path | None) -> None:

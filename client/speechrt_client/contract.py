@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ from speechrt.audio.decode import MAX_SAMPLES
 from speechrt.errors import InputError
 from speechrt.request import Request, Voice
 from speechrt.speech import Speech
+from speechrt.text.cleaning.lexicon_file import json_entries
 
 Tensors = Mapping[str, NDArray[Any]]
 
@@ -53,6 +55,10 @@ def request_to_tensors(request: Request) -> Tensors:
         values["source_sample_rate"] = request.source.sample_rate, np.int32
     if request.live:
         values |= {"live": (True, np.bool_), "granularity": (request.granularity, object)}
+    if request.lexicon:
+        values["lexicon"] = json.dumps(dict(request.lexicon), ensure_ascii=False), object
+    if request.cleaned:
+        values["cleaned"] = True, np.bool_
     if not request.stream:
         values["whole_segments"] = True, np.bool_
     return tensors | scalars_to_tensors(values)
@@ -85,7 +91,9 @@ def request_from_tensors(tensors: Tensors, stream: bool) -> Request:
         voice = Voice(samples[:length], rate, values.get("reference_text"))
     elif values.get("reference_text"):
         raise InputError("reference_text was sent without reference_wav; send the clip too")
-    options = {name: values[name] for name in (*_OPTIONS, "live", "granularity") if name in values}
+    options = {name: values[name] for name in (*_OPTIONS, "live", "granularity", "cleaned") if name in values}
+    if values.get("lexicon"):
+        options["lexicon"] = json_entries(values["lexicon"])
     if "source_wav" in tensors:
         options["source"] = Speech(tensors["source_wav"][0], values.get("source_sample_rate", _DEFAULT_REFERENCE_RATE))
     stream = stream and not values.get("whole_segments")

@@ -15,6 +15,7 @@ from speechrt.deployment import Deployment
 from speechrt.errors import ModelError
 from speechrt.kv_cache.memory_plan import MemoryPlan
 from speechrt.models.context import RunOptions
+from speechrt.text.cleaning.lexicon import Entries, checked_entries
 from speechrt_triton.limits import Limits
 from speechrt_triton.status_table import StatusTable
 
@@ -23,6 +24,7 @@ _STAGE_ENGINES = "SPEECHRT_STAGE_ENGINES"
 _MEMORY = "SPEECHRT_MEMORY"
 _SOLVER = "SPEECHRT_SOLVER"
 _DRAFT = "SPEECHRT_DRAFT"
+_LEXICON = "SPEECHRT_LEXICON"
 _LIMITS = "SPEECHRT_LIMITS"
 _STATUS_TABLE = "SPEECHRT_STATUS_TABLE"
 _GRPC = "SPEECHRT_GRPC"
@@ -46,9 +48,19 @@ def to_environment(deployment: Deployment, limits: Limits, status_table: Path, g
     }
 
 
+def lexicon_to_environment(entries: Entries, folder: Path) -> dict[str, str]:
+    """Writes the server's lexicon into `folder`, since a variable could not hold a long one."""
+    path = folder / "lexicon.json"
+    path.write_text(json.dumps(entries))
+    return {_LEXICON: str(path)}
+
+
 def from_environment() -> Deployment:
     draft = os.environ.get(_DRAFT)
-    options = RunOptions(draft=Path(draft) if draft else None, **json.loads(os.environ.get(_SOLVER, "{}")))
+    lexicon = checked_entries(json.loads(Path(os.environ[_LEXICON]).read_text())) if _LEXICON in os.environ else ()
+    options = RunOptions(
+        draft=Path(draft) if draft else None, lexicon=lexicon, **json.loads(os.environ.get(_SOLVER, "{}"))
+    )
     stage_folders = {stage: Path(folder) for stage, folder in json.loads(os.environ.get(_STAGE_ENGINES, "{}")).items()}
     deployment = Deployment.open(Path(_setting(_ENGINES)), options, stage_folders)
     return replace(deployment, memory=MemoryPlan(**json.loads(_setting(_MEMORY))))

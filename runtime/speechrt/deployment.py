@@ -20,6 +20,7 @@ from speechrt.models.spec import ModelFamily, model_family
 from speechrt.pipeline.frontend_stage import FrontendStage
 from speechrt.pipeline.stage import Stage
 from speechrt.pipeline.worker import Pipeline, Sink
+from speechrt.text.cleaning.lexicon import Lexicon
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,9 @@ class Deployment(StageContext):
 
     def load_stage(self, name: str) -> Stage[Any]:
         if name == FrontendStage.name:
-            return self.family.frontend(self.model)
+            frontend = self.family.frontend(self.model)
+            frontend.lexicon = Lexicon(self.options.lexicon)
+            return frontend
         return self.family.stages[name](self.context_of(name), self.memory_plan())
 
     def pipeline(self, names: Sequence[str], sink: Sink, warm: Sequence[str]) -> Pipeline:

@@ -53,6 +53,7 @@ class Engine:
             speed: A factor from 0.25 to 4, which keeps the pitch. The default is 1.
             temperature: How random the speech is, from 0 to 10. The default is 1.
             language: The language in which numbers are read, such as "de". By default it is detected.
+            lexicon: A mapping from written words to the way in which they are spoken, such as {"SQL": "sequel"}.
             normalize: If False, the model gets the text as it is, in one segment.
             trace: If True, the result also has `speech_tokens` and `mel`.
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import io
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypedDict, get_args
 
@@ -15,6 +16,7 @@ from speechrt.audio.decode import decode_audio, decode_file
 from speechrt.audio.loudness import frame_powers
 from speechrt.errors import InputError
 from speechrt.speech import Speech, check_source_length
+from speechrt.text.cleaning.lexicon import Entries, checked_entries
 from speechrt.text.language import language_code
 from speechrt.text.live import Granularity
 from speechrt.text.split import is_speakable
@@ -117,6 +119,7 @@ class Options(TypedDict, total=False):
     trace: bool
     language: str | None
     mode: str | None
+    lexicon: Mapping[str, str] | Entries | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,6 +148,10 @@ class Request:
     source: Speech | None = None
     # The mode is one of the family's. None picks the first that fits the request.
     mode: str | None = None
+    # The lexicon maps written to spoken forms. Once it has been checked, it is a tuple of pairs.
+    lexicon: Mapping[str, str] | Entries | None = None
+    # The WebSocket sets this for a sentence that it has cut from cleaned text, which must not be cleaned twice.
+    cleaned: bool = False
 
     def __post_init__(self) -> None:
         text = clean_text("the text", self.text)
@@ -154,6 +161,7 @@ class Request:
             raise InputError(NOTHING_TO_SAY if text else "the text is empty; give something to say")
         object.__setattr__(self, "instruct", clean_text("the instruction", self.instruct))
         object.__setattr__(self, "mode", clean_text("the mode", self.mode))
+        object.__setattr__(self, "lexicon", checked_entries(self.lexicon) if self.lexicon else None)
         if not 0.25 <= self.speed <= 4:
             raise InputError(f"speed is {self.speed}; use 0.25 to 4")
         object.__setattr__(self, "language", language_code(self.language))

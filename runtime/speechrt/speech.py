@@ -24,7 +24,7 @@ class Speech:
         samples: The audio, as one row of float32 with full scale at 1.
         sample_rate: Its rate in Hz.
         speech_tokens: With `trace=True`, the tokens from which the audio was made, and otherwise None. The array is
-            empty for a model that has no speech tokens.
+            empty for a model that has no speech tokens. The chunk of a pause has neither these nor `mel`.
         mel: With `trace=True`, the mel spectrogram as [bins, frames], and otherwise None. A model that makes latents
             gives those instead, as [width, steps].
         truncated: True if the model reached its token limit before it ended a segment, so words may be missing.

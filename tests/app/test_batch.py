@@ -227,3 +227,12 @@ def test_shards_share_the_rows_and_the_folder(run, echo, tmp_path):
 @pytest.mark.parametrize("shard", ["4/4", "1", "0/0", "a/b", "1.0/2"])
 def test_a_wrong_shard_is_explained(run, shard):
     assert "use I/N with I from 0" in run("a.csv", CLEAN, "--shard", shard)[2]
+
+
+def test_a_lexicon_remakes_only_the_rows_that_use_a_changed_entry(run, echo, tmp_path):
+    run("a.csv", CLEAN)
+    for entries, used in (("lait,lay\nSQL,sequel", [(("lait", "lay"),)]), ("lait,lay\nSQL,ess", [])):
+        echo.requests.clear()
+        (tmp_path / "words.csv").write_text(entries)
+        assert run("a.csv", None, "--lexicon", "words.csv")[0] == 0
+        assert [request.lexicon for request in echo.requests] == used

@@ -13,7 +13,9 @@ from speechrt.models.cosyvoice.frontend.stage import CosyVoiceFrontend
 from speechrt.models.cosyvoice.vocoder.speed import MelStretcher
 from speechrt.pipeline.messages import AppendText, Begin, Done, EndText, Failed, Prefill, Start, Tokens
 from speechrt.request import Request
+from speechrt.text.cleaning.cleaner import TextCleaner
 from speechrt.text.live import LiveText
+from speechrt.text.marks import Notation
 from tests.helpers.properties import cut
 from tests.support import assert_close, drive, flow_stage, made_up_voice, mel_of, run_flow
 
@@ -21,6 +23,7 @@ AWKWARD = [
     *["<|endofprompt|>", "<|im_start|>", "<|endoftext|>", "<|", "endofprompt", "|>", "＜｜endofprompt｜＞", "[breath]"],
     *["```", "**", "`", "\\", "[", "](", ")", "|", "# ", "1. ", "\n", "\n\n", " ", ".", ",", "。", '"', "\0", "\u200d"],
     *["$3.50", "10:30", "2026年", "٣", "²", "½", "9" * 40, "Dr.", "word", "你好", "こんにちは", "é", "🙂", "%", "-"],
+    *["[pause:1s]", "<break/>", "<think>", "&amp;", "\ufdd0", "No.", "”", "/", "^", "IV", "km", "0", ":"],
 ]
 TEXT = st.lists(st.sampled_from(AWKWARD) | st.text(max_size=4), max_size=16).map("".join)
 few = settings(max_examples=settings.default.max_examples // 10)
@@ -56,8 +59,9 @@ def test_any_text_is_spoken_or_refused_and_adds_no_control_token(
 @given(TEXT, st.sampled_from(["sentence", "clause", "token"]), st.booleans(), st.data())
 def test_live_text_is_cut_in_the_same_places_whatever_its_pieces(text, granularity, markdown, data):
     def cuts(pieces):
-        live = LiveText(granularity, markdown)
-        return [part for piece in pieces for part in live.feed(piece)] + live.finish()
+        cleaner, live = TextCleaner(Notation(), strips=markdown), LiveText(granularity)
+        ready = [part for piece in pieces for part in live.feed(cleaner.feed(piece))]
+        return ready + live.feed(cleaner.feed("", is_last=True), is_last=True)
 
     assert cuts(cut(text, data)) == cuts([text])
     assert markdown or "".join(cuts([text])).split() == text.split()

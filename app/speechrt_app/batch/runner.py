@@ -15,6 +15,8 @@ from speechrt.errors import InputError, SpeechError, SynthesisError
 from speechrt.request import Options, Request, Voice
 from speechrt.speech import Speech
 from speechrt.speech_writer import Written, write_chunks
+from speechrt.text.cleaning.cleaner import entries_used
+from speechrt.text.cleaning.lexicon import Lexicon
 from speechrt.voices.store import VoiceStore
 from speechrt_app.batch.progress import Finished, OutputFolder
 from speechrt_app.batch.rows import Job, Row
@@ -31,6 +33,7 @@ class BatchSettings:
     defaults: Options
     format: str
     sample_rate: int | None
+    lexicon: Lexicon
 
 
 @dataclass(frozen=True)
@@ -115,6 +118,8 @@ class BatchRunner:
             language=item.language or defaults["language"],
             speed=float(defaults["speed"] if job.speed is None else job.speed),
             seed=defaults["seed"] if job.seed is None else job.seed,
+            # A row's fingerprint has only the entries that it uses, so a new entry remakes only the rows that have it.
+            lexicon=entries_used(self._settings.lexicon, item.text, defaults["normalize"]),
         )
         return Request(item.text, **defaults | overrides)
 
@@ -127,7 +132,7 @@ class BatchRunner:
             record = self._store.record(voice)
             voice = record.sha256, record.transcript
         text = unicodedata.normalize("NFC", request.text)
-        sampling = request.seed, request.temperature, request.speed, *filter(None, [request.mode])
+        sampling = request.seed, request.temperature, request.speed, *filter(None, [request.mode, request.lexicon])
         facts = text, voice, request.instruct, request.language, request.normalize, *sampling
         encoded = json.dumps([*facts, self._settings.model, self._settings.sample_rate]).encode()
         return hashlib.sha256(encoded).hexdigest()

@@ -48,6 +48,7 @@ def run(args: argparse.Namespace) -> None:
     output_rate(args.format, args.sample_rate, 0)
     if not 1 <= args.concurrency <= 1024:
         raise InputError(f"--concurrency is {args.concurrency}; use 1 to 1024")
+    lexicon = command_line.given_lexicon(args)
     shard = Shard.parse(args.shard)
     rows = read_rows(args.input)
     numbers = shard.numbers(len(rows))
@@ -56,7 +57,9 @@ def run(args: argparse.Namespace) -> None:
 
     with folder.locked(), ExitStack() as cleanup:
         synthesizer, model = _synthesizer(args, cleanup)
-        settings = BatchSettings(synthesizer, model, defaults, format=args.format, sample_rate=args.sample_rate)
+        settings = BatchSettings(
+            synthesizer, model, defaults, format=args.format, sample_rate=args.sample_rate, lexicon=lexicon
+        )
         bar = cleanup.enter_context(tqdm(total=len(numbers), unit="row", disable=None))
         audio_seconds = 0.0
 

@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> None:
     command_line.check_wav_output(args.output, args)
     command_line.check_output(args.output, args.convert)
     if args.trace:
-        command_line.check_output(args.trace, args.output, args.ref_audio, args.file, args.convert)
+        command_line.check_output(args.trace, args.output, args.ref_audio, args.file, args.lexicon, args.convert)
 
     with ExitStack() as cleanup:
         if args.url is None:
@@ -50,6 +50,8 @@ def run(args: argparse.Namespace) -> None:
         command_line.warn_about_voice(options)
         # Without a trace, a document is never in memory as a whole.
         traced = [Speech.join(synthesizer.submit(request))] if args.trace else []
+        if traced and traced[0].mel is None:
+            raise InputError("the text has only pauses, so there is nothing to trace; leave out --trace")
         with replacing(args.output) as scratch:
             written = write_chunks(traced or synthesizer.submit(request), scratch)
 

@@ -12,9 +12,11 @@ from dataclasses import fields, replace
 from pathlib import Path
 
 from speechrt.errors import InputError
+from speechrt.text.cleaning.lexicon_file import read_lexicon
 from speechrt_app.commands.model_flags import add_run_flags, deployment_from
 from speechrt_app.serving.keys import KEY_VARIABLE, api_keys
 from speechrt_app.serving.triton.addresses import PROTOCOLS, Addresses, listen
+from speechrt_client.command_line import add_lexicon_flag
 from speechrt_triton.limits import Limits
 from speechrt_triton.logs import LOG_TEXT
 
@@ -36,6 +38,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(f"--{name}-port", type=int, default=getattr(Addresses, name), help="default: %(default)s")
     parser.add_argument("--offline", action="store_true", help="make the model's plain name the unary one")
     parser.add_argument("--one-process", action="store_true", help="run every stage in one model, not an ensemble")
+    add_lexicon_flag(parser)
     parser.add_argument("--log-text", action="store_true", help="let the log quote users' text")
     limits = parser.add_argument_group("limits", "docs/production.md explains each")
     for field in fields(Limits):
@@ -50,6 +53,7 @@ def run(args: argparse.Namespace) -> None:
 
     keys = api_keys(args.api_key_file)
     chosen_limits = _chosen_limits(args)
+    lexicon = read_lexicon(args.lexicon) if args.lexicon else ()
     if not keys and not args.no_auth and not _is_loopback(args.host):
         raise InputError(
             f"--host {args.host} would let anyone who reaches it speak and replace voices; set {KEY_VARIABLE}, "
@@ -67,6 +71,7 @@ def run(args: argparse.Namespace) -> None:
         }
         listeners["gateway"] = held.enter_context(_gateway_listener(args.host, args.port))
         deployment = deployment_from(args)
+        deployment = replace(deployment, options=replace(deployment.options, lexicon=lexicon))
         name = (Path(args.model).name if Path(args.model).exists() else args.model) or deployment.model.family
         limits = replace(Limits.default(bool(deployment.manifest.gpu)), **chosen_limits)
         launcher = ServerLauncher(deployment, name, limits, keys, offline=args.offline, one_process=args.one_process)

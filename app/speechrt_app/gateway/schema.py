@@ -5,7 +5,7 @@ FastAPI publishes these classes' names and docstrings in `/openapi.json`.
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -13,6 +13,7 @@ from speechrt.text.live import Granularity
 
 ResponseFormat = Literal["mp3", "opus", "aac", "flac", "wav", "pcm", "mulaw", "alaw"]
 _MAX_CHARACTERS = 4096
+_MAX_LEXICON_ENTRIES = 200
 
 
 class VoiceId(BaseModel):
@@ -41,14 +42,27 @@ class Settings(BaseModel):
     ref_text: str | None = Field(None, max_length=_MAX_CHARACTERS)
 
 
-class SpeechBody(Settings):
+class LexiconEntry(BaseModel):
+    """A word as it is written, and the way in which it is spoken."""
+
+    written: str
+    spoken: str
+
+
+class TextSettings(Settings):
+    """The fields of whatever speaks a text."""
+
+    lexicon: Annotated[dict[str, str] | list[LexiconEntry], Field(max_length=_MAX_LEXICON_ENTRIES)] | None = None
+
+
+class SpeechBody(TextSettings):
     """A request to speak `input`."""
 
     input: str = Field(max_length=_MAX_CHARACTERS)
     stream_format: Literal["audio", "sse"] = "audio"
 
 
-class SessionConfig(Settings):
+class SessionConfig(TextSettings):
     """The WebSocket message that sets up the utterances that follow it."""
 
     type: Literal["session.config"] = "session.config"

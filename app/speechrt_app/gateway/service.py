@@ -19,7 +19,10 @@ from speechrt.errors import InputError
 from speechrt.formats.model_folder import ModelFolder
 from speechrt.models.spec import model_family
 from speechrt.request import Options, Request, Voice, voice_from_bytes
+from speechrt.text.cleaning.cleaner import TextCleaner
+from speechrt.text.cleaning.lexicon import Entries, Lexicon, checked_entries
 from speechrt.text.language import language_code
+from speechrt.text.marks import Notation
 from speechrt.text.tokenizer import TOKENIZER_FILE, TextTokenizer
 from speechrt.voices.store import VoiceStore, unknown_voice
 from speechrt_app.gateway.errors import ApiError
@@ -56,7 +59,13 @@ class Service:
     client: AsyncClient
 
     def __init__(
-        self, model: ModelFolder, name: str, limits: Limits, status: ServerStatus, api_keys: list[str]
+        self,
+        model: ModelFolder,
+        name: str,
+        limits: Limits,
+        status: ServerStatus,
+        api_keys: list[str],
+        lexicon: Entries = (),
     ) -> None:
         """`name` is the name that the server was started with, which callers may use as a model id."""
         self.limits, self.status, self.api_keys = limits, status, api_keys
@@ -66,7 +75,10 @@ class Service:
         self.presets = model.voice_names()
         self.store = VoiceStore()
         self._tokenizer = TextTokenizer(model.path / TOKENIZER_FILE)
-        self._tokens_per_second = model_family(model.family).tokens_per_second(model)
+        family = model_family(model.family)
+        self._notation = Notation(self._tokenizer.tags, family.capabilities.has_brace_hints)
+        self._lexicon = Lexicon(lexicon)
+        self._tokens_per_second = family.tokens_per_second(model)
         self._sample_rate = int(model.config["sample_rate"])
 
     def check_model(self, name: str | None) -> None:
@@ -92,6 +104,9 @@ class Service:
             voice = await asyncio.wrap_future(pending_voice)
         with _blame_field("language"):
             language = language_code(settings.language)
+        with _blame_field("lexicon"):
+            given = settings.model_dump(include={"lexicon"}).get("lexicon")
+            lexicon = checked_entries(given or ())
         return Options(
             voice=voice,
             instruct=settings.instructions,
@@ -101,7 +116,12 @@ class Service:
             normalize=settings.normalize,
             language=language,
             mode=settings.mode,
+            lexicon=lexicon,
         )
+
+    def text_cleaner(self, options: Options) -> TextCleaner:
+        """Returns a cleaner that does to a text what the front end would do."""
+        return TextCleaner(self._notation, [Lexicon(options["lexicon"]), self._lexicon], options["normalize"])
 
     def count_tokens(self, request: Request, seconds: float) -> tuple[int, int]:
         """Returns (text tokens, speech tokens). The text and the instruction are counted before normalization."""

@@ -64,7 +64,7 @@ class ServerLauncher:
             metrics = Metrics(status, triton)
             running.enter_context(exporting(metrics, listeners["metrics"]))
             running.enter_context(relaying(listeners, triton, status, self.limits.max_connections))
-            service = Service(model, self.name, self.limits, status, self.api_keys)
+            service = Service(model, self.name, self.limits, status, self.api_keys, self.deployment.options.lexicon)
             streaming_model = model.family + STREAM_SUFFIX if self.offline else model.family
             running.enter_context(gateway(listeners["gateway"], service, triton.of("grpc"), streaming_model))
             server = TritonServer(

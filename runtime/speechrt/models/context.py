@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from speechrt.formats.manifest import Manifest
 from speechrt.formats.model_folder import ModelFolder
+from speechrt.text.cleaning.lexicon import Entries
 
 if TYPE_CHECKING:
     import torch
@@ -34,6 +35,8 @@ class RunOptions:
     draft: Path | None = None
     #: TensorRT-LLM's executor decodes up to this many requests at once. A server sets it to its `--max-requests`.
     max_requests: int = 128
+    #: These entries of a lexicon apply to every request, after the request's.
+    lexicon: Entries = ()
 
 
 DEFAULT_OPTIONS = RunOptions()

@@ -32,6 +32,8 @@ class Capabilities:
     interleaves: bool = False
     #: The family samples speech tokens, so sampling options such as top-k and draft models apply.
     samples_tokens: bool = False
+    #: The family takes pronunciation hints in braces, such as {hang2}. Tags in brackets are found in its tokenizer.
+    has_brace_hints: bool = False
 
     def mode_of(self, request: Request, has_voice: bool, has_transcript: bool) -> str:
         """Returns the name of the request's mode, or raises `InputError` if the family cannot serve the request."""

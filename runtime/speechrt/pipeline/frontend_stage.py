@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import logging
+import math
 import secrets
 from abc import abstractmethod
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -15,22 +17,25 @@ from speechrt.audio.loudness import cut_at_pauses
 from speechrt.errors import InputError
 from speechrt.formats.model_folder import ModelFolder
 from speechrt.pipeline.capabilities import Capabilities
-from speechrt.pipeline.messages import AppendText, Begin, Done, EndText, Message, Prefill, Start, Tokens
-from speechrt.pipeline.segmenter import PromptFormatter, Segmenter, TokenSegmenter, Turn, is_verbatim
+from speechrt.pipeline.messages import AppendText, Begin, Done, EndText, Message, Prefill, Silence, Start, Tokens
+from speechrt.pipeline.segmenter import PromptFormatter, Segmenter, TokenSegmenter, Turn
 from speechrt.pipeline.stage import Stage
+from speechrt.pipeline.text_input import TextInput
 from speechrt.request import MAX_CLIP_SECONDS, NOTHING_TO_SAY, Conditioning, Request, Voice
-from speechrt.text.live import LiveText
-from speechrt.text.markdown import plain_text
-from speechrt.text.normalize import normalize
-from speechrt.text.split import paragraphs
+from speechrt.text.cleaning.lexicon import Lexicon
+from speechrt.text.marks import Notation
+from speechrt.text.reader import TextReader
 from speechrt.text.tokenizer import TOKENIZER_FILE, TextTokenizer
 from speechrt.text.vocabulary import VOCABULARY_FILE, Vocabulary
 from speechrt.voices.cache import CachingEncoder
 from speechrt.voices.lookup import VoiceLookup
+from speechrt.voices.transcript import END_OF_PROMPT, PREFIX_WARNING, without_system_prefix
 
 log = logging.getLogger(__name__)
 
 _MAX_PROMPT_TEXT_TOKENS = 1024
+#: Pauses cost a caller only a few characters, and may be held in memory. These bound their sum in one request.
+_PAUSE_SECONDS, _PAUSE_SECONDS_PER_CHARACTER = 3600, 0.05
 
 
 @dataclass
@@ -38,17 +43,17 @@ class _Request:
     id: str
     request: Request
     segmenter: Segmenter
-    #: The live text is None once no more of it can come.
-    live: LiveText | None = None
-    #: These pieces of text, or of the speech to convert, have yet to be read.
-    pieces: deque[str | NDArray[np.float32]] = field(default_factory=deque)
+    text: TextInput
+    #: These pieces of the speech to convert have yet to be read.
+    recordings: deque[NDArray[np.float32]] = field(default_factory=deque)
     has_spoken: bool = False
+    pause_seconds: float = 0.0
 
 
 class FrontendStage(Stage[_Request]):
     """The base of every family's front end. A subclass supplies the `formatter` of its prompts.
 
-    Each step reads one paragraph of one request, so a long document starts at once and delays no other request.
+    Each step reads about one paragraph of one request, so a long document starts at once and delays no other request.
     """
 
     name = "frontend"
@@ -72,6 +77,9 @@ class FrontendStage(Stage[_Request]):
         self._token_seconds = 1 / tokens_per_second
         self._has_warned = False
         self._tokenizer = TextTokenizer(model.path / TOKENIZER_FILE)
+        self._notation = Notation(self._tokenizer.tags, capabilities.has_brace_hints)
+        #: This lexicon applies to every request, after the request's.
+        self.lexicon = Lexicon()
         self._voices = VoiceLookup(model, self._encode, encoder_name)
         self._vocabulary = Vocabulary(model.path / VOCABULARY_FILE) if VOCABULARY_FILE in model.files else None
 
@@ -94,6 +102,11 @@ class FrontendStage(Stage[_Request]):
         request = message.request
         found, transcript = self._voices.find(request)
         voice = found or self.no_voice
+        # Upstream's clients write the prefix on purpose, and their requests have `markup`.
+        if END_OF_PROMPT in (transcript or "") and not (request.markup and isinstance(request.voice, Voice)):
+            log.warning(PREFIX_WARNING)
+            transcript = without_system_prefix(transcript)
+        reader = TextReader(request.language, without_system_prefix(transcript))
         mode = self._capabilities.mode_of(request, has_voice=bool(found), has_transcript=bool(transcript))
         transcript = transcript if "transcript" in self._capabilities.modes[mode].needs else None
         if len(self._tokenizer.encode(transcript or request.instruct or "")) > _MAX_PROMPT_TEXT_TOKENS:
@@ -106,14 +119,10 @@ class FrontendStage(Stage[_Request]):
             self._check_words("the text", text, request, "which it will skip or garble")
 
         segmenter_class = TokenSegmenter if request.granularity == "token" else Segmenter
-        state = _Request(message.request_id, request, segmenter_class(request, formatter, self._tokenizer, on_text))
+        segmenter = segmenter_class(request, reader, formatter, self._tokenizer, on_text)
+        state = _Request(message.request_id, request, segmenter, TextInput(request, self._notation, self.lexicon))
         if request.source is not None:
-            state.pieces += cut_at_pauses(request.source.samples, request.source.sample_rate, MAX_CLIP_SECONDS)
-        elif request.live:
-            state.live = LiveText(request.granularity, request.normalize)
-            self._queue(state, state.live.feed(request.text))
-        else:
-            self._queue(state, [request.text if is_verbatim(request, request.text) else plain_text(request.text)])
+            state.recordings += cut_at_pauses(request.source.samples, request.source.sample_rate, MAX_CLIP_SECONDS)
         seed = secrets.randbits(63) if request.seed is None else request.seed
         begin = Begin(
             state.id,
@@ -128,21 +137,19 @@ class FrontendStage(Stage[_Request]):
         return state, [begin]
 
     def accept(self, state: _Request, message: Message) -> None:
-        if state.live and isinstance(message, AppendText):
-            self._queue(state, state.live.feed(message.text))
-        elif state.live and isinstance(message, EndText):
-            self._queue(state, state.live.finish())
-            state.live = None
+        if isinstance(message, AppendText):
+            state.text.append(message.text)
+        elif isinstance(message, EndText):
+            state.text.end()
 
     def can_run(self, state: _Request) -> bool:
-        return bool(state.pieces) or not state.live
+        return bool(state.recordings) or state.text.is_ready
 
     def is_drained(self, state: _Request) -> bool:
-        return not state.pieces
+        return not self.can_run(state)
 
     def warm_up(self) -> None:
-        for text, language in (("1 word.", "en"), ("1个字。", "zh")):
-            normalize(text, self._tokenizer.tags, language)
+        TextReader(None).read("It is 1 word. 中国1-2。")
         if self._encoder:
             self._encoder.encode(Voice(np.zeros(24_000, np.float32), 24_000))
 
@@ -152,13 +159,15 @@ class FrontendStage(Stage[_Request]):
     def run(self, batch: list[_Request]) -> list[Message]:
         (state,) = batch
         self.count_batch(1)
-        out = self._read(state, state.pieces.popleft()) if state.pieces else []
+        out = self._messages(state, [part for piece in state.text.next_pieces() for part in state.segmenter.add(piece)])
+        if state.recordings and (source := state.request.source):
+            out.append(Tokens(state.id, self.tokens_of(state.recordings.popleft(), source.sample_rate), True))
         state.has_spoken |= bool(out)
-        if state.live or state.pieces:
+        if state.recordings or not state.text.is_finished:
             return out
         if not state.has_spoken and not state.request.live:
             raise InputError(NOTHING_TO_SAY)
-        return [*out, *_prefills(state, state.segmenter.end()), Done(state.id)]
+        return [*out, *self._messages(state, state.segmenter.end()), Done(state.id)]
 
     def _encode(self, voice: Voice) -> Conditioning:
         if self._encoder is None:
@@ -167,24 +176,23 @@ class FrontendStage(Stage[_Request]):
             )
         return self._encoder.encode(voice)
 
-    def _read(self, state: _Request, piece: str | NDArray[np.float32]) -> list[Message]:
-        if isinstance(piece, str):
-            return _prefills(state, state.segmenter.add(piece))
-        assert state.request.source is not None
-        return [Tokens(state.id, self.tokens_of(piece, state.request.source.sample_rate), ends_segment=True)]
-
-    def _queue(self, state: _Request, pieces: list[str]) -> None:
-        """Queues text to be read. Sentences that arrive together are joined, so that they can share a segment."""
-        if state.request.granularity == "token":
-            state.pieces += pieces
-        elif text := "".join(pieces):
-            state.pieces += [text] if is_verbatim(state.request, text) else paragraphs(text)
+    def _messages(self, state: _Request, parts: Sequence[Turn | float]) -> list[Message]:
+        """Returns the messages for turns and pauses. A pause goes a second at a time, like the chunks of a stream."""
+        out: list[Message] = []
+        for part in parts:
+            if isinstance(part, Turn):
+                out.append(
+                    Prefill(state.id, np.array(part.ids, np.int64), part.min_tokens, part.max_tokens, part.pauses)
+                )
+                continue
+            state.pause_seconds += part
+            if state.pause_seconds > _PAUSE_SECONDS + _PAUSE_SECONDS_PER_CHARACTER * state.text.length:
+                raise InputError("the text's pauses add up to over an hour; send it in parts")
+            for seconds in (min(1.0, part - start) for start in range(math.ceil(part))):
+                out.append(Silence(state.id, seconds, math.ceil(seconds / self._token_seconds)))
+        return out
 
     def _check_words(self, what: str, text: str, request: Request, consequence: str) -> None:
         # The benchmark's speech has a set length, and nobody listens to it.
         if self._vocabulary and request.exact_tokens is None:
             self._vocabulary.warn_of_others(what, text, consequence)
-
-
-def _prefills(state: _Request, turns: list[Turn]) -> list[Message]:
-    return [Prefill(state.id, np.array(t.ids, np.int64), t.min_tokens, t.max_tokens, t.pauses) for t in turns]

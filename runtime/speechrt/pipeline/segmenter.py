@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from speechrt.errors import InputError
 from speechrt.request import Request
-from speechrt.text.language import detect
-from speechrt.text.normalize import normalize
-from speechrt.text.split import MAX_SENTENCE_LENGTH, MIN_LENGTH, is_speakable, split_segments
+from speechrt.text.marks import split_at_pauses
+from speechrt.text.reader import TextReader
+from speechrt.text.split import MAX_SENTENCE_LENGTH, MIN_LENGTH, is_speakable
 from speechrt.text.tokenizer import TextTokenizer
 
 _ENDS_SENTENCE = re.compile(r"[.?!。？！]\W*$")
@@ -62,54 +62,74 @@ def is_verbatim(request: Request, text: str) -> bool:
 
 
 class Segmenter:
-    """Normalises each piece of a request's text, and splits it into whole segments."""
+    """Normalises each piece of a request's cleaned text, and splits it into whole segments.
+
+    Its methods return the turns in order, with the seconds of each pause in its place among them.
+    """
 
     def __init__(
-        self, request: Request, formatter: PromptFormatter, tokenizer: TextTokenizer, on_text: Callable[[str], None]
+        self,
+        request: Request,
+        reader: TextReader,
+        formatter: PromptFormatter,
+        tokenizer: TextTokenizer,
+        on_text: Callable[[str], None],
     ) -> None:
         """`on_text` is called with the text as the model gets it."""
-        self._request, self._formatter, self._tokenizer, self._on_text = request, formatter, tokenizer, on_text
-        self._language = "en"
+        self._request, self._reader, self._formatter = request, reader, formatter
+        self._tokenizer, self._on_text = tokenizer, on_text
 
-    def add(self, piece: str) -> list[Turn]:
-        texts = self.split(piece)
-        self._on_text(self._formatter.spoken_part(" ".join(texts)))
-        return [turn for text in texts for turn in self._formatter.whole(text)]
+    def add(self, piece: str) -> list[Turn | float]:
+        parts = self.split(piece)
+        self._on_text(self._formatter.spoken_part(" ".join(part for part in parts if isinstance(part, str))))
+        out: list[Turn | float] = []
+        for part in parts:
+            out += self._formatter.whole(part) if isinstance(part, str) else [part]
+        return out
 
     def end(self) -> list[Turn]:
         """Returns the turns that remain once no more text can come."""
         return []
 
-    def split(self, text: str) -> list[str]:
-        if not is_speakable(self._formatter.spoken_part(text)):
-            return []
+    def split(self, text: str) -> list[str | float]:
         if is_verbatim(self._request, text):
-            return [text.strip()]
-        self._language = self._request.language or detect(text, self._language)
-        text = normalize(text, self._tokenizer.tags, self._language)
-        return split_segments(text, lambda part: len(self._tokenizer.encode(part)))
+            return [text.strip()] if is_speakable(self._formatter.spoken_part(text)) else []
+        return self._reader.segments(text, self._tokenizer.count)
 
 
 class TokenSegmenter(Segmenter):
     """A segmenter for live text that is spoken token by token.
 
-    Each piece is a word or a few, and adds turns to the open segment. The segment closes at the end of a sentence once
-    it is long enough, or anywhere once it is too long.
+    Each piece is a word or a few, and adds turns to the open segment. The segment closes at a pause, at the end of a
+    sentence once it is long enough, or anywhere once it is too long.
     """
 
     _open_tokens = 0
-    _sentence = ""
+    _last_text = ""
+    _is_after_space = False
 
-    def add(self, piece: str) -> list[Turn]:
-        if not self._open_tokens and not is_speakable(piece):
+    def add(self, piece: str) -> list[Turn | float]:
+        out: list[Turn | float] = []
+        for part in split_at_pauses(piece) if self._request.normalize else [piece]:
+            out += self._add_words(part) if isinstance(part, str) else [*self.end(), part]
+        return out
+
+    def end(self) -> list[Turn]:
+        if not self._open_tokens:
             return []
-        self._sentence = ("" if _ENDS_SENTENCE.search(self._sentence) else self._sentence[-200:]) + piece
-        self._language = self._request.language or detect(self._sentence, self._language)
-        text = piece.strip()
-        if self._request.normalize:
-            text = normalize(text, self._tokenizer.tags, self._language, is_whole=False)
+        needs_stop = self._request.normalize and self._last_text[-1].isalnum()
+        stop = self._tokenizer.encode("。" if self._reader.language in ("zh", "ja") else ".") if needs_stop else []
+        return self._formatter.add(stop) + self._close()
+
+    def _add_words(self, written: str) -> list[Turn]:
+        text = self._reader.read(written) if self._request.normalize else written.strip()
+        is_spaced = self._is_after_space or written[:1].isspace()
+        self._is_after_space = written[-1:].isspace() or (is_spaced and not text)
+        if not text or not (self._open_tokens or is_speakable(text)):
+            return []
+        self._last_text = text
         self._on_text(self._formatter.spoken_part(text))
-        is_spaced = self._open_tokens and piece[0].isspace() and (self._language != "zh" or text[:1].isascii())
+        is_spaced = is_spaced and self._open_tokens > 0 and (self._reader.language != "zh" or text[0].isascii())
         ids = self._tokenizer.encode(" " + text if is_spaced else text)
         out: list[Turn] = []
         for start in range(0, len(ids), MAX_SENTENCE_LENGTH):
@@ -119,13 +139,6 @@ class TokenSegmenter(Segmenter):
             if self._open_tokens >= (MIN_LENGTH if _ENDS_SENTENCE.search(text) else MAX_SENTENCE_LENGTH):
                 out += self._close()
         return out
-
-    def end(self) -> list[Turn]:
-        if not self._open_tokens:
-            return []
-        needs_stop = self._request.normalize and self._sentence.rstrip()[-1].isalnum()
-        stop = self._tokenizer.encode("。" if self._language in ("zh", "ja") else ".") if needs_stop else []
-        return self._formatter.add(stop) + self._close()
 
     def _close(self) -> list[Turn]:
         self._open_tokens = 0

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import re
-import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from itertools import pairwise
 
 from speechrt.text.language import CJK_LETTERS
+from speechrt.text.marks import TAG
+from speechrt.text.sentences import CLOSERS, sentence_ends
 
 # These lengths are in characters for Chinese and Japanese, and in tokens otherwise.
 _TARGET_LENGTH = 80
@@ -14,71 +16,52 @@ MIN_LENGTH = 60
 _MIN_LAST_LENGTH = 20
 MAX_SENTENCE_LENGTH = 100
 
-_MAX_PARAGRAPH_CHARACTERS = 2000
-
-_STOPS = ".?!;:"
-_CHINESE_STOPS = "。？！；：、.?!;"
-# An overlong sentence is cut at clauses, failing that at words, and failing that anywhere outside a tag.
-_WEAKER_CUTS = (r"(?<=[，。？！؟।])|(?<=,)(?!\d)", r"(?=\s)", r"(?![^\[<]{0,16}[\]>])")
-
-_CLOSERS = r"""["”’')\]）」』]*"""
-# A stop counts once a space follows it, so that "3." can become "3.5".
-_SENTENCE_END = rf"[.?!…]{_CLOSERS}(?=\s)|[。？！।॥؟]{_CLOSERS}|\n\s*\n"
-_CLAUSE_END = r"(?<!\d)[,;:](?=\s)|[，；：،؛]"
-_ABBREVIATION = re.compile(
-    r"\W*(?:Mrs?|Ms|Dr|Prof|St|Mt|Sr|Jr|Gen|Capt|Lt|Rev|Nr|Fig|vs|approx|bzw|ca|[A-HJ-Z]|(?:[A-Za-z]\.)+[A-Za-z])\."
+#: A segment may also end at these marks, as it may in upstream's code.
+_WEAK_STOP = re.compile(rf"[;:](?=\s)|(?<!\d)[；：、][{CLOSERS}]*(?<![“‘])")
+# An overlong sentence is cut into clauses, failing that into words, and failing that anywhere outside a tag.
+_SMALLER_PIECES = (
+    re.compile(r".+?(?:[，、،]|,(?!\d)|\Z)", re.DOTALL),
+    re.compile(rf"\s*(?:{TAG}|\S)+|\s+"),
+    re.compile(rf"{TAG}|[A-Za-z\d.]{{1,20}}|.", re.DOTALL),
 )
 
 
-def paragraphs(text: str) -> list[str]:
-    """Splits text into pieces that are quick to normalise. A book with no blank lines is cut between sentences."""
-    pieces = []
-    for rest in re.split(r"\n\s*\n", text):
-        while len(rest) > _MAX_PARAGRAPH_CHARACTERS:
-            head = rest[:_MAX_PARAGRAPH_CHARACTERS]
-            whole_sentences = head[: max(sentence_ends(head), default=0)]
-            pieces.append(whole_sentences or head.rpartition(" ")[0] or head)
-            rest = rest[len(pieces[-1]) :]
-        pieces.append(rest)
-    return [piece for piece in pieces if piece.strip()]
-
-
-def sentence_ends(text: str, and_clauses: bool = False) -> Iterator[int]:
-    """Yields the offset after each sentence. An abbreviation, an initial or a list's number does not end one."""
-    for match in re.finditer(f"{_SENTENCE_END}|{_CLAUSE_END}" if and_clauses else _SENTENCE_END, text):
-        line = text[max(0, match.end() - 40) : match.end()].rpartition("\n")[2].split()
-        if not line or not (is_abbreviation(line[-1]) or re.fullmatch(r"\d{1,3}\.", " ".join(line))):
-            yield match.end()
-
-
-def is_abbreviation(word: str) -> bool:
-    return _ABBREVIATION.fullmatch(word) is not None
-
-
 def is_speakable(text: str) -> bool:
-    return any(unicodedata.category(character)[0] in "LN" for character in text)
+    return re.search(r"[^\W_]", text) is not None
+
+
+def is_unspaced(text: str) -> bool:
+    """Returns whether a text is mostly Chinese or Japanese."""
+    return len(re.findall(f"[{CJK_LETTERS}]", text)) > len(re.findall(f"[^\\W\\d{CJK_LETTERS}]+", text))
+
+
+def with_stop(text: str) -> str:
+    """Ends a text with a stop, unless it ends in punctuation. The models speak until they have read one."""
+    if re.search(rf"[.?!;:,…。？！；：、，।॥؟،][ {CLOSERS}]*\Z", text[-20:]):
+        return text
+    return text + ("。" if is_unspaced(text) else ".")
 
 
 def split_segments(text: str, count_tokens: Callable[[str], int]) -> list[str]:
     """Packs whole sentences into segments of about the length that the models were trained on."""
-    chinese = re.search(f"[{CJK_LETTERS}]", text) is not None
-    stops, length = (_CHINESE_STOPS, len) if chinese else (_STOPS, count_tokens)
-    if not re.search(f'[{stops}]["”]?$', text):
-        text += "。" if chinese else "."
-    # Where digits are kept, 3.5 and 10:30 are not cut.
-    sentences = re.findall(rf'(?:[^{stops}]|(?<=\d)[.:](?=\d))*[{stops}]+["”]?', text)
-
-    segments = [""]
-    for piece in (piece for sentence in sentences for piece in _shorten(sentence, length, _WEAKER_CUTS)):
-        if length(segments[-1] + piece) > _TARGET_LENGTH and length(segments[-1]) > MIN_LENGTH:
-            segments.append("")
-        segments[-1] += piece
-    if len(segments) > 1 and length(segments[-1]) < _MIN_LAST_LENGTH:
+    length = len if is_unspaced(text) else count_tokens
+    cuts = sorted({0, *sentence_ends(text), *(stop.end() for stop in _WEAK_STOP.finditer(text)), len(text)})
+    segments, lengths = [""], [0]
+    for start, end in pairwise(cuts):
+        for piece, piece_length in _shorten(text[start:end], length, _SMALLER_PIECES):
+            if lengths[-1] + piece_length > _TARGET_LENGTH and lengths[-1] > MIN_LENGTH:
+                segments.append("")
+                lengths.append(0)
+            segments[-1] += piece
+            lengths[-1] += piece_length
+    if len(segments) > 1 and lengths[-1] < _MIN_LAST_LENGTH:
         segments[-2:] = [segments[-2] + segments[-1]]
     return list(filter(is_speakable, segments))
 
 
-def _shorten(text: str, length: Callable[[str], int], cuts: tuple[str, ...]) -> list[str]:
-    if not cuts or length(text) <= MAX_SENTENCE_LENGTH:
-        return [text]
-    return [piece for part in re.split(cuts[0], text) if part for piece in _shorten(part, length, cuts[1:])]
+def _shorten(text: str, length: Callable[[str], int], pieces: tuple[re.Pattern[str], ...]) -> list[tuple[str, int]]:
+    """Returns pieces of a text that are short enough, with their lengths."""
+    text_length = length(text)
+    if not pieces or text_length <= MAX_SENTENCE_LENGTH:
+        return [(text, text_length)]
+    return [short for piece in pieces[0].findall(text) for short in _shorten(piece, length, pieces[1:])]

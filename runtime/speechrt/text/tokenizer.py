@@ -33,6 +33,9 @@ class TextTokenizer:
         self._tokenizer.encode_special_tokens = not markup
         return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
 
+    def count(self, text: str) -> int:
+        return len(self.encode(text))
+
     def decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=False))
 

@@ -11,8 +11,11 @@ from tests.helpers.serving import serve_command
 
 
 @pytest.fixture(scope="session")
-def served():
-    with serve_command([sys.executable, "-m", "speechrt_app"], "--model", "mini", "--backend", "torch") as running:
+def served(tmp_path_factory):
+    lexicon = tmp_path_factory.mktemp("lexicon") / "words.csv"
+    lexicon.write_text("written,spoken\nNYC,next train\nacct,your acct\n")
+    flags = "--model", "mini", "--backend", "torch", "--lexicon", lexicon
+    with serve_command([sys.executable, "-m", "speechrt_app"], *flags) as running:
         address = re.search(r"http://(\S+)", running[1].stdout.readline())[1]
         yield SimpleNamespace(triton=running[0], address=address, url=f"http://{address}")
 

@@ -114,3 +114,14 @@ def test_a_bad_message_is_named_and_the_session_goes_on(line):
 def test_another_sites_page_cannot_connect(served):
     with pytest.raises(InvalidStatus, match="403"):
         connect(f"ws://{served.address}/v1/audio/speech/stream", origin="http://other.test").close()
+
+
+def test_sentences_are_cleaned_once_and_keep_the_language_before_them(line, say):
+    line.send("session.config", voice="linda", seed=0, stream_audio=True, split_granularity="sentence")
+    line.write(*"<think>No. Yes.</think>acct [pause:1s][pause:500ms]Danke. 25.")
+    line.send("input.done")
+    frames = line.until("session.done")
+    texts = [frame["sentence_text"] for frame in frames if isinstance(frame, dict) and "sentence_text" in frame]
+    sizes = [frame["total_bytes"] for frame in frames if isinstance(frame, dict) and "total_bytes" in frame]
+    assert texts == ["your acct", "", "Danke.", "25."]
+    assert audio(frames).startswith(say("acct") + bytes(72_000)) and sizes[-1] == len(say("25.", language="de"))

@@ -172,3 +172,19 @@ def test_a_caller_who_leaves_frees_every_stage(served, received_bytes):
 def test_bench_tells_the_gateways_share_of_the_wait(speechrt, served):
     figures = json.loads(speechrt("bench", "--gateway", served.address, "--requests", 1, "--json")[1])
     assert 0 < figures["gateway_ms"] < figures["first_audio_ms"]
+
+
+def test_a_requests_lexicon_goes_before_the_servers(say):
+    assert say("NYC") == say("next train") != say("hello")
+    assert say("NYC", lexicon={"NYC": "hello", "@type": "x"}) == say("hello")
+    assert say("NYC", lexicon=[{"written": "NYC", "spoken": "hello"}]) == say("hello")
+
+
+@pytest.mark.parametrize("lexicon", [{"a": ""}, {str(n): "a" for n in range(201)}, ["a"]])
+def test_a_bad_lexicon_is_refused_by_name(web, served, lexicon):
+    response = web.post(f"{served.url}/v1/audio/speech", json={"input": "Hello.", "lexicon": lexicon})
+    assert (response.status_code, response.json()["error"]["param"]) == (400, "lexicon")
+
+
+def test_a_pause_is_silence_in_the_response(say):
+    assert say('Hello.<break time="1.5s"/>') == say("Hello.") + bytes(72_000)

@@ -18,6 +18,7 @@ from speechrt.audio.loudness import Leveler
 from speechrt.errors import SpeechError
 from speechrt.speech import Speech
 from speechrt.speech_writer import encode_whole
+from speechrt.text.marks import PAUSE, without_readings
 from speechrt_app.gateway.errors import api_error
 from speechrt_app.gateway.service import Output
 from speechrt_app.server_status import ServerStatus
@@ -128,7 +129,8 @@ class AudioSender:
         indices = {"utterance_index": utterance.index, "sentence_index": utterance.sentences}
         utterance.sentences += 1
         self._may_overlap = not call.request.live and len(call.request.text) <= _MAX_OVERLAPPED_CHARACTERS
-        text = "" if call.request.live else call.request.text.strip()
+        text = "" if call.request.live else call.request.text
+        text = (without_readings(PAUSE.sub("", text)) if call.request.cleaned else text).strip()
         await self._send(
             "audio.start", **indices, sentence_text=text, format=output.format, sample_rate=output.rate, channels=1
         )

@@ -13,8 +13,8 @@ from pydantic import ValidationError
 
 from speechrt.errors import InputError, SpeechError
 from speechrt.request import Options, Request, clean_text
+from speechrt.text.language import detect, shown_language
 from speechrt.text.live import LiveText
-from speechrt.text.markdown import plain_text
 from speechrt.text.split import is_speakable
 from speechrt_app.gateway.middleware.body_limit import MAX_JSON_MARKS, json_marks
 from speechrt_app.gateway.schema import SessionConfig
@@ -56,8 +56,13 @@ class _TextInput:
         self.utterance, self._options = utterance, options
         self._call = partial(service.client.call, log_id=request_id)
         self._granularity = granularity = config.split_granularity
-        self._splitter = LiveText(granularity, config.normalize) if granularity in ("sentence", "clause") else None
+        self._cleaner = service.text_cleaner(options)
+        knows_language = options["language"] is not None
+        self._splitter = LiveText(granularity, knows_language) if granularity in ("sentence", "clause") else None
+        #: The language that earlier sentences have shown. Each later call is told it, since it cannot see them.
+        self._language: str | None = None
         self._pieces: list[str] = []
+        self._has_words = False
         self._characters = 0
         is_buffered = not config.stream_audio and not self._splitter
         self._limit = min(_MAX_CHARACTERS, service.limits.max_buffered_characters) if is_buffered else _MAX_CHARACTERS
@@ -73,9 +78,10 @@ class _TextInput:
     def add(self, text: str) -> list[Call]:
         """Returns the calls that can start now that this text has come."""
         if self._splitter:
-            return self._calls(self._splitter.feed(text))
+            return self._calls(self._splitter.feed(self._cleaner.feed(text)))
         if self._granularity == "none":
             self._pieces.append(text)
+            self._has_words = self._has_words or is_speakable(self._cleaner.feed(text))
         elif self._live:
             self._live.append(text)
         else:
@@ -87,11 +93,21 @@ class _TextInput:
     def end(self) -> list[Call]:
         if self._live:
             self._live.append("", is_last=True)
-        return self._calls(self._splitter.finish() if self._splitter else ["".join(self._pieces)])
+        rest = self._cleaner.feed("", is_last=True)
+        if self._splitter:
+            return self._calls(self._splitter.feed(rest, is_last=True))
+        if self._has_words or is_speakable(rest):
+            return [self._call(Request("".join(self._pieces), stream=True, **self._options))]
+        return []
 
-    def _calls(self, texts: list[str]) -> list[Call]:
-        spoken = [text for text in texts if is_speakable(plain_text(text) if self._options["normalize"] else text)]
-        return [self._call(Request(text, stream=True, **self._options)) for text in spoken]
+    def _calls(self, sentences: list[str]) -> list[Call]:
+        calls = []
+        for sentence in filter(is_speakable, sentences):
+            if self._language or shown_language(sentence):
+                self._language = detect(sentence, self._language)
+            options = self._options | Options(language=self._options["language"] or self._language, lexicon=None)
+            calls.append(self._call(Request(sentence, stream=True, cleaned=True, **options)))
+        return calls
 
 
 class WebSocketSession:

@@ -105,6 +105,7 @@ class TritonServer:
         table_path = reaper.SHARED_MEMORY / f"{prefix}status_table"
         self.status_table = StatusTable.create(table_path)
         limits = self.limits or Limits.default(bool(self.deployment.manifest.gpu))
+        environment |= settings.lexicon_to_environment(self.deployment.options.lexicon, folder)
         self._process = subprocess.Popen(
             [sys.executable, "-I", "-S", reaper.__file__, str(folder), prefix, *command],
             env=environment | settings.to_environment(self.deployment, limits, table_path, self.addresses.of("grpc")),

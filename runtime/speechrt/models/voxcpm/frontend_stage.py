@@ -28,6 +28,7 @@ CAPABILITIES = Capabilities(
         "reference": Mode(("voice",), takes_instruction=True),
         "text": Mode(takes_instruction=True),
     },
+    has_brace_hints=True,
 )
 _MIN_PATCHES, _PATCHES_PER_TOKEN, _EXTRA_PATCHES = 4, 6, 10
 _CHINESE_WORD = re.compile("▁*([\u4e00-\u9fff]{2,})")

@@ -63,7 +63,10 @@ def test_without_speech_enough_for_the_transcript_only_the_new_text_is_read(load
 @pytest.mark.parametrize(
     ("pieces", "spoken"),
     [
-        (["It costs $3", ".", "50. Dr", ". No **agrees**"], ["It costs three point five dollars. doctor No agrees."]),
+        (
+            ["It costs $3", ".", "50. Dr", ". No **agrees**"],
+            ["It costs three dollars and fifty cents. Doctor No agrees."],
+        ),
         (["今年是20", "26年，很", "好"], ["今年是二零二六年，很好。"]),
         (["Die Fläche misst 1", "0 m². 🎉"], ["Die Fläche misst 10 m²."]),
         (

@@ -135,3 +135,23 @@ def test_voices_are_cached_by_their_sound_within_a_budget(seeded_model, loader):
     assert encoder.cached_bytes == 2 * size
     assert encoder.encode(clip(0)) is first
     assert encoder.encode(clip(1)) is not second
+
+
+def test_a_transcripts_system_prefix_is_dropped_with_a_warning(stage, caplog):
+    plain, prefixed = (
+        drive(stage, [Start(prefix, Request("Hello.", clip(0, prefix + "A hum.")))])[1].prompt_ids.tolist()
+        for prefix in (" ", f"You are a helpful assistant.{MARKER}")
+    )
+    assert plain == prefixed and caplog.text.count("system prefix") == 1
+
+
+def test_the_transcript_gives_the_language_of_a_text_that_shows_none(stage):
+    out = [drive(stage, [Start(words, Request("Page 5", clip(0, words)))]) for words in ("This is me.", "Ich bin es.")]
+    assert [texts(stage, one)[0].rpartition(".")[0][-6:] for one in out] == ["e five", "Page 5"]
+
+
+@pytest.mark.parametrize("text", ["7" * 40_000, "<think>" + "x " * 20_000, "No. " * 10_000])
+def test_a_long_text_is_read_in_steps_between_which_others_go(stage, text):
+    stage.receive([Start("long", Request(text)), Start("short", Request("Hello."))])
+    assert Done in [type(message) for _ in range(2) for message in stage.step() if message.request_id == "short"]
+    assert stage.holds("long")

@@ -6,19 +6,23 @@ import re
 from typing import Literal
 
 from speechrt.text.language import CJK_LETTERS
+from speechrt.text.marks import SPACED_PHONEMES
 
 _END = r"[\s，。？！；：、]"
-# A word runs up to a space or a mark. In text without spaces four letters will do, unless a link or a tag has begun.
-_WORD = re.compile(rf"[^\s\[]{{0,400}}?(?:{_END}|[{CJK_LETTERS}]{{4}})|\S{{0,400}}?{_END}|\S{{404}}")
+# A word runs up to a space or a mark. In text without spaces four letters will do, unless a tag has begun.
+_WORD = re.compile(
+    rf"(?:{SPACED_PHONEMES}|(?!{SPACED_PHONEMES}|\[[A-Z\d ]{{1,164}}\Z))"
+    rf"(?:[^\s\[]{{0,400}}?(?:{_END}|[{CJK_LETTERS}]{{4}})|\S{{0,400}}?{_END}|\S{{404}})"
+)
 _PICTURE = "[\U0001f000-\U0001faff\u2600-\u27bf\u2b00-\u2bff\u231a\u231b\u23e9-\u23fa\U000e0020-\U000e007f]"
 _EMOJI = re.compile(f"(?:{_PICTURE}[\ufe0f\u200d]*)+|[\ufe0f\u20e3]")
 _MARKER = re.compile(r"#{1,6}|[-*+•]|\|.*")
 _LIST_NUMBER = re.compile(r"\d{1,3}[.)]")
 _RULE = re.compile(r"[|:]*[-=_*~]{3}[-=_*~|:]*")
-_LINK_TARGET = re.compile(r"\]\((?:[^()\s]|\([^()\s]*\))*\)?")
 #: The model's tags, such as [breath], and escaped characters are captured, so that they are kept.
 _TAG_OR_MARKUP = re.compile(
-    r"(\[[^\s\[\]]+\])|\\([\\`*_#|\[\]])|!?\[|\]|`+|~~|\*{2,}|(?<!\w)_+|_+(?!\w)|(?<![A-Za-z0-9])\*|\*(?![A-Za-z0-9])"
+    rf"(\[[^\s\[\]]+\]|{SPACED_PHONEMES})|"
+    r"\\([\\`*_#|\[\]])|!?\[|\]|`+|~~|\*{2,}|(?<!\w)_+|_+(?!\w)|(?<![A-Za-z0-9])\*|\*(?![A-Za-z0-9])"
 )
 
 
@@ -37,16 +41,16 @@ class Markdown:
         #: ends.
         self._gap = ""
 
-    def feed(self, text: str) -> list[str]:
+    def feed(self, text: str, is_last: bool) -> str:
         """Returns the words that this text completes, each with the space that follows it."""
-        text = self._unread + text
+        text = self._unread + text + ("\n" if is_last else "")
         words = []
         position = 0
         while match := _WORD.match(text, position):
             words.append(self._plain(match[0]))
             position = match.end()
         self._unread = text[position:]
-        return words
+        return "".join(words)
 
     def _plain(self, written: str) -> str:
         word = written.rstrip()
@@ -86,9 +90,5 @@ class Markdown:
         if self._line == "row":
             word = word.strip("|").replace("|", ", ")
         # An emoji may be all that parts two words.
-        word = _EMOJI.sub(" ", _LINK_TARGET.sub("", word)).strip()
+        word = _EMOJI.sub(" ", word).strip()
         return _TAG_OR_MARKUP.sub(lambda match: match[1] or match[2] or "", word)
-
-
-def plain_text(text: str) -> str:
-    return "".join(Markdown().feed(text + "\n"))

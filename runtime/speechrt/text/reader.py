@@ -1,0 +1,60 @@
+"""Turns the pieces of one request's cleaned text into the segments that the model gets."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from itertools import pairwise
+
+from speechrt.text.language import detect
+from speechrt.text.marks import split_at_pauses
+from speechrt.text.normalize import normalize
+from speechrt.text.sentences import sentence_ends
+from speechrt.text.split import is_speakable, is_unspaced, split_segments, with_stop
+
+_CONTEXT_CHARACTERS = 200
+
+
+class TextReader:
+    """Normalises text sentence by sentence, each in its language. It remembers what earlier pieces showed."""
+
+    def __init__(self, language: str | None, transcript: str | None = None) -> None:
+        """Without a `language`, that of the voice's `transcript` holds until the text shows one."""
+        self._named_language = language
+        self.language = language or (detect(transcript) if transcript else None)
+        #: The part of the current sentence that came in earlier pieces.
+        self._sentence = ""
+
+    def segments(self, piece: str, count_tokens: Callable[[str], int]) -> list[str | float]:
+        """Returns the segments of a piece, and the seconds of each pause in its place among them."""
+        out: list[str | float] = []
+        for part in split_at_pauses(piece):
+            if isinstance(part, float):
+                out.append(part)
+            elif is_speakable(spoken := self.read(part).lstrip(" ,;:，、。？！")):
+                spoken = re.sub("[，,、]+$", "。", spoken) if self.language == "zh" else spoken
+                out += split_segments(with_stop(spoken), count_tokens)
+        return out
+
+    def read(self, text: str) -> str:
+        """Returns text that has no pause in it as it is to be spoken."""
+        ends = list(sentence_ends(text + " "))
+        spoken = ""
+        for start, end in pairwise([0, *ends, len(text)]):
+            written = text[start:end]
+            if sentence := self._read_sentence(written):
+                # A heading is the only sentence that ends with its line.
+                is_heading = end in ends and re.search(r"\w[ \t\r]*\n\Z", written)
+                is_joined = not spoken or (is_unspaced(sentence) and not spoken[-1].isascii())
+                spoken += ("" if is_joined else " ") + (with_stop(sentence) if is_heading else sentence)
+            if end > start and end in ends:
+                self._sentence = ""
+        return spoken
+
+    def _read_sentence(self, written: str) -> str:
+        if not written.strip():
+            return ""
+        before = self._sentence
+        self._sentence = (before + written)[-_CONTEXT_CHARACTERS:]
+        self.language = self._named_language or detect(before + written, self.language)
+        return normalize(written, self.language, before)
