@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import TextIO
 
 from speechrt_app import home
-from speechrt_app.commands import batch, bench, build, convert, doctor, evaluate, say, serve, voices
+from speechrt_app.commands import batch, bench, build, convert, doctor, evaluate, say, serve, text, voices
 from speechrt_client.command_line import Parser, exit_code
 
 _COMMANDS = {
@@ -19,6 +19,7 @@ _COMMANDS = {
     "build": build,
     "serve": serve,
     "say": say,
+    "text": text,
     "voices": voices,
     "batch": batch,
     "bench": bench,
@@ -66,5 +67,6 @@ def _run(argv: Sequence[str] | None) -> None:
     for name, module in _COMMANDS.items():
         module.add_flags(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
     args = parser.parse_args(argv)
-    set_up_process(sys.stderr if getattr(args, "json", False) else sys.stdout)
+    has_data_on_stdout = args.command == "text" or getattr(args, "json", False)
+    set_up_process(sys.stderr if has_data_on_stdout else sys.stdout)
     _COMMANDS[args.command].run(args)

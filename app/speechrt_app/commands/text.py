@@ -1,0 +1,110 @@
+"""Print the segments that the model would get for a text, without building engines."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, get_args
+
+from speechrt.errors import InputError
+from speechrt.models.spec import model_family
+from speechrt.pipeline.text_input import TextInput
+from speechrt.request import Request, clean_text
+from speechrt.text.cleaning.lexicon import Lexicon
+from speechrt.text.language import language_code
+from speechrt.text.live import Granularity
+from speechrt.text.marks import Notation
+from speechrt.text.reader import TextReader
+from speechrt.text.split import is_speakable
+from speechrt.text.tokenizer import TOKENIZER_FILE, TextTokenizer
+from speechrt.voices.transcript import without_system_prefix
+from speechrt_app.lists import json_fields
+from speechrt_app.loading import converted
+from speechrt_client import command_line
+
+_GRANULARITIES = [name for name in get_args(Granularity) if name != "token"]
+_CHARACTERS_PER_TOKEN = 4
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    command_line.add_text_flags(parser)
+    parser.add_argument("--model", help="whose tokenizer and tags to use (default: none, and lengths are estimated)")
+    command_line.add_language_flag(parser)
+    command_line.add_lexicon_flag(parser)
+    parser.add_argument("--ref-text", metavar="TEXT", help="the voice's transcript, which may show the language")
+    parser.add_argument("--live", choices=_GRANULARITIES, help="feed the text a character at a time, as live text")
+    parser.add_argument("--jsonl", action="store_true", help="read and write one JSON object on each line")
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.jsonl and (args.text is not None or args.file):
+        raise InputError("--jsonl reads standard input; leave out the text and --file")
+    text = None if args.jsonl else command_line.given_text(args)
+    # The text and the flags are checked before a model is converted.
+    language_code(args.language)
+    if text is not None and not clean_text("the text", text):
+        raise InputError("the text is empty; give something to say")
+    preview = _Preview(command_line.given_lexicon(args), without_system_prefix(args.ref_text))
+    if args.model is not None:
+        model = converted(args.model)
+        tokenizer = TextTokenizer(model.path / TOKENIZER_FILE)
+        notation = Notation(tokenizer.tags, model_family(model.family).capabilities.has_brace_hints)
+        preview = replace(preview, notation=notation, count_tokens=tokenizer.count)
+    lines = _answers(preview, args) if text is None else preview.segments(text, args.language, args.live)
+    for line in lines:
+        sys.stdout.buffer.write(f"{line}\n".encode())
+        sys.stdout.buffer.flush()
+
+
+@dataclass(frozen=True)
+class _Preview:
+    """Runs text through the parts of the front end that need no voice and no network."""
+
+    lexicon: Lexicon
+    transcript: str | None
+    notation: Notation = field(default_factory=Notation)
+    count_tokens: Callable[[str], int] = lambda text: -(-len(text) // _CHARACTERS_PER_TOKEN)
+
+    def segments(self, text: str, language: str | None, live: Granularity | None) -> Iterator[str]:
+        clean_text("the text", text)
+        reader = TextReader(language_code(language), self.transcript)
+        for piece in self._pieces(text, language, live):
+            yield from (part.strip() for part in reader.segments(piece, self.count_tokens) if isinstance(part, str))
+
+    def _pieces(self, text: str, language: str | None, live: Granularity | None) -> Iterator[str]:
+        if live:
+            request = Request("", live=True, granularity=live, language=language)
+        elif is_speakable(text):
+            request = Request(text, language=language)
+        else:
+            return
+        text_input = TextInput(request, self.notation, self.lexicon)
+        for character in text if live else "":
+            text_input.append(character)
+            while text_input.is_ready:
+                yield from text_input.next_pieces()
+        text_input.end()
+        while text_input.is_ready:
+            yield from text_input.next_pieces()
+
+
+def _answers(preview: _Preview, args: argparse.Namespace) -> Iterator[str]:
+    """Answers each line of standard input as soon as it has come."""
+    for number, line in enumerate(sys.stdin.buffer, 1):
+        try:
+            if line.strip():
+                yield _answer(preview, json_fields(line.decode("utf-8-sig")), args)
+        except UnicodeDecodeError:
+            raise InputError(f"line {number} is not UTF-8; save it as UTF-8") from None
+        except InputError as error:
+            raise InputError(f"line {number}: {error}") from None
+
+
+def _answer(preview: _Preview, fields: dict[str, Any], args: argparse.Namespace) -> str:
+    text, language, live = fields.get("text"), fields.get("language") or args.language, fields.get("live") or args.live
+    if not isinstance(text, str) or not isinstance(language, str | None) or live not in (None, *_GRANULARITIES):
+        raise InputError('give a string as "text", a code as "language", and sentence or clause as "live"')
+    return json.dumps({"segments": list(preview.segments(text, language, live))}, ensure_ascii=False)
