@@ -66,8 +66,10 @@ def _mps_state() -> str:
 
 
 def _voice_encoder_state() -> str:
-    from speechrt.backends.onnx_runner import has_cuda_provider
-
+    try:
+        from speechrt.backends.onnx_runner import has_cuda_provider
+    except ImportError:
+        return "New voices cannot be encoded, since ONNX Runtime does not import. `make -B setup` installs it."
     if has_cuda_provider():
         return "New voices are encoded by onnxruntime-gpu."
     return "New voices are encoded on the CPU. `make -B setup` installs onnxruntime-gpu, or says why it cannot."

@@ -1,4 +1,5 @@
 import re
+import sys
 
 import pytest
 import torch
@@ -44,6 +45,12 @@ def test_it_says_where_voices_are_encoded(monkeypatch, provider, state):
     pretend(monkeypatch, (9, 0), {})
     monkeypatch.setattr("onnxruntime.get_available_providers", lambda: [f"{provider}ExecutionProvider"])
     assert f"New voices are encoded {state}." in doctor.diagnose()
+
+
+def test_it_still_reports_on_a_gpu_without_onnx_runtime(monkeypatch):
+    pretend(monkeypatch, (9, 0), {})
+    monkeypatch.setitem(sys.modules, "speechrt.backends.onnx_runner", None)
+    assert "ONNX Runtime does not import" in doctor.diagnose()
 
 
 def test_it_says_how_to_turn_mps_on_until_it_is(monkeypatch, tmp_path):
