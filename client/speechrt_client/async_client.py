@@ -17,6 +17,8 @@ from speechrt.speech import Speech
 from speechrt_client import grpc_wire, wire_errors
 from speechrt_client.stream_control import Caller, Continuation, MoreText, Stop
 
+#: A stream has this long to end in order before it is cancelled.
+_CLOSING_SECONDS = 2.0
 #: The tasks that are closing streams. The event loop holds only weak references to its tasks.
 _CLOSING: set[asyncio.Task[None]] = set()
 
@@ -103,7 +105,7 @@ class Call:
 
         try:
             with suppress(grpc.RpcError, asyncio.TimeoutError):
-                await asyncio.wait_for(read_to_the_end(), grpc_wire.CLOSING_SECONDS)
+                await asyncio.wait_for(read_to_the_end(), _CLOSING_SECONDS)
         finally:
             self._stream.cancel()
 
@@ -123,7 +125,7 @@ class Call:
                 raise wire_errors.cut_off(self._protocol.url) from None
             return grpc_wire.Response(error=error.details() or error.code().name, status=error.code())
         if message is grpc.aio.EOF:
-            return grpc_wire.Response(error="the stream ended early")
+            return grpc_wire.ENDED_EARLY
         return grpc_wire.parse_response(message)
 
     async def _messages(self, caller: Caller) -> AsyncIterator[Any]:

@@ -29,8 +29,6 @@ LOCAL_CHANNEL_OPTIONS = [
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 100),
 ]
-#: How long a client lets its stream end in order, before it cancels the gRPC call.
-CLOSING_SECONDS = 2.0
 #: A receipt is sent after this much speech at its natural speed. The server generates 30 s beyond the last receipt.
 _RECEIPT_EVERY_SECONDS = 4
 
@@ -57,6 +55,10 @@ class Response(NamedTuple):
     error: str = ""
     #: The status with which the gRPC call itself failed. Nothing follows it.
     status: grpc.StatusCode | None = None
+
+
+#: A client reads this when a stream has ended without an error, but before the request's final response.
+ENDED_EARLY = Response(error="the stream ended early")
 
 
 def parse_response(message: Any) -> Response:

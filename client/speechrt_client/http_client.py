@@ -60,7 +60,7 @@ class HttpTransport:
             with triton.InferenceServerClient(address, ssl=scheme == "https", network_timeout=self._timeout) as client:
                 return contract.speech_from_tensors(client.infer(model, inputs).as_numpy)
         except triton.InferenceServerException as error:
-            raise wire_errors.server_error(self._url, error.message()) from None
+            raise wire_errors.http_error(self._url, error.status(), error.message()) from None
         except TimeoutError:
             raise wire_errors.timed_out(self._url, self._timeout) from None
         except (OSError, HTTPException, ValueError):

@@ -6,11 +6,11 @@ import random
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import accumulate
 
 from speechrt.speech import Speech
+from speechrt_client.daemon_pool import DaemonPool
 
 #: Sends the request with the given number, and returns its chunks.
 Speak = Callable[[int], Iterable[Speech]]
@@ -77,7 +77,7 @@ def _run(speak: Speak, threads: int, due: Sequence[float | None]) -> list[Timeli
             raise
         return timeline
 
-    pool = ThreadPoolExecutor(threads)
+    pool = DaemonPool(threads)
     futures = []
     try:
         for number, at in enumerate(due):
@@ -87,4 +87,4 @@ def _run(speak: Speak, threads: int, due: Sequence[float | None]) -> list[Timeli
         return [future.result() for future in futures]
     finally:
         stop.set()
-        pool.shutdown(wait=False)
+        pool.close()

@@ -28,6 +28,12 @@ def server_error(url: str, message: str) -> SpeechError:
     return SynthesisError(f"the request to {url} failed: {' '.join(message.split())}")
 
 
+def http_error(url: str, status: str | None, message: str) -> SpeechError:
+    """Returns the error of an HTTP response. A proxy whose server is away answers 502 or 503 in its own words."""
+    error = server_error(url, message)
+    return UnavailableError(str(error)) if status in ("502", "503") and type(error) is SynthesisError else error
+
+
 def timed_out(url: str, seconds: float) -> SpeechError:
     return server_error(url, f"no audio came for {seconds:g} s")
 

@@ -76,7 +76,7 @@ def server():
 
 
 def read_sync(server, limit=None):
-    stream = GrpcClient(server.url, model="m", timeout=2 if server.script == [AUDIO] else 30, wait=False).stream("Hi.")
+    stream = GrpcClient(server.url, model="m", timeout=30, wait=False).stream("Hi.")
     chunks = []
     for chunk in stream:
         chunks.append(chunk)
@@ -120,8 +120,7 @@ FAILURES = [
     ([read_sync], [(StatusCode.CANCELLED, "")], SynthesisError, FAILED + "Locally cancelled by application!"),
     ([read_async], [(StatusCode.CANCELLED, "")], SynthesisError, FAILED + "CANCELLED"),
     ([read_sync], [(StatusCode.INTERNAL, "")], SynthesisError, FAILED),
-    ([read_sync], [AUDIO], SynthesisError, FAILED + "no audio came for 2 s"),
-    ([read_async], [AUDIO], SynthesisError, FAILED + "the stream ended early"),
+    (BOTH, [AUDIO], SynthesisError, FAILED + "the stream ended early"),
 ]
 
 
@@ -141,13 +140,13 @@ def test_a_whole_stream_sends_receipts_and_no_stop(server, read):
     assert len(read(server)) == 5 and server.continuations == ["chunks_read"] * 2
 
 
-@pytest.mark.parametrize("read", BOTH)
-def test_a_caller_who_leaves_sends_stop_and_then_cancels_a_stream_that_stays_open(server, read):
+@pytest.mark.parametrize(("read", "closing_seconds"), [(read_sync, 1), (read_async, 2)])
+def test_a_caller_who_leaves_sends_stop_and_then_cancels_a_stream_that_stays_open(server, read, closing_seconds):
     server.script = [AUDIO, LISTEN, HANG]
     started_at = time.monotonic()
     read(server, limit=1)
     assert server.ended.wait(10) and server.continuations == ["stop"]
-    assert time.monotonic() - started_at >= 2
+    assert time.monotonic() - started_at >= closing_seconds
 
 
 def test_a_whole_utterance_that_times_out_is_cancelled_without_stop_and_leaves_no_thread(server):

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
-from itertools import repeat
 from pathlib import Path
 
 from speechrt_app.evaluation import waveform, wer
@@ -16,6 +15,7 @@ from speechrt_app.evaluation.setups import Say
 from speechrt_app.evaluation.similarity import SpeakerSimilarity
 from speechrt_app.evaluation.spectrogram import save_spectrogram
 from speechrt_app.lists import Item
+from speechrt_client.daemon_pool import DaemonPool
 
 log = logging.getLogger(__name__)
 
@@ -94,15 +94,13 @@ class Scorer:
 
 
 def _rounds(items: list[Item], say: Say, concurrency: int) -> Iterator[list[Sample]]:
-    pool = ThreadPoolExecutor(concurrency)
     size = max(_ROUND_ITEMS, 4 * concurrency)
-    try:
+    with closing(DaemonPool(concurrency)) as pool:
         for start in range(0, len(items), size):
             places = range(start, min(start + size, len(items)))
             log.info("saying %d to %d of %d", start + 1, places.stop, len(items))
-            samples = list(pool.map(record, repeat(say), items[start : places.stop], places))
+            futures = [pool.submit(record, say, items[place], place) for place in places]
+            samples = [future.result() for future in futures]
             if start == 0 and samples[0].error and all(sample.error for sample in samples):
                 raise samples[0].error  # there is nothing to score, as with a wrong address
             yield samples
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import onnxruntime as ort
 import torch
 from torch import Tensor
 
+from speechrt.backends.interruption import onnx_run_options
 from speechrt.errors import ModelError, first_line
 
 _CUDA = "CUDAExecutionProvider"
@@ -56,4 +58,5 @@ class OnnxRunner:
         if self._device.type == "cuda":
             # The session runs on a separate stream, so its inputs must be ready. It waits for that stream as it ends.
             torch.cuda.current_stream(self._device).synchronize()
-        self._session.run_with_iobinding(binding)
+        options = onnx_run_options.setdefault(threading.current_thread(), ort.RunOptions())
+        self._session.run_with_iobinding(binding, options)

@@ -7,9 +7,10 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
+from speechrt.backends.interruption import interrupt
 from speechrt.pipeline.messages import Control, Message
 from speechrt.pipeline.stage import Stage
 
@@ -20,6 +21,8 @@ ThreadContext = Callable[[], AbstractContextManager[Any]]
 _SWEEP_SECONDS = 1.0
 #: A worker yields for at most this long per step, so a flood of new streams slows the others but cannot stop them.
 _YIELD_SECONDS = 0.5
+#: A worker that is closed has this long to finish its step.
+_CLOSING_SECONDS = 0.2
 
 
 class Worker:
@@ -44,6 +47,7 @@ class Worker:
         self._inbox: queue.SimpleQueue[list[Message] | None] = queue.SimpleQueue()
         #: The counter grows at least once a second, unless a step hangs or the steps produce nothing.
         self.progress = 0
+        self._is_looping = True
         name = f"speechrt-{stages[0].name}"
         self._thread = threading.Thread(target=self._run, args=[context], name=name, daemon=True)
         self._thread.start()
@@ -63,14 +67,19 @@ class Worker:
         self._inbox.put(messages)
 
     def close(self) -> None:
-        """Stops the thread after the step in progress."""
+        """Stops the thread. A long step is interrupted, so that a program never waits for speech that it has left."""
         self._inbox.put(None)
         if threading.current_thread() is not self._thread:  # The garbage collector may close from any thread.
+            self._thread.join(_CLOSING_SECONDS)
+            if self._is_looping and self._thread.is_alive():
+                interrupt(self._thread)
             self._thread.join()
 
     def _run(self, context: ThreadContext) -> None:
         with context():
-            self._loop()
+            with suppress(SystemExit):
+                self._loop()
+            self._is_looping = False
             for stage in self._stages:
                 stage.close()
         self._stages = ()
