@@ -13,6 +13,7 @@ from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 
 from speechrt.errors import SpeechError
+from speechrt_app.allowed_hosts import AllowedHosts
 from speechrt_app.gateway.errors import error_response
 from speechrt_app.gateway.middleware.auth import AuthMiddleware
 from speechrt_app.gateway.middleware.body_limit import BodyLimitMiddleware
@@ -21,12 +22,15 @@ from speechrt_app.gateway.middleware.request_tracking import RequestTrackingMidd
 from speechrt_app.gateway.routes import health, speech, voices
 from speechrt_app.gateway.service import Service
 from speechrt_app.gateway.websocket import session
+from speechrt_app.gateway.websocket.silent_sockets import SilentSockets
 from speechrt_client.async_client import AsyncClient
 
 _PAGE = Path(__file__).parent / "page"
 
 
-def create_app(service: Service, triton_url: str, triton_model: str) -> FastAPI:
+def create_app(
+    service: Service, triton_url: str, triton_model: str, allowed_hosts: AllowedHosts | None = None
+) -> FastAPI:
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         service.client = AsyncClient(triton_url, triton_model)
@@ -36,6 +40,7 @@ def create_app(service: Service, triton_url: str, triton_model: str) -> FastAPI:
     # FastAPI's documentation pages are off, because they load their scripts from other hosts.
     app = FastAPI(title="speechrt", lifespan=lifespan, docs_url=None, redoc_url=None)
     app.state.service = service
+    app.state.silent_sockets = SilentSockets()
     for routes in (speech, voices, session, health):
         app.include_router(routes.router)
     app.add_api_route("/", _page, include_in_schema=False)
@@ -44,8 +49,8 @@ def create_app(service: Service, triton_url: str, triton_model: str) -> FastAPI:
         app.add_exception_handler(error_type, error_response)
     # A request passes through these from the last to the first.
     app.add_middleware(BodyLimitMiddleware)
-    app.add_middleware(AuthMiddleware, service=service)
-    app.add_middleware(ConnectionLimitMiddleware)
+    app.add_middleware(AuthMiddleware, service=service, allowed_hosts=allowed_hosts)
+    app.add_middleware(ConnectionLimitMiddleware, silent_sockets=app.state.silent_sockets)
     app.add_middleware(RequestTrackingMiddleware, service=service)
     return app
 

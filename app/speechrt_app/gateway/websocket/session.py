@@ -34,12 +34,15 @@ _TYPES = "session.config, input.text, input.done, input.cancel or session.close"
 @router.websocket("/v1/audio/speech/stream")
 async def stream(socket: WebSocket, service: ServiceDep, request_id: RequestId) -> None:
     await socket.accept()
+    with socket.app.state.silent_sockets.holding(socket):
+        frame = await socket.receive()
     session = WebSocketSession(socket, service, request_id)
     with contextlib.suppress(WebSocketDisconnect):
         try:
-            while (frame := await socket.receive())["type"] != "websocket.disconnect":
+            while frame["type"] != "websocket.disconnect":
                 if not await session.handle(frame.get("text")):
                     break
+                frame = await socket.receive()
             else:
                 return
         finally:
