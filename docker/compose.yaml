@@ -15,6 +15,7 @@ services:
       - --triton-host=0.0.0.0
       - --host=0.0.0.0
       - --no-auth  # a key that is given still applies
+      - --allow-host=${ALLOW_HOST:-localhost}
     ports:
       - "${TRITON_BIND:-127.0.0.1}:8000:8000"
       - "${TRITON_BIND:-127.0.0.1}:8001:8001"

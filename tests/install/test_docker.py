@@ -26,6 +26,7 @@ def test_the_service_runs_a_valid_command_and_publishes_its_ports_on_loopback():
     assert service["command"][:2] == ["speechrt", "serve"]
     flags = parser.parse_args(service["command"][2:])
     assert (flags.model, flags.no_auth, flags.triton_host) == ("/cache/my model", True, "0.0.0.0")
+    assert flags.allow_host == ["localhost"]
     published = [(port["host_ip"], port["target"]) for port in service["ports"]]
     assert published == [
         ("127.0.0.1", port) for port in (flags.http_port, flags.grpc_port, flags.metrics_port, serve.GATEWAY_PORT)

@@ -40,7 +40,7 @@ class OutputFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Locks out a run of the same shard or of the whole batch, and removes what a killed run was writing."""
+        """Locks out a run of the same shard or of the whole batch, and removes unfinished files at both ends."""
         locks = {"lock": fcntl.LOCK_SH} | {f"lock{self._suffix}": fcntl.LOCK_EX}
         with ExitStack() as held:
             try:
@@ -53,16 +53,18 @@ class OutputFolder:
                 ) from None
             except OSError as error:
                 raise InputError(f"cannot write to {self.path}: {error.strerror}; use another --out") from None
-            for folder in (self.path, self._records):
-                for scratch in folder.glob(f".{'[0-9a-f]' * 32}{self._suffix or '*'}.part"):
-                    scratch.unlink()
+            self._remove_scratch_files()
+            held.callback(self._remove_scratch_files)
             yield
 
     def finished(self, name: str, fingerprint: str) -> Finished | None:
-        """Returns the file's record if the file is current, or None if it still has to be written."""
+        """Returns the file's record if the file is current, or None if it still has to be written.
+
+        Only a batch writes records, so even one that cannot be read shows that the file is a batch's.
+        """
         file = self.path / name
         record = read_record(self._record(name), FORMAT, FORMAT_VERSION, Finished, "delete it and its audio")
-        if file.is_symlink() or (file.exists() and record is None):
+        if file.is_symlink() or (file.exists() and not self._record(name).is_file()):
             raise InputError(f"{file} was not made by a batch; move it away, or use another --out")
         if record is None or record.fingerprint != fingerprint or not file.exists():
             return None
@@ -84,6 +86,11 @@ class OutputFolder:
             store(replace(record, fingerprint=""))
         store(record)
         return record
+
+    def _remove_scratch_files(self) -> None:
+        for folder in (self.path, self._records):
+            for scratch in folder.glob(f".{'[0-9a-f]' * 32}{self._suffix or '*'}.part"):
+                scratch.unlink(missing_ok=True)
 
     def _record(self, name: str) -> Path:
         return self._records / f"{name}.json"

@@ -6,8 +6,9 @@ import hashlib
 import json
 import threading
 import unicodedata
-from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, as_completed, wait
+from collections.abc import Callable, Generator
+from concurrent.futures import FIRST_COMPLETED, Future, as_completed, wait
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,7 +21,9 @@ from speechrt.text.cleaning.lexicon import Lexicon
 from speechrt.voices.store import VoiceStore
 from speechrt_app.batch.progress import Finished, OutputFolder
 from speechrt_app.batch.rows import Job, Row
+from speechrt_app.batch.server_wait import ServerWait
 from speechrt_app.synthesizers import Synthesizer
+from speechrt_client.daemon_pool import DaemonPool
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,8 @@ class BatchSettings:
     format: str
     sample_rate: int | None
     lexicon: Lexicon
+    #: A row waits this long for a server that is away. With 0, no row is tried twice.
+    wait_seconds: float
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,7 @@ class BatchRunner:
         self._on_audio = on_audio
         self._store = VoiceStore()
         self._stopped = threading.Event()
+        self._server_wait = ServerWait(settings.wait_seconds, self._stopped)
 
     def run(self, rows: list[Row], numbers: range, concurrency: int) -> Generator[RowResult, None, None]:
         """Yields the results of the rows at `numbers` as they finish.
@@ -64,7 +70,7 @@ class BatchRunner:
         """
         running: set[Future[RowResult]] = set()
         places: dict[str, str] = {}
-        threads = ThreadPoolExecutor(concurrency)
+        threads = DaemonPool(concurrency)
         try:
             for number, row in enumerate(rows):
                 job = None
@@ -85,24 +91,26 @@ class BatchRunner:
             yield from (future.result() for future in as_completed(running))
         finally:
             self._stopped.set()
-            threads.shutdown(wait=False, cancel_futures=True)
+            threads.close()
 
     def _say(self, row: Row, job: Job) -> RowResult:
         name = f"{job.item.file_stem}.{self._settings.format}"
 
         def write(path: Path) -> Written:
-            return write_chunks(self._chunks(request), path, self._settings.format, self._settings.sample_rate)
+            with closing(self._chunks(request)) as chunks:  # A write error must cancel the request.
+                return write_chunks(chunks, path, self._settings.format, self._settings.sample_rate)
 
         try:
             request = self._request(job)
             fingerprint = self._fingerprint(request)
             if finished := self._folder.finished(name, fingerprint):
                 return RowResult(row, job.item.id, finished)
-            return RowResult(row, job.item.id, self._folder.save(name, fingerprint, write), is_new=True)
+            made = self._server_wait.run(lambda: self._folder.save(name, fingerprint, write))
+            return RowResult(row, job.item.id, made, is_new=True)
         except (SpeechError, OSError) as error:
             return RowResult(row, job.item.id, str(error))
 
-    def _chunks(self, request: Request) -> Iterator[Speech]:
+    def _chunks(self, request: Request) -> Generator[Speech, None, None]:
         for chunk in self._settings.synthesizer.submit(request):
             if self._stopped.is_set():
                 raise SynthesisError("the batch was stopped")

@@ -33,6 +33,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--concurrency", type=int, default=16, help="rows at once (%(default)s)")
     parser.add_argument("--shard", default="0/1", metavar="I/N", help="take every Nth row from row I, counted from 0")
     parser.add_argument("--url", help="use a server's model: HOST:PORT for gRPC, or http://HOST:PORT")
+    parser.add_argument(
+        "--wait-seconds", type=float, default=300, metavar="N", help="for a server that is away (%(default)s)"
+    )
     command_line.add_option_flags(parser)
     parser.set_defaults(seed=0)
     add_run_flags(parser)
@@ -48,6 +51,8 @@ def run(args: argparse.Namespace) -> None:
     output_rate(args.format, args.sample_rate, 0)
     if not 1 <= args.concurrency <= 1024:
         raise InputError(f"--concurrency is {args.concurrency}; use 1 to 1024")
+    if not 0 <= args.wait_seconds <= 10**9:
+        raise InputError(f"--wait-seconds is {args.wait_seconds:g}; use 0 to a billion")
     lexicon = command_line.given_lexicon(args)
     shard = Shard.parse(args.shard)
     rows = read_rows(args.input)
@@ -58,7 +63,13 @@ def run(args: argparse.Namespace) -> None:
     with folder.locked(), ExitStack() as cleanup:
         synthesizer, model = _synthesizer(args, cleanup)
         settings = BatchSettings(
-            synthesizer, model, defaults, format=args.format, sample_rate=args.sample_rate, lexicon=lexicon
+            synthesizer,
+            model,
+            defaults,
+            format=args.format,
+            sample_rate=args.sample_rate,
+            lexicon=lexicon,
+            wait_seconds=args.wait_seconds if args.url else 0,
         )
         bar = cleanup.enter_context(tqdm(total=len(numbers), unit="row", disable=None))
         audio_seconds = 0.0

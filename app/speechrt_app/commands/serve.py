@@ -13,6 +13,7 @@ from pathlib import Path
 
 from speechrt.errors import InputError
 from speechrt.text.cleaning.lexicon_file import read_lexicon
+from speechrt_app.allowed_hosts import AllowedHosts
 from speechrt_app.commands.model_flags import add_run_flags, deployment_from
 from speechrt_app.serving.keys import KEY_VARIABLE, api_keys
 from speechrt_app.serving.triton.addresses import PROTOCOLS, Addresses, listen
@@ -32,6 +33,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--port", type=int, help=f"of the OpenAI API and the web page (default: {GATEWAY_PORT})")
     parser.add_argument("--api-key-file", type=Path, metavar="FILE", help=f"a key on each line; or set {KEY_VARIABLE}")
     parser.add_argument("--no-auth", action="store_true", help="allow a --host beyond loopback without a key")
+    parser.add_argument(
+        "--allow-host", action="append", metavar="NAME", help="a name by which browsers may call without a key"
+    )
     parser.add_argument("--triton-host", default=Addresses.host, help="of gRPC and HTTP, which take no key")
     parser.add_argument("--metrics-host", help="default: --triton-host")
     for name in PROTOCOLS:
@@ -54,11 +58,12 @@ def run(args: argparse.Namespace) -> None:
     keys = api_keys(args.api_key_file)
     chosen_limits = _chosen_limits(args)
     lexicon = read_lexicon(args.lexicon) if args.lexicon else ()
-    if not keys and not args.no_auth and not _is_loopback(args.host):
+    if not keys and not args.no_auth and not _is_loopback(args.host, "--host"):
         raise InputError(
             f"--host {args.host} would let anyone who reaches it speak and replace voices; set {KEY_VARIABLE}, "
             "or pass --api-key-file or --no-auth"
         )
+    allowed_hosts = _allowed_hosts(args, has_keys=bool(keys))
     require_triton()
     if args.log_text:
         os.environ[LOG_TEXT] = "1"
@@ -74,7 +79,15 @@ def run(args: argparse.Namespace) -> None:
         deployment = replace(deployment, options=replace(deployment.options, lexicon=lexicon))
         name = (Path(args.model).name if Path(args.model).exists() else args.model) or deployment.model.family
         limits = replace(Limits.default(bool(deployment.manifest.gpu)), **chosen_limits)
-        launcher = ServerLauncher(deployment, name, limits, keys, offline=args.offline, one_process=args.one_process)
+        launcher = ServerLauncher(
+            deployment,
+            name,
+            limits,
+            keys,
+            offline=args.offline,
+            one_process=args.one_process,
+            allowed_hosts=allowed_hosts,
+        )
         launcher.run(listeners)
 
 
@@ -91,11 +104,28 @@ def _chosen_limits(args: argparse.Namespace) -> dict[str, int]:
     return chosen
 
 
-def _is_loopback(host: str) -> bool:
+def _allowed_hosts(args: argparse.Namespace, has_keys: bool) -> dict[str, AllowedHosts]:
+    """Returns the names that browsers may use, for each HTTP listener that has no key and is on loopback.
+
+    A container listens on every address, even where its ports are published on loopback. --allow-host therefore turns
+    the check on for any address.
+    """
+    allowed = {}
+    for listener, host, flag in (("gateway", args.host, "--host"), ("http", args.triton_host, "--triton-host")):
+        if listener == "gateway" and has_keys:
+            continue
+        if _is_loopback(host, flag):
+            allowed[listener] = AllowedHosts([host, *(args.allow_host or ())])
+        elif args.allow_host:
+            allowed[listener] = AllowedHosts(args.allow_host)
+    return allowed
+
+
+def _is_loopback(host: str, flag: str) -> bool:
     try:
         return ipaddress.ip_address(socket.gethostbyname(host)).is_loopback
     except (OSError, ValueError):
-        raise InputError(f"--host {host} is no IPv4 address or known name; correct it") from None
+        raise InputError(f"{flag} {host} is no IPv4 address or known name; correct it") from None
 
 
 def _gateway_listener(host: str, port: int | None) -> socket.socket:

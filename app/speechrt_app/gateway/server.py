@@ -13,17 +13,24 @@ from typing import Any
 import uvicorn
 
 from speechrt.errors import SynthesisError
+from speechrt_app.allowed_hosts import AllowedHosts
 from speechrt_app.gateway.app import create_app
 from speechrt_app.gateway.connection import Connection
 from speechrt_app.gateway.service import Service
 
 
 @contextmanager
-def gateway(listener: socket.socket, service: Service, triton_url: str, triton_model: str) -> Iterator[None]:
+def gateway(
+    listener: socket.socket,
+    service: Service,
+    triton_url: str,
+    triton_model: str,
+    allowed_hosts: AllowedHosts | None = None,
+) -> Iterator[None]:
     """Serves inside the `with` block. Requests that are still in progress at its end are cut."""
     protocol: Any = partial(Connection, service.limits.max_connections)
     config = uvicorn.Config(
-        create_app(service, triton_url, triton_model),
+        create_app(service, triton_url, triton_model, allowed_hosts),
         http=protocol,
         log_config=None,
         access_log=False,

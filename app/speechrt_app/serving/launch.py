@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from speechrt.deployment import Deployment
+from speechrt_app.allowed_hosts import AllowedHosts
 from speechrt_app.gateway.server import gateway
 from speechrt_app.gateway.service import Service
 from speechrt_app.server_status import ServerStatus
@@ -39,6 +40,8 @@ class ServerLauncher:
     api_keys: list[str]
     offline: bool
     one_process: bool
+    #: This has an entry for each listener that refuses browsers who call by a foreign name.
+    allowed_hosts: Mapping[str, AllowedHosts]
 
     def run(self, listeners: Mapping[str, socket.socket]) -> None:
         """`listeners` has a socket under "gateway", and one under each of Triton's protocols."""
@@ -66,7 +69,8 @@ class ServerLauncher:
             running.enter_context(relaying(listeners, triton, status, self.limits.max_connections))
             service = Service(model, self.name, self.limits, status, self.api_keys, self.deployment.options.lexicon)
             streaming_model = model.family + STREAM_SUFFIX if self.offline else model.family
-            running.enter_context(gateway(listeners["gateway"], service, triton.of("grpc"), streaming_model))
+            hosts = self.allowed_hosts.get("gateway")
+            running.enter_context(gateway(listeners["gateway"], service, triton.of("grpc"), streaming_model, hosts))
             server = TritonServer(
                 self.deployment,
                 triton,
