@@ -4,12 +4,9 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from pathlib import Path
 
 from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import FileResponse
-from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 
 from speechrt.errors import SpeechError
@@ -19,13 +16,11 @@ from speechrt_app.gateway.middleware.auth import AuthMiddleware
 from speechrt_app.gateway.middleware.body_limit import BodyLimitMiddleware
 from speechrt_app.gateway.middleware.connection_limit import ConnectionLimitMiddleware
 from speechrt_app.gateway.middleware.request_tracking import RequestTrackingMiddleware
-from speechrt_app.gateway.routes import health, speech, voices
+from speechrt_app.gateway.routes import health, page, speech, voices
 from speechrt_app.gateway.service import Service
 from speechrt_app.gateway.websocket import session
 from speechrt_app.gateway.websocket.silent_sockets import SilentSockets
 from speechrt_client.async_client import AsyncClient
-
-_PAGE = Path(__file__).parent / "page"
 
 
 def create_app(
@@ -41,10 +36,9 @@ def create_app(
     app = FastAPI(title="speechrt", lifespan=lifespan, docs_url=None, redoc_url=None)
     app.state.service = service
     app.state.silent_sockets = SilentSockets()
-    for routes in (speech, voices, session, health):
+    for routes in (speech, voices, session, health, page):
         app.include_router(routes.router)
-    app.add_api_route("/", _page, include_in_schema=False)
-    app.mount("/page", StaticFiles(directory=_PAGE))
+    app.mount("/page", page.PageFiles())
     for error_type in (SpeechError, RequestValidationError, HTTPException):
         app.add_exception_handler(error_type, error_response)
     # A request passes through these from the last to the first.
@@ -53,7 +47,3 @@ def create_app(
     app.add_middleware(ConnectionLimitMiddleware, silent_sockets=app.state.silent_sockets)
     app.add_middleware(RequestTrackingMiddleware, service=service)
     return app
-
-
-async def _page() -> FileResponse:
-    return FileResponse(_PAGE / "index.html", headers={"content-security-policy": "default-src 'self'; img-src data:"})

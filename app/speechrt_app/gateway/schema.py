@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from speechrt.text.live import Granularity
 
 ResponseFormat = Literal["mp3", "opus", "aac", "flac", "wav", "pcm", "mulaw", "alaw"]
-_MAX_CHARACTERS = 4096
+MAX_CHARACTERS = 4096
 _MAX_LEXICON_ENTRIES = 200
 
 
@@ -29,7 +29,7 @@ class Settings(BaseModel):
 
     model: str | None = None
     voice: str | VoiceId | None = None
-    instructions: str | None = Field(None, max_length=_MAX_CHARACTERS)
+    instructions: str | None = Field(None, max_length=MAX_CHARACTERS)
     response_format: ResponseFormat | None = None
     speed: float = Field(1.0, ge=0.25, le=4, allow_inf_nan=False)
     sample_rate: int | None = None
@@ -39,7 +39,7 @@ class Settings(BaseModel):
     normalize: bool = True
     mode: str | None = Field(None, max_length=100)
     ref_audio: str | None = None
-    ref_text: str | None = Field(None, max_length=_MAX_CHARACTERS)
+    ref_text: str | None = Field(None, max_length=MAX_CHARACTERS)
 
 
 class LexiconEntry(BaseModel):
@@ -58,7 +58,7 @@ class TextSettings(Settings):
 class SpeechBody(TextSettings):
     """A request to speak `input`."""
 
-    input: str = Field(max_length=_MAX_CHARACTERS)
+    input: str = Field(max_length=MAX_CHARACTERS)
     stream_format: Literal["audio", "sse"] = "audio"
 
 

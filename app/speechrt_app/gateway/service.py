@@ -24,9 +24,12 @@ from speechrt.text.cleaning.lexicon import Entries, Lexicon, checked_entries
 from speechrt.text.language import language_code
 from speechrt.text.marks import Notation
 from speechrt.text.tokenizer import TOKENIZER_FILE, TextTokenizer
-from speechrt.voices.store import VoiceStore, unknown_voice
+from speechrt.voices.lookup import preset_voice
+from speechrt.voices.store import EncodedVoice, VoiceStore, unknown_voice
+from speechrt.voices.transcript import without_system_prefix
 from speechrt_app.gateway.errors import ApiError
 from speechrt_app.gateway.schema import Settings, VoiceId
+from speechrt_app.gateway.word_check import WordCheck
 from speechrt_app.server_status import ServerStatus
 from speechrt_client.async_client import AsyncClient
 from speechrt_triton.limits import Limits
@@ -68,16 +71,19 @@ class Service:
         lexicon: Entries = (),
     ) -> None:
         """`name` is the name that the server was started with, which callers may use as a model id."""
-        self.limits, self.status, self.api_keys = limits, status, api_keys
+        self.name, self.limits, self.status, self.api_keys = name, limits, status, api_keys
         #: A small file may decode to 60 MB, so few are read at once.
         self.decode_pool = ThreadPoolExecutor(2, "speechrt-decode")
         self.model_ids = list(dict.fromkeys((model.family, name, *_OPENAI_MODELS)))
         self.presets = model.voice_names()
         self.store = VoiceStore()
+        self._model = model
         self._tokenizer = TextTokenizer(model.path / TOKENIZER_FILE)
         family = model_family(model.family)
+        self.capabilities = family.capabilities
         self._notation = Notation(self._tokenizer.tags, family.capabilities.has_brace_hints)
         self._lexicon = Lexicon(lexicon)
+        self.words = WordCheck(model, self._notation, self._lexicon)
         self._tokens_per_second = family.tokens_per_second(model)
         self._sample_rate = int(model.config["sample_rate"])
 
@@ -127,6 +133,21 @@ class Service:
         """Returns (text tokens, speech tokens). The text and the instruction are counted before normalization."""
         text_tokens = sum(len(self._tokenizer.encode(text or "")) for text in (request.text, request.instruct))
         return text_tokens, round(seconds * request.speed * self._tokens_per_second)
+
+    def named_voice(self, name: str) -> Voice | EncodedVoice | None:
+        """Reads the preset of this name, or else the saved voice. Returns None if there is neither."""
+        return preset_voice(self._model, name) if name in self.presets else self.store.load(name)
+
+    def unknown_words(self, request: Request) -> dict[str, list[str]]:
+        """Returns the words that the model lacks, in the request's text and in the transcript that it would use."""
+        voice = self.named_voice(request.voice) if isinstance(request.voice, str) else request.voice
+        transcript = without_system_prefix(voice.transcript) if isinstance(voice, Voice | EncodedVoice) else None
+        mode = self.capabilities.mode_of(request, has_voice=voice is not None, has_transcript=bool(transcript))
+        uses_transcript = "transcript" in self.capabilities.modes[mode].needs
+        return {
+            "input": self.words.unknown_in_text(request, transcript),
+            "ref_text": self.words.unknown_in(transcript) if transcript and uses_transcript else [],
+        }
 
     def _voice(self, name: str | None) -> str | None:
         """Resolves a voice's name. OpenAI's names are spread over the presets, and the default is the first preset.

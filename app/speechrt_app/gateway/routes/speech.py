@@ -1,4 +1,4 @@
-"""OpenAI's speech and model routes, and voice conversion."""
+"""OpenAI's speech and model routes, voice conversion, and the routes that say what the model can do."""
 
 import asyncio
 import time
@@ -10,8 +10,9 @@ from fastapi import APIRouter, Form, Response, UploadFile
 from speechrt.audio.decode import MAX_SOURCE_SECONDS, decode_file
 from speechrt.request import Request
 from speechrt.speech import Speech
+from speechrt.voices.store import MAX_CLIP_BYTES
 from speechrt_app.gateway.responses import AudioResponse, EventResponse
-from speechrt_app.gateway.schema import Settings, SpeechBody
+from speechrt_app.gateway.schema import MAX_CHARACTERS, Settings, SpeechBody
 from speechrt_app.gateway.service import RequestId, ServiceDep, text_request
 
 router = APIRouter(prefix="/v1")
@@ -33,6 +34,27 @@ async def speech(body: SpeechBody, service: ServiceDep, request_id: RequestId) -
     if body.stream_format == "sse":
         return EventResponse(call, output, partial(service.count_tokens, request))
     return AudioResponse(call, output)
+
+
+@router.post("/audio/speech/check")
+async def check_speech(body: SpeechBody, service: ServiceDep) -> dict[str, Any]:
+    """Lists the words of a speech request that the model does not know, and makes no audio."""
+    request = text_request(body.input, await service.options(body))
+    return {"unknown_words": await asyncio.wrap_future(service.decode_pool.submit(service.unknown_words, request))}
+
+
+@router.get("/audio/capabilities")
+async def capabilities(service: ServiceDep) -> dict[str, Any]:
+    """Says what the served model takes, so that a caller offers only that."""
+    modes = service.capabilities.modes.values()
+    return {
+        "model": service.name,
+        "clones": any("voice" in mode.needs or "transcript" in mode.needs for mode in modes),
+        "takes_instructions": any(mode.takes_instruction for mode in modes),
+        "vocabulary": service.words.known,
+        "max_characters": MAX_CHARACTERS,
+        "max_clip_bytes": MAX_CLIP_BYTES,
+    }
 
 
 @router.post("/audio/conversions")

@@ -1,11 +1,14 @@
 """The routes for saved voices, with vllm-omni's fields. They read and write files, so they run on threads."""
 
+import io
 import threading
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Form, UploadFile
+from fastapi import APIRouter, Form, Response, UploadFile
 from fastapi.responses import JSONResponse
 
+from speechrt.audio.encode import AudioEncoder
+from speechrt.request import Voice
 from speechrt.voices.store import MAX_CLIP_BYTES, VoiceRecord, voice_name
 from speechrt_app.gateway.errors import ApiError
 from speechrt_app.gateway.service import ServiceDep
@@ -32,17 +35,33 @@ def save(
     consent: OptionalText = None,
     ref_text: OptionalText = None,
     speaker_description: OptionalText = None,
+    replace: Annotated[bool, Form()] = True,
 ) -> dict[str, Any]:
     if voice_name(name) in service.presets:
         raise ApiError(f"{name!r} is one of the model's own voices; pick another name", "name")
     record = VoiceRecord(name, ref_text, consent, speaker_description, audio_sample.content_type)
     with _SAVING:
+        if not replace and name in service.store:
+            message = f"there is already a voice called {name!r}; pick another name, or set replace to true"
+            raise ApiError(message, param="name", status=409, code="voice_exists")
         if name not in service.store and len(service.store.names()) >= service.limits.max_voices:
             message = f"the server keeps at most {service.limits.max_voices} voices; delete one first"
             raise ApiError(message, param="name", status=409, code="too_many_voices")
         record, warnings = service.store.add(record, audio_sample.file.read(MAX_CLIP_BYTES + 1), "audio_sample")
     as_openai = {"object": "audio.voice", "id": record.name, "name": record.name, "created_at": record.created_at}
     return {"success": True, "voice": _to_json(record), "warnings": warnings, **as_openai}
+
+
+@router.get("/{name:path}/clip", response_class=Response)
+def clip(name: str, service: ServiceDep) -> Response:
+    """Returns a voice's clip as a mono WAV, since the uploaded file may be in a format that a browser cannot play."""
+    voice = service.named_voice(name)
+    if not isinstance(voice, Voice):
+        cause = "was imported without a clip" if voice else "does not exist"
+        raise ApiError(f"the voice {name[:100]!r} {cause}", param="name", status=404)
+    wav = io.BytesIO()
+    AudioEncoder("wav", voice.sample_rate, file=wav).encode(voice.samples, last=True)
+    return Response(wav.getvalue(), media_type="audio/wav", headers={"cache-control": "no-store"})
 
 
 @router.delete("/{name:path}")
