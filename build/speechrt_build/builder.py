@@ -12,8 +12,9 @@ from pathlib import Path
 from speechrt.backends.libraries import library_version
 from speechrt.deployment import Deployment
 from speechrt.errors import ModelError
+from speechrt.formats.checksums import file_checksums, file_sizes
 from speechrt.formats.manifest import Manifest
-from speechrt.formats.model_folder import ModelFolder, file_sizes
+from speechrt.formats.model_folder import ModelFolder
 from speechrt.models.spec import model_family
 from speechrt_build.failures import FailureRecord
 from speechrt_build.recipe import NotOffered, Recipe
@@ -78,6 +79,8 @@ def _make_ready(model: ModelFolder, recipe: Recipe, manifest: Manifest | None, s
     engine_build = family_builder(model.family).start_build(model, recipe, scratch)
     final = folder = model.path / recipe.name
     if manifest is None:
+        if (earlier := Manifest.find(final)) and (reason := Deployment(model, final, earlier).outdated()):
+            log.info("%s %s", final, reason)
         folder = scratch / "engines"
         manifest = _compile(engine_build, model, recipe, folder)
 
@@ -114,6 +117,7 @@ def _compile(engine_build: EngineBuild, model: ModelFolder, recipe: Recipe, fold
     log.info("building the %s engines", recipe.name)
     folder.mkdir()
     result = engine_build.compile(folder)
+    sizes = file_sizes(folder)
     return Manifest(
         backend=recipe.backend,
         precision=recipe.precision,
@@ -122,7 +126,8 @@ def _compile(engine_build: EngineBuild, model: ModelFolder, recipe: Recipe, fold
         libraries={name: library_version(name) or "" for name in recipe.libraries},
         gpu=recipe.gpu,
         target=recipe.target,
-        files=file_sizes(folder),
+        files=sizes,
+        checksums=file_checksums(folder, sizes),
         verified=False,
         verification="",
         audit_revision=AUDIT_REVISION,

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import hashlib
 import logging
+import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from speechrt.errors import ModelError
-from speechrt.formats.model_folder import INCOMING_FOLDER, VOICES_FOLDER, ModelFolder, transcript_of
+from speechrt.formats.checksums import file_checksums, file_sizes
+from speechrt.formats.files import named
+from speechrt.formats.model_folder import INCOMING_FOLDER, LOCK_FILE, VOICES_FOLDER, ModelFolder, transcript_of
 from speechrt.models.registry import FAMILIES
 from speechrt_convert import hub
 from speechrt_convert.sources import SEEDED, Source
@@ -21,7 +25,6 @@ from speechrt_convert.spec import family_converter
 
 log = logging.getLogger(__name__)
 
-_LOCK_FILE = ".speechrt.lock"
 _SCRATCH_FOLDER = ".speechrt.partial"
 
 
@@ -30,6 +33,10 @@ def convert(source: Source, out: Path) -> ModelFolder:
     location = Path(source.location)
     if source.kind == "converted":
         model = ModelFolder.open(location)
+        if checked := _with_checksums(model):
+            model = checked
+        else:
+            log.warning("%s has changed since it was converted, and may be damaged; convert it again", location)
         return model if out.resolve() == location else _update(out, model.source, partial(_copy, model))
     if source.kind == "seeded":
         revision = family_converter(SEEDED[source.location]).seeded_revision
@@ -54,7 +61,7 @@ def scratch_folder(out: Path) -> Iterator[Path]:
     scratch = out / _SCRATCH_FOLDER
     try:
         out.mkdir(parents=True, exist_ok=True)
-        with FileLock(out / _LOCK_FILE):
+        with FileLock(out / LOCK_FILE):
             shutil.rmtree(scratch, ignore_errors=True)
             scratch.mkdir()
             try:
@@ -72,23 +79,41 @@ def _update(out: Path, stamp: str, write_model: Callable[[Path], ModelFolder]) -
     is_new = not out.exists()
     if not is_new and not _is_ours(out):
         raise ModelError(f"{out} already holds something else; give --out a new or empty folder")
+    if (earlier := ModelFolder.find(out)) and earlier.source == stamp:
+        log.warning("%s is damaged, so the model is converted again", out / (earlier.damaged_file() or ""))
     log.info("converting the model")
     try:
         with scratch_folder(out) as scratch:
             # Another process may have done the work while this one waited for the lock.
             return _current(out, stamp) or _install(write_model(scratch), out)
     finally:
-        if is_new and out.is_dir() and all(entry.name == _LOCK_FILE for entry in out.iterdir()):
+        if is_new and out.is_dir() and all(entry.name == LOCK_FILE for entry in out.iterdir()):
             shutil.rmtree(out)
 
 
 def _current(out: Path, stamp: str) -> ModelFolder | None:
     model = ModelFolder.find(out)
-    return model if model and model.source == stamp and not model.damaged_files() else None
+    return _with_checksums(model) if model and model.source == stamp and not model.damaged_file() else None
+
+
+def _with_checksums(model: ModelFolder) -> ModelFolder | None:
+    """Gives checksums to a writable folder of an earlier release. Returns None if it no longer has its weights' hash.
+
+    That hash is too slow for every start, so a read-only folder, which could not keep the result, is left as it is.
+    """
+    if model.checksums or not os.access(model.path, os.W_OK):
+        return model
+    if _weights_hash(model.config, model.path, model.files) != model.weights_hash:
+        return None
+    checked = replace(model, checksums=file_checksums(model.path, model.files))
+    with suppress(OSError):  # On a full disk, the next start tries again.
+        if ModelFolder.find(model.path) == model:  # Another process may have converted a new model meanwhile.
+            checked.write(model.path)
+    return checked
 
 
 def _is_ours(out: Path) -> bool:
-    return out.is_dir() and (bool(ModelFolder.find(out)) or (out / _LOCK_FILE).exists() or not any(out.iterdir()))
+    return out.is_dir() and (ModelFolder.is_at(out) or not any(out.iterdir()))
 
 
 def _install(model: ModelFolder, out: Path) -> ModelFolder:
@@ -103,15 +128,23 @@ def _convert(
     family: str, checkpoint: Path, folder: Path, rl: bool, stamp: str, origin: str | None = None
 ) -> ModelFolder:
     config = family_converter(family).convert(family, checkpoint, folder, rl)
-    files = sorted(filter(Path.is_file, folder.iterdir()))
+    sizes = {file.name: file.stat().st_size for file in sorted(folder.iterdir()) if file.is_file()}
+    _copy_voices(checkpoint, folder)
+    presets = [f"{VOICES_FOLDER}/{name}" for name in file_sizes(folder / VOICES_FOLDER)]
+    checksums = file_checksums(folder, [*sizes, *presets])
+    weights_hash = _weights_hash(config, folder, sizes)
+    return ModelFolder(
+        folder, family, config, weights_hash, sizes, stamp, seeded=False, origin=origin, checksums=checksums
+    )
+
+
+def _weights_hash(config: dict[str, Any], folder: Path, names: Iterable[str]) -> str:
     digest = hashlib.sha256(repr(config).encode())
-    for file in files:
-        with file.open("rb") as stream:
+    for name in sorted(names):
+        with (folder / name).open("rb") as stream:
             while piece := stream.read(1 << 24):
                 digest.update(piece)
-    _copy_voices(checkpoint, folder)
-    sizes = {file.name: file.stat().st_size for file in files}
-    return ModelFolder(folder, family, config, digest.hexdigest(), sizes, stamp, seeded=False, origin=origin)
+    return digest.hexdigest()
 
 
 def _convert_seeded(name: str, folder: Path, stamp: str) -> ModelFolder:
@@ -125,7 +158,8 @@ def _copy(model: ModelFolder, folder: Path) -> ModelFolder:
     for name in model.files:
         shutil.copyfile(model.path / name, folder / name)
     _copy_voices(model.path, folder)
-    return replace(model, path=folder)
+    checksums = {name: checksum for name, checksum in model.checksums.items() if named(folder, name).exists()}
+    return replace(model, path=folder, checksums=checksums)
 
 
 def _copy_voices(source: Path, folder: Path) -> None:

@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 SHIPPED_DRAFTS = {"mini": SHIPPED["mini"].with_name("mini-draft")}
 _SEEDED = "random:dspark"
+_DRAFTS_FOLDER = "drafts"
 
 
 def converted_draft(name: str | os.PathLike[str], model: ModelFolder) -> Path:
@@ -33,7 +34,9 @@ def converted_draft(name: str | os.PathLike[str], model: ModelFolder) -> Path:
     text = os.fspath(name)
     source: Path | None = Path(text).expanduser().resolve()
     if source and text and source.is_dir():
-        if DraftConfig.find(source) and source.parent.parent == model.path.resolve():
+        if source.parent == (model.path / _DRAFTS_FOLDER).resolve() and not (source / drafts.files[0]).exists():
+            if not DraftConfig.find(source):
+                raise ModelError(f"the converted draft in {source} is damaged; give --draft the one that it came from")
             return source
     elif text in SHIPPED_DRAFTS or text == _SEEDED:
         source = SHIPPED_DRAFTS.get(text)
@@ -45,7 +48,7 @@ def converted_draft(name: str | os.PathLike[str], model: ModelFolder) -> Path:
         raise ModelError(f"{source} has no {missing[0]}; give a draft in the speculators format")
 
     stamp = stamp_of(source, drafts.files)[:12] if source else "seeded"
-    folder = model.path / "drafts" / f"{model.weights_hash[:12]}-{stamp}"
+    folder = model.path / _DRAFTS_FOLDER / f"{model.weights_hash[:12]}-{stamp}"
     if not DraftConfig.find(folder):
         log.info("converting the draft")
         with scratch_folder(model.path) as scratch:

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from speechrt.errors import ModelError
-from speechrt.formats.model_folder import ModelFolder, damaged_files, file_sizes
+from speechrt.formats.checksums import file_checksums, file_sizes, first_damaged
+from speechrt.formats.model_folder import ModelFolder
 from speechrt.formats.records import read_record, write_record
 from speechrt_convert.conversion import scratch_folder
 from speechrt_convert.spec import family_converter, not_offered
@@ -18,7 +19,7 @@ log = logging.getLogger(__name__)
 EXPORTS = ("huggingface", "tensorrt-llm")
 _RECORD_FILE = "speechrt.json"
 _FORMAT = "speechrt-export"
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 
 
 def export(model: ModelFolder, name: str) -> Path:
@@ -27,17 +28,24 @@ def export(model: ModelFolder, name: str) -> Path:
     if name not in writers:
         raise not_offered(model, "exports")
     folder = model.path / name
-    record: dict[str, Any] | None = read_record(folder / _RECORD_FILE, _FORMAT, _FORMAT_VERSION, dict)
-    if record is None and folder.exists():
+    if folder.exists() and not (folder / _RECORD_FILE).exists():
         raise ModelError(f"{folder} already holds something else; move it away, or leave {name} out of --export")
-    if record and record["weights_hash"] == model.weights_hash and not damaged_files(folder, record["files"]):
+    if _is_current(folder, model):
         log.info("the export in %s is current", folder)
         return folder
     with scratch_folder(model.path) as scratch:
         writers[name](model, scratch)
-        fields = {"weights_hash": model.weights_hash, "files": file_sizes(scratch)}
+        sizes = file_sizes(scratch)
+        fields = {"weights_hash": model.weights_hash, "files": sizes, "checksums": file_checksums(scratch, sizes)}
         write_record(scratch / _RECORD_FILE, _FORMAT, _FORMAT_VERSION, fields)
         shutil.rmtree(folder, ignore_errors=True)
         scratch.rename(folder)
     log.info("exported the LLM into %s", folder)
     return folder
+
+
+def _is_current(folder: Path, model: ModelFolder) -> bool:
+    record: dict[str, Any] | None = read_record(folder / _RECORD_FILE, _FORMAT, _FORMAT_VERSION, dict)
+    if record is None or record["weights_hash"] != model.weights_hash:
+        return False
+    return not first_damaged(folder, record["files"], record.get("checksums", {}))  # Version 1 has no checksums.

@@ -53,7 +53,7 @@ def resolve(model: str | os.PathLike[str], rl: bool = False) -> Source:
     if text and path.is_dir():
         path = path.resolve()
         name = f"{path.name[:64]}-{_short_hash(path)}{suffix}"
-        source = Source("converted" if ModelFolder.find(path) else "checkpoint", str(path), name, rl)
+        source = Source("converted" if ModelFolder.is_at(path) else "checkpoint", str(path), name, rl)
     elif text in SHIPPED:
         source = Source("checkpoint", str(SHIPPED[text]), text, rl)
     elif text in SEEDED:

@@ -12,8 +12,9 @@ from typing import Any
 
 from speechrt.engine import Engine, EngineCore
 from speechrt.errors import ModelError
+from speechrt.formats.checksums import first_damaged
 from speechrt.formats.manifest import Manifest
-from speechrt.formats.model_folder import ModelFolder, damaged_files
+from speechrt.formats.model_folder import ModelFolder
 from speechrt.kv_cache.memory_plan import MemoryNeeds, MemoryPlan, plan_for_cpu, plan_for_gpu
 from speechrt.models.context import DEFAULT_OPTIONS, RunOptions, StageContext
 from speechrt.models.spec import ModelFamily, model_family
@@ -44,7 +45,7 @@ class Deployment(StageContext):
         manifest = Manifest.find(engines)
         command = ["speechrt", "build", "--model", str(engines.parent)]
         if manifest is None:
-            raise ModelError(f"{engines} holds no engines; run `{shlex.join(command)}`")
+            raise ModelError(f"{engines} holds no engines, or their manifest is damaged; run `{shlex.join(command)}`")
         deployment = cls(model, engines, manifest, options)
         if fault := deployment.outdated() or deployment.unverified():
             command += ["--backend", manifest.backend, "--precision", manifest.precision]
@@ -59,8 +60,8 @@ class Deployment(StageContext):
             return "holds no engines for these weights"
         if manifest.network_revision != self.family.network_revisions[manifest.backend]:
             return "was built by another release of speechrt"
-        if damaged := damaged_files(self.engines, manifest.files):
-            return f"has a missing or cut-short {damaged[0]}"
+        if damaged := first_damaged(self.engines, manifest.files, manifest.checksums):
+            return f"has a missing or damaged {damaged}"
         difference = manifest.other_library()
         return difference and f"was built with {difference}"
 

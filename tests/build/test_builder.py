@@ -141,7 +141,7 @@ def test_a_failed_build_names_the_block_and_auto_does_not_repeat_it(quick_checkp
         ({"libraries": {"onnxruntime": "0.9"}}, r"built with onnxruntime 0\.9, and this machine has 1\."),
         ({"libraries": {"tensorrt_0": "10.14"}}, "built with tensorrt_0 10.14, and this machine has none"),
         ({"network_revision": 0}, "another release"),
-        ({"files": {"hift.plan": 5}}, "missing or cut-short hift.plan"),
+        ({"files": {"hift.plan": 5}}, "missing or damaged hift.plan"),
     ],
 )
 def test_a_server_refuses_other_engines_and_names_a_command_that_works(speechrt, stale_model, change, message):

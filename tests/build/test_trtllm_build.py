@@ -23,6 +23,7 @@ from speechrt_build.cosyvoice.audit.estimator import with_fused_attention
 from speechrt_build.cosyvoice.export import plans
 from speechrt_build.cosyvoice.export.llm_engine import why_no_llm_engine
 from speechrt_build.recipe import Recipe
+from tests.helpers.records import edit_record
 from tests.helpers.reference_flow import call_estimator
 from tests.support import CPU, assert_close, relative_error, scaled
 
@@ -161,13 +162,12 @@ def test_an_llm_that_tensorrt_llm_has_no_kernel_for_stays_on_pytorch(loader):
 
 def test_a_plan_built_without_a_gpu_is_verified_when_first_loaded(model, trtllm_double):
     folder = builder.build(model, recipe("fp32"))
-    unverified = json.loads((folder / "manifest.json").read_text()) | {"verified": False, "checks": {}}
-    (folder / "manifest.json").write_text(json.dumps(unverified))
+    edit_record(folder / "manifest.json", verified=False, checks={})
     engine, plans_built = trtllm_double.ENGINES[(folder / "estimator.plan").read_bytes()], len(trtllm_double.ENGINES)
     assert Deployment.open(builder.build(model, recipe("fp32"))).manifest.checks["long whole mel"]["error"] < 1e-5
     assert len(trtllm_double.ENGINES) == plans_built
 
-    (folder / "manifest.json").write_text(json.dumps(unverified))
+    edit_record(folder / "manifest.json", verified=False, checks={})
     engine.outputs["new_values_1"].compute = lambda *args, real=engine.outputs["new_values_1"].compute: (
         real(*args) * torch.inf
     )

@@ -1,13 +1,12 @@
 """The converted folder: when it is rewritten, and what is never lost."""
 
-import json
-
 import pytest
 
 from speechrt import ModelError
 from speechrt.formats.model_folder import ModelFolder
 from speechrt_app.loading import converted
 from speechrt_convert.sources import resolve
+from tests.helpers.records import edit_record
 from tests.support import SEEDED
 
 
@@ -18,7 +17,7 @@ def test_a_current_folder_is_left_alone_and_a_damaged_one_is_mended(checkpoint, 
     assert weights.stat().st_mtime_ns == before.st_mtime_ns
 
     weights.write_bytes(b"short")
-    with pytest.raises(ModelError, match=r"flow\.safetensors is missing or cut short"):
+    with pytest.raises(ModelError, match=r"flow\.safetensors is missing, unreadable or damaged"):
         converted(tmp_path / "out")
     converted(checkpoint, out=tmp_path / "out")
     assert weights.stat().st_size == before.st_size
@@ -44,11 +43,11 @@ def test_a_folder_with_other_files_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("change", "message"), [({"version": 3}, "format version 3.*upgrade"), ({"x": 1}, "wrong field")]
+    ("change", "message"), [({"version": 4}, "format version 4.*upgrade"), ({"x": 1}, "wrong field")]
 )
 def test_a_newer_or_edited_config_is_refused(tmp_path, change, message):
     path = converted(SEEDED, out=tmp_path / "out").path / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    edit_record(path, **change)
     with pytest.raises(ModelError, match=message):
         converted(path.parent)
 

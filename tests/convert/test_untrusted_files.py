@@ -14,13 +14,14 @@ from speechrt.models.cosyvoice.frontend.voice_encoder import SpeakerEncoder
 from speechrt.voices.lookup import preset_voice
 from speechrt.voices.store import MAX_CLIP_BYTES, VoiceRecord
 from speechrt_app.loading import converted
+from tests.helpers.records import edit_record
 
 
 def test_a_converted_model_names_no_file_outside_itself(seeded_model, tmp_path):
     (tmp_path / "secret").write_text("1")
     config = shutil.copytree(seeded_model.path, tmp_path / "model") / "config.json"
     for name in ("../secret", str(tmp_path / "secret")):
-        config.write_text(json.dumps(json.loads(config.read_text()) | {"files": {name: 1}}))
+        edit_record(config, files={name: 1})
         with pytest.raises(ModelError, match="is outside the folder"):
             converted(config.parent, out=tmp_path / "deep" / "out")
 

@@ -66,6 +66,16 @@ def stem_of(path: Path) -> str:
     return os.fsencode(path.stem).decode(errors="surrogateescape")
 
 
+def name_in(folder: Path, path: Path) -> str:
+    """Returns the name for which `named` gives `path`."""
+    return os.fsencode(path.relative_to(folder)).decode(errors="surrogateescape")
+
+
+def file_state(stat: os.stat_result) -> str:
+    """Returns a key that changes whenever the file is written to or replaced."""
+    return f"{stat.st_dev} {stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
+
+
 def read_text(path: Path) -> str:
     try:
         text = path.read_text(encoding="utf-8-sig")

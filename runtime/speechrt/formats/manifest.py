@@ -11,7 +11,7 @@ from speechrt.formats.model_folder import check_inside
 from speechrt.formats.records import read_record, write_record
 
 FORMAT = "speechrt-engines"
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 MANIFEST_FILE = "manifest.json"
 
 
@@ -43,9 +43,11 @@ class Manifest:
     bf16_sites: list[str] = field(default_factory=list)
     #: Engines from an earlier audit still run, but a build replaces them. Version 4 added the field.
     audit_revision: int = 1
+    #: Each of `files` has a checksum. Version 5 added the field.
+    checksums: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        check_inside(self.files)
+        check_inside([*self.files, *self.checksums])
 
     @classmethod
     def find(cls, folder: Path) -> Manifest | None:

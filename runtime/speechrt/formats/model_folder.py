@@ -4,22 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from speechrt.errors import ModelError, first_line
-from speechrt.formats.files import stem_of
+from speechrt.formats.checksums import first_damaged
+from speechrt.formats.files import named, stem_of
 from speechrt.formats.records import read_record, write_record
 
 if TYPE_CHECKING:
     from torch import Tensor, device, nn
 
 FORMAT = "speechrt-model"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 CONFIG_FILE = "config.json"
 VOICES_FOLDER = "voices"
+LOCK_FILE = ".speechrt.lock"
 #: This subfolder holds a whole new model, which replaces the old one before either is read.
 INCOMING_FOLDER = ".speechrt.incoming"
 
@@ -42,32 +44,49 @@ class ModelFolder:
     seeded: bool
     #: The Hugging Face id and the commit that were downloaded, as `id@commit`. Version 1 did not record them.
     origin: str | None = None
+    #: Each of `files`, and each file of the checkpoint's presets, has a checksum. Version 3 added the field.
+    checksums: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        check_inside(self.files)
+        check_inside([*self.files, *self.checksums])
+
+    @classmethod
+    def is_at(cls, path: Path) -> bool:
+        """Returns whether a model has been converted into `path`, however damaged it now is."""
+        with suppress(OSError):
+            return (path / LOCK_FILE).exists() or FORMAT.encode() in (path / CONFIG_FILE).read_bytes()
+        return False
 
     @classmethod
     def find(cls, path: Path) -> ModelFolder | None:
-        """Returns the model at `path` without checking its files, or None if there is none."""
+        """Returns the model at `path` without checking its files, or None if it has no intact config."""
         _move_in(path)
         return read_record(path / CONFIG_FILE, FORMAT, FORMAT_VERSION, partial(cls, path))
 
     @classmethod
     def open(cls, path: Path) -> ModelFolder:
-        """Returns the model at `path`, or raises `ModelError` if it is missing or incomplete."""
+        """Returns the model at `path`, or raises `ModelError` if it is missing or damaged."""
         folder = cls.find(path)
-        if folder is None:
+        if folder is None and not cls.is_at(path):
             raise ModelError(f"{path} is not a converted model; run `speechrt convert` first")
-        if damaged := folder.damaged_files():
-            raise ModelError(f"{path / damaged[0]} is missing or cut short; copy or convert the model again")
+        damaged = folder.damaged_file() if folder else CONFIG_FILE
+        if folder is None or damaged:
+            remedy = "copy the folder again, or run `speechrt build` with its checkpoint as --model and it as --out"
+            raise ModelError(f"{path}/{damaged} is missing, unreadable or damaged; {remedy}")
         return folder
 
     def write(self, folder: Path) -> None:
         fields = {name: value for name, value in vars(self).items() if name != "path"}
         write_record(folder / CONFIG_FILE, FORMAT, FORMAT_VERSION, fields)
 
-    def damaged_files(self) -> list[str]:
-        return damaged_files(self.path, self.files)
+    def damaged_file(self) -> str | None:
+        """Returns the name of a damaged file, if there is one. A preset whose clip is gone was removed by the user."""
+        checksums = {
+            name: checksum
+            for name, checksum in self.checksums.items()
+            if name in self.files or named(self.path, name).with_suffix(".wav").exists()
+        }
+        return first_damaged(self.path, self.files, checksums)
 
     def tensors(self, file: str, prefix: str) -> dict[str, Tensor]:
         """Returns the file's tensors whose names start with `prefix`, with the prefix removed."""
@@ -143,12 +162,3 @@ def transcript_of(clip: Path) -> Path | None:
     if transcript.resolve().parent not in (clip.parent.resolve(), clip.resolve().parent):
         raise ModelError(f"{transcript} is a link to another folder; put the transcript itself there")
     return transcript
-
-
-def file_sizes(folder: Path) -> dict[str, int]:
-    return {str(file.relative_to(folder)): file.stat().st_size for file in sorted(folder.rglob("*")) if file.is_file()}
-
-
-def damaged_files(folder: Path, sizes: dict[str, int]) -> list[str]:
-    """Returns the names of the files that are missing, or whose size is not the recorded one."""
-    return [n for n, size in sizes.items() if not (folder / n).is_file() or (folder / n).stat().st_size != size]

@@ -1,9 +1,13 @@
-"""Reading and writing JSON files that name their format and its version."""
+"""Reading and writing JSON files that name their format and its version.
+
+A record that has the `checksums` of other files also has a `seal`, which is the checksum of its own other fields.
+"""
 
 from __future__ import annotations
 
 import json
 import zipfile
+import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,7 +25,7 @@ def read_record(
     constructor: Callable[..., Record],
     remedy: str = "delete the file, and build the model again",
 ) -> Record | None:
-    """Returns `constructor(**fields)`, or None if the file is unreadable or has another format.
+    """Returns `constructor(**fields)`, or None if the file is unreadable, is damaged or has another format.
 
     A version above `newest`, or a wrong field, raises `ModelError`.
     """
@@ -29,7 +33,12 @@ def read_record(
         fields = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError):
         return None
-    if not isinstance(fields, dict) or fields.pop("format", None) != format_name:
+    if not isinstance(fields, dict):
+        return None
+    # Either field calls for the check, since damage may have hit the other one's name.
+    if ("seal" in fields or "checksums" in fields) and fields.pop("seal", None) != _seal(fields):
+        return None
+    if fields.pop("format", None) != format_name:
         return None
     try:
         if (version := fields.pop("version")) > newest:
@@ -40,9 +49,16 @@ def read_record(
 
 
 def record_text(format_name: str, version: int, fields: Mapping[str, Any]) -> str:
-    return json.dumps({"format": format_name, "version": version, **fields}, indent=2) + "\n"
+    record = {"format": format_name, "version": version, **fields}
+    if "checksums" in record:
+        record["seal"] = _seal(record)
+    return json.dumps(record, indent=2) + "\n"
 
 
 def write_record(path: Path, format_name: str, version: int, fields: Mapping[str, Any], writer_id: str = "") -> None:
     with replacing(path, writer_id) as scratch:
         scratch.write_text(record_text(format_name, version, fields))
+
+
+def _seal(fields: Mapping[str, Any]) -> str:
+    return f"{zlib.crc32(json.dumps(fields, sort_keys=True).encode()):08x}"

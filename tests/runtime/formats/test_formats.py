@@ -13,12 +13,13 @@ from safetensors.torch import save_file
 from speechrt.deployment import Deployment
 from speechrt.formats.manifest import Manifest
 from speechrt.formats.model_folder import ModelFolder
-from speechrt.llm.speculation.draft import Draft
+from speechrt.llm.speculation.draft import Draft, DraftConfig
 from speechrt.models.cosyvoice.config import Config
 from speechrt.models.cosyvoice.loader import ModelLoader
 from speechrt.models.cosyvoice.precision import Precision
 from speechrt.models.latent.weights import WEIGHTS_FILE
 from speechrt_app.loading import converted
+from speechrt_convert import exporting
 from tests.support import CPU, LATENT, ROOT
 
 STORED = ROOT / "tests/data/format_1"
@@ -60,6 +61,14 @@ def test_a_version_4_manifest_opens_with_its_llm_and_vocoder_sites():
     assert all(map(precision.has_fp16, ("llm", "estimator", "vocoder"))) and manifest.audit_revision == 2
     earlier = Manifest.find(ROOT / "tests/data/format_2")
     assert earlier.audit_revision == 1 and not Precision(frozenset(earlier.fp16_sites)).has_fp16("llm")
+
+
+def test_records_with_checksums_open_and_still_match_their_files():
+    folder = ROOT / "tests/data/checksums_1"
+    model, manifest = ModelFolder.open(folder), Manifest.find(folder)
+    assert model.checksums == manifest.checksums == {"draft.safetensors": "ec74b23f"}
+    assert DraftConfig.find(folder).checksums == model.checksums
+    assert exporting._is_current(folder, model)
 
 
 def test_version_1_tensors_are_the_ones_that_the_networks_load(seeded_model):

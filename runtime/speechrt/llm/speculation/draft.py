@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention, silu
 
 from speechrt.errors import ModelError, first_line
+from speechrt.formats.checksums import file_checksums, first_damaged
 from speechrt.formats.records import read_record, write_record
 
 FORMAT = "speechrt-draft"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RECORD_FILE, TENSORS_FILE = "draft.json", "draft.safetensors"
 
 
@@ -42,6 +43,8 @@ class DraftConfig:
     #: If true, each position of a block predicts the next token, so that the anchor makes a proposal too.
     #: Otherwise each mask predicts the token at its position.
     from_anchor: bool
+    #: A stored draft has the checksum of its tensors' file. Version 2 added the field.
+    checksums: dict[str, str] = field(default_factory=dict, compare=False)
 
     @property
     def proposals(self) -> int:
@@ -49,10 +52,14 @@ class DraftConfig:
 
     @classmethod
     def find(cls, folder: Path) -> DraftConfig | None:
-        return read_record(folder / RECORD_FILE, FORMAT, FORMAT_VERSION, cls, "delete its folder")
+        """Returns the config of the draft in `folder`, or None if there is none or the draft is damaged."""
+        config = read_record(folder / RECORD_FILE, FORMAT, FORMAT_VERSION, cls, "delete its folder")
+        return None if config is None or first_damaged(folder, {}, config.checksums) else config
 
     def write(self, folder: Path) -> None:
-        write_record(folder / RECORD_FILE, FORMAT, FORMAT_VERSION, asdict(self))
+        """Writes the record beside the tensors, which must be there already."""
+        record = replace(self, checksums=file_checksums(folder, [TENSORS_FILE]))
+        write_record(folder / RECORD_FILE, FORMAT, FORMAT_VERSION, asdict(record))
 
 
 def _linears(**shapes: tuple[int, int]) -> nn.ModuleDict:
@@ -120,7 +127,7 @@ class Draft(nn.Module):
         config = DraftConfig.find(folder)
         try:
             if config is None:
-                raise OSError(f"it has no {RECORD_FILE}")
+                raise OSError("a file is missing or damaged")
             with torch.device("meta"):
                 draft = cls(config)
             tensors = {name: tensor.to(device, copy=True) for name, tensor in load_file(folder / TENSORS_FILE).items()}
