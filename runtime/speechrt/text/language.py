@@ -31,13 +31,22 @@ _CJK_LAYOUT = re.compile(rf"[，。？！、]|[{CJK_LETTERS}]\d|\A\W*[{CJK_LETTE
 _KANA = re.compile("[\u3041-\u3096\u30a1-\u30fa]")
 _ONLY_CHINESE = re.compile("[这们个吗呢吧啊哪你您她很没说请为过还对时间么从给让买卖钱块岁现该两這們嗎說]")
 _MOSTLY_CHINESE = re.compile("[的了是我有在和]")
-_ONLY_JAPANESE = re.compile("[円々駅歳県円働込]|午[前後]|曜日|[令昭]和|平成")
+_ONLY_JAPANESE = re.compile("[円々駅歳県働込〒]|午[前後]|曜日|[令昭]和|平成|丁目|番地|東京都|大阪府")
 _ENGLISH_ENDING = re.compile(r"['’](?:s|t|re|ve|ll|d|m)$|^(?:st|nd|rd|th)$|^[a-z]{2,}(?:ed|ly|ght|ness|ful|ship)$")
 #: Only English puts a month before its day, or these currencies before their amount.
 _ENGLISH_ORDER = re.compile(
     r"\b(?:(?:Jan|Feb|Mar|Apr|Jun|Jul|Aug|Sept?|Oct|Nov|Dec)\.?|April|August|\w+ember) \d\d?\b|[$£]\d"
 )
-_ENGLISH_SUFFIXES = (("s", ""), ("es", ""), ("ies", "y"), ("ed", ""), ("d", ""), ("ing", ""), ("ing", "e"), ("est", ""))
+_ENGLISH_SUFFIXES = (
+    ("s", ""),
+    ("es", ""),
+    ("ies", "y"),
+    ("ed", ""),
+    ("ed", "e"),
+    ("ing", ""),
+    ("ing", "e"),
+    ("est", ""),
+)
 
 
 def language_code(language: str | None) -> str | None:
@@ -89,16 +98,20 @@ def _shown(text: str, before: str | None) -> str | None:
 def _alphabetic_language(words: list[str]) -> str | None:
     """Weighs the words that only English has against those that it lacks. Most others count for neither."""
     english = foreign = unknown = 0.0
+    is_shouted = "".join(words).isupper()
+    is_capitalised = [index > 0 and word[0].isupper() for index, word in enumerate(words)]
     for index, written in enumerate(words):
         word = written.lower()
-        # A capitalised word inside a sentence may be a name from any language.
-        may_be_name = index > 0 and written[0].isupper()
-        if word in _words("foreign") and not (written.isupper() and len(words) > 1 and not "".join(words).isupper()):
+        # A capitalised word may be a name from any language, unless it only opens the sentence.
+        may_be_name = written[0].isupper() and any(is_capitalised[index : index + 2])
+        if word in _words("foreign") and (is_shouted or not written.isupper()):
             foreign += 0.5 if may_be_name else 1
         elif not word.replace("’", "").isascii():
-            foreign += 0.25 if may_be_name and max(word) < "\u0250" else 1
+            is_latin = max(word) < "\u0250"
+            foreign += 1 if not is_latin else 0.25 if may_be_name else 0.5
         elif _is_english(word) or (written == "I" and all(map(_may_be_english, words[index + 1 : index + 2]))):
-            english += 0.5 if may_be_name else 1
+            is_in_title = any(is_capitalised[max(0, index - 2) : index]) and any(is_capitalised[index + 1 : index + 3])
+            english += 0.25 if is_in_title else 0.5 if is_capitalised[index] else 1
         elif not _may_be_english(word):
             unknown += not may_be_name and len(word) > 1
     # Other languages borrow English words, so a few of them among many unknown words are no sign.

@@ -70,9 +70,9 @@ class LiveText:
             yield from self._sentence_ends(text)
         else:
             for cut in self._phrase_ends(text) if self._granularity == "token" else self._sentence_ends(text, True):
-                # A number waits for the words that show its language, but not past the end of its sentence.
+                # A span waits for the words that show its language, but not past the end of its sentence.
                 is_known = self._knows_language or self._has_shown_language
-                is_readable = is_known or not re.search(r"\d", text[:cut]) or shown_language(text[:cut])
+                is_readable = is_known or not re.search(r"[\d&.+=%@]", text[:cut]) or shown_language(text[:cut])
                 if is_readable or self._ends_sentence(cut):
                     yield cut
 

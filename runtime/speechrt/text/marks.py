@@ -12,6 +12,9 @@ PAUSE = re.compile(rf"\[ ?pause ?[:：] ?{DURATION} ?\]", re.IGNORECASE)
 #: These noncharacters stand before a number that is to be read as a cardinal or an ordinal, whatever its context.
 CARDINAL, ORDINAL = "\ufdd0", "\ufdd1"
 
+#: After one of these, a star is a telephone's key and not Markdown.
+KEYPAD_VERBS = "(?:dial|press|call|enter)"
+
 SPACED_PHONEMES = r"\[(?:[A-Z]{1,2}[012]? ){1,40}[A-Z]{1,2}[012]?\]"
 #: Text in this form is a tag or a pronunciation hint of some model, such as [AA1], {hang2} or <strong>. No rule changes
 #: it.

@@ -32,13 +32,19 @@ class TextReader:
             if isinstance(part, float):
                 out.append(part)
             elif is_speakable(spoken := self.read(part).lstrip(" ,;:，、。？！")):
-                spoken = re.sub("[，,、]+$", "。", spoken) if self.language == "zh" else spoken
+                # Upstream ends a Chinese text with a stop in place of a comma. A live clause keeps its comma.
+                if self.language == "zh" and part.endswith("\n"):
+                    spoken = re.sub("[，,、]+$", "。", spoken)
                 out += split_segments(with_stop(spoken), count_tokens)
         return out
 
     def read(self, text: str) -> str:
         """Returns text that has no pause in it as it is to be spoken."""
-        ends = list(sentence_ends(text + " "))
+        # This text may be what shows that the earlier piece ended its sentence.
+        ends = [end - len(self._sentence) for end in sentence_ends(self._sentence + text + " ")]
+        if earlier_ends := [end for end in ends if end <= 0]:
+            self._sentence = self._sentence[len(self._sentence) + earlier_ends[-1] :]
+            ends = ends[len(earlier_ends) :]
         spoken = ""
         for start, end in pairwise([0, *ends, len(text)]):
             written = text[start:end]

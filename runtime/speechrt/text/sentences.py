@@ -28,13 +28,17 @@ _ABBREVIATIONS = {
 _ALL_ABBREVIATIONS = "|".join(map(re.escape, " ".join(_ABBREVIATIONS.values()).split()))
 #: Besides the listed words, an abbreviation may be an initial, a lone letter or letters with dots, such as "a.m.".
 _ABBREVIATION = re.compile(
-    rf"(?<![\w'’°/])(?:(?i:{_ALL_ABBREVIATIONS})|MM|(?!I)(?<!\d)[^\W\d_{CJK_LETTERS}\uac00-\ud7a3])\.\Z"
+    rf"(?<![\w°/])(?:(?i:{_ALL_ABBREVIATIONS})|MM|EE|UU|Rs|(?!I)(?<![\d'’])[^\W\d_{CJK_LETTERS}\uac00-\ud7a3])\.\Z"
     r"|(?<![^\W\d])(?:[^\W\d_]{1,2}\.){2,}\Z|\b[Ee]t al\.\Z|\b(?:Co|Ln|Ct|Pl|Mon|Wed)\.\Z"
 )
 #: These are abbreviations only before a number. Elsewhere they are words, or end a sentence.
 _BEFORE_NUMBER = re.compile(
-    r"(?i)\b(?:apt|art|cap|ch|ed|eq|est|ex|ext|figs?|mar|max|min|nos?|para|pp|pt|ref|sat|sec|sun|tel|vols?|hrs?|mins|yrs?|ago)\.\Z"
+    r"(?i)\b(?:apt|art|cap|ch|ed|eq|est|ex|ext|figs?|mar|max|min|nos?|para|ref|sat|sec|sun|tel|vols?"
+    r"|mins|yrs?)\.\Z"
 )
+#: A word with no vowel or with a capital inside may be an abbreviation that is not listed.
+_MAY_BE_ABBREVIATION = re.compile(r"(?:\b(?i:[b-df-hj-np-tv-xz]{2,5})|[a-z][A-Z][a-z]{0,2}|\d in)\.\Z")
+_DIALOGUE_LINE = re.compile(r"(?:\A|\n) ?[—–][^\n]*\Z")
 _LIST_NUMBER = re.compile(r"(?:\A|\n)[ \t]*(?:\d{1,3}|[IVX]{1,6})\.\Z")
 #: German and other languages write an ordinal with a dot.
 _ORDINAL = re.compile(r"(?<![\w.,:$€£])(?:\d{1,3}|\d\d?\.\d\d?|[IVX]{1,6})\.\Z")
@@ -47,6 +51,8 @@ _END = re.compile(
     r"|(?P<blank>\n[^\S\n]*\n)|(?P<line>\n)"
     r"|(?P<clause>(?<!\d)[,;](?=\s)|:(?=\s)|[，；：،؛])"
 )
+#: These commas join a quotation to its verb, or a day's name to its date.
+_JOINING_COMMA = re.compile(r"(?:[?!.][”“»«\"]|\b(?:Mon|Tues?|Wed|Thu|Thurs?|Fri|Sat|Sun)\.?),\Z")
 _TITLE_WORD = r"(?:[A-Z\d][\w'’:.-]*)"
 _HEADING = re.compile(rf" *{_TITLE_WORD}(?: +(?:{_TITLE_WORD}|[a-z]{{1,3}}|[-–—&])){{0,8}}(?<=\w)\s*")
 _MAX_CJK_HEADING_CHARACTERS = 20
@@ -83,19 +89,17 @@ def sentence_ends(text: str, start: int = 0, and_clauses: bool = False) -> Itera
             yield match.end()
 
 
-def is_abbreviation(word: str) -> bool:
-    return _ABBREVIATION.search(word) is not None
-
-
 def _stop_ends(before: str, closers: str, after: str) -> bool | None:
     """Returns whether the stop with which `before` ends also ends a sentence, or None if that is not yet known."""
     tail = before[-20:]
-    if not closers and (is_abbreviation(tail) or _LIST_NUMBER.search(tail)):
+    if not closers and (_ABBREVIATION.search(tail) or _LIST_NUMBER.search(tail)):
         return False
-    if not closers and _ORDINAL.search(tail) and shown_language(before[-100:]) != "en":
-        return False
-    may_be_abbreviation = _BEFORE_NUMBER.search(tail)
-    if not (closers or may_be_abbreviation or tail.endswith(("…", "..")) or _has_open(before, "«»")):
+    if not closers and _ORDINAL.search(tail):
+        sentence = re.split(r"[.?!]\W*\s|[。？！\n]", before[-100:])[-1]
+        return shown_language(sentence) == "en"
+    may_be_abbreviation = _BEFORE_NUMBER.search(tail) or _MAY_BE_ABBREVIATION.search(tail)
+    is_in_speech = _has_open(before, "«»") or (tail[-1] in "?!" and _DIALOGUE_LINE.search(before))
+    if not (closers or may_be_abbreviation or is_in_speech or tail.endswith(("…", ".."))):
         return True
     if not (following := after.lstrip()):
         return None if len(after) < LOOKAHEAD_CHARACTERS and "\n" not in after else True
@@ -117,6 +121,8 @@ def _quoted_stop_ends(stop: str, after: str) -> bool | None:
 
 def _clause_ends(before: str, after: str) -> bool | None:
     """Keeps a number whole, as in 10：30, and with the label that says how to read it, as in "PIN: 7305"."""
+    if _JOINING_COMMA.search(before[-8:]):
+        return False
     if before[-1] not in ":：" and not before[-2:-1].isdecimal():
         return (after[0] not in "”’」』" if after else None) if _is_in_quotation(before) else True
     if following := after.lstrip():
@@ -127,10 +133,9 @@ def _clause_ends(before: str, after: str) -> bool | None:
 def _heading_ends(line: str, after: str) -> bool | None:
     """Returns whether a line with no stop is a heading, and not part of a sentence that was wrapped."""
     if re.search(f"[{CJK_LETTERS}]", line):
-        is_heading = len(line.strip()) <= _MAX_CJK_HEADING_CHARACTERS and not re.search(
-            r"[，。,]|\W\s*\Z", line.rstrip()
-        )
-        return is_heading and (True if after else None)
+        if len(line.strip()) > _MAX_CJK_HEADING_CHARACTERS or re.search(r"[，。,]|\W\Z", line.rstrip()):
+            return False
+        return True if after else None
     if not _HEADING.fullmatch(line) or line.split()[-1].islower():
         return False
     return not after[0].islower() if after else None

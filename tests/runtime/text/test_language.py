@@ -9,6 +9,7 @@ from tests.helpers.text import segments, spoken
     [
         *["Die Fläche misst 10 m².", "Ich habe 3,50 Euro", "Nur 3 Tage", "Das Meeting ist um 5", "Tengo 25 años"],
         *["Quedan 2.", "Ancora 10 minuti", "I 3 ladri", "Page 5", "У меня 2 кота", "3월 5일에 만나요"],
+        "Ich habe The Lord of the Rings 3 Mal gelesen",
         "Saya punya 3 meeting hari ini",
     ],
 )
@@ -30,6 +31,7 @@ def test_digits_stay_digits_unless_the_text_is_plainly_english(text):
             ("他说“I have a dream”有3次。", "zh"),
             ("我买了3杯奈雪の茶。", "zh"),
         ],
+        *[("Los Angeles has 88 cities", "en"), ("José ordered 2 crème brûlées at the café", "en")],
         *[("東京駅3番線", "ja"), ("これは2つ", "ja"), ("Wir lieben 寿司 seit 3 Jahren", OTHER)],
     ],
 )

@@ -45,6 +45,8 @@ def test_no_cut_falls_in_a_number_or_after_an_abbreviation(granularity, expected
         "„Bist du es?“ fragte sie. | « Oui ? » dit-il. | Bon.",
         "她说：“好。 | 我来！” | 就走了。",
         "「行こう。」と言った。 | はい。",
+        "Vive en EE. UU. desde ayer. | L'Avv. Bo zahlt MwSt. und Porto.",
+        "—¿Vienes? —preguntó ella. | Él calló.",
         "Wait [pause:1s] | and go.",
     ],
 )

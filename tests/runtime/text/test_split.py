@@ -42,6 +42,15 @@ def test_a_book_without_blank_lines_comes_in_bounded_pieces(unit, ending):
     assert all(len(piece) <= 2000 and piece.strip().endswith(ending) for piece in pieces)
 
 
+def test_a_live_clause_keeps_its_comma():
+    assert segments("如果下雨，就不去。It is hot, so swim.", live="clause") == [
+        "如果下雨，",
+        "就不去。",
+        "It is hot,",
+        "so swim.",
+    ]
+
+
 @pytest.mark.parametrize(
     ("text", "expected"),
     [

@@ -6,7 +6,7 @@ import re
 from typing import Literal
 
 from speechrt.text.language import CJK_LETTERS
-from speechrt.text.marks import SPACED_PHONEMES
+from speechrt.text.marks import KEYPAD_VERBS, SPACED_PHONEMES
 
 _END = r"[\s，。？！；：、]"
 # A word runs up to a space or a mark. In text without spaces four letters will do, unless a tag has begun.
@@ -36,7 +36,7 @@ class Markdown:
         self._unread = ""
         self._line: Literal["new", "text", "item", "row", "code"] = "new"
         self._in_code = False
-        self._last = ""
+        self._last = self._last_word = ""
         #: The gap follows the last word of an item or a row. It is held back, since a stop replaces it if the line
         #: ends.
         self._gap = ""
@@ -58,6 +58,7 @@ class Markdown:
         word = self._start_line(word) if word and self._line == "new" else word
         word = "" if self._line == "code" or _RULE.fullmatch(word) else self._inline(word)
         if word:
+            self._last_word = word
             word = self._gap + word
             self._last, self._gap = word[-1], ""
         is_open = self._line in ("item", "row") and self._last not in ".?!:;。？！：；"
@@ -86,6 +87,8 @@ class Markdown:
 
     def _inline(self, word: str) -> str:
         if word == "*" and self._last:  # A star between spaces is a multiplication sign.
+            return word
+        if re.fullmatch(r"\*\d+\W?", word) and word[-1] != "*" and re.fullmatch(KEYPAD_VERBS, self._last_word.lower()):
             return word
         if self._line == "row":
             word = word.strip("|").replace("|", ", ")

@@ -30,6 +30,7 @@ _ELEMENTS = (
     | dict.fromkeys(_BLOCK_ELEMENTS.split(), "\n\n")
     | {"br": "\n", "s": " ", "td": " ", "th": " "}
 )
+_CLOSING_TAGS = {"s": "\n\n", "td": ",", "th": ","}
 
 _NAME = r"[A-Za-z][\w:.-]{0,40}"
 _GAP = r"\s{0,100}"
@@ -45,6 +46,7 @@ _ENTITY = re.compile(r"&(?:#\d{1,7}|#[xX][0-9a-fA-F]{1,6}|(?P<name>\w{2,31}));")
 _LINK_TARGET = re.compile(r"""\]\((?:[^()\s]|\([^()\s]*\))*(?: "[^"\n]*")?\)""")
 _FOOTNOTE = re.compile(r"\[\^[\w-]{1,28}\](?::|(?=[^:]))")
 _CITATION = re.compile(r"\[(?:[1-9]\d{0,2}(?:[,–-] ?\d{1,3}){0,4}|citation needed)\](?=[^(])")
+_LAST_CITATION = re.compile(rf"{_CITATION.pattern}(?=[.,;\[])")
 _BEFORE_CITATION = re.compile(rf"(?:[^\d\s][.,;:!?\"”]|[。，！？{CJK_LETTERS}])\Z")
 _TASK_BOX = re.compile(r"\[[ xX]\](?=\s)")
 _BEFORE_TASK_BOX = re.compile(r"(?:\A|\n)[ \t>]*(?:(?:[-*+]|\d+[.)]) +)?\Z")
@@ -132,6 +134,7 @@ class Markup:
             or _FOOTNOTE.match(window)
             or _COLOUR_CODE.match(window)
             or (_BEFORE_CITATION.search(self._recent) and _CITATION.match(window))
+            or (re.search(r"\w \Z", self._recent) and _LAST_CITATION.match(window))
             or (_BEFORE_TASK_BOX.search(self._recent) and _TASK_BOX.match(window))
         )
         return ("", match.end()) if match else None
@@ -150,8 +153,7 @@ class Markup:
                 return self._hide(tag.string, tag.end(), rf"(?i)</{name} ?>", may_grow)
             if name == "sup" or REPLACED_ELEMENTS.get(name) in attributes:
                 return self._element(tag, attributes, may_grow)
-        ends_cell = name in ("td", "th") and tag["closes"]
-        return "," if ends_cell else _ELEMENTS.get(name, ""), tag.end()
+        return (tag["closes"] and _CLOSING_TAGS.get(name)) or _ELEMENTS.get(name, ""), tag.end()
 
     def _element(self, tag: re.Match[str], attributes: dict[str, str], may_grow: bool) -> _Reading | None:
         """Reads an element whose reading depends on its content. One that is not closed loses only its tag."""

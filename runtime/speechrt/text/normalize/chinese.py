@@ -29,6 +29,7 @@ _NUMERALS = han.Numerals(("万亿", "亿", "万"), is_chinese=True)
 #: The models' training text has no brackets of these kinds, and has the powers spelled out.
 _TRAINING_FORMS = str.maketrans({"²": "平方", "³": "立方"} | dict.fromkeys("（）【】`"))
 
+_TELEPHONE_DIGITS = "零幺二三四五六七八九"
 #: Before these a lone 2 is 两.
 _CLASSIFIER = (
     "(?!年级|分之|号|月|日|楼|室|班|路|期)"
@@ -36,10 +37,12 @@ _CLASSIFIER = (
     "门节倍斤吨米克升亩里千万亿百头匹棵朵步句行组批]|小时|公[里斤]|厘米|毫[米升克]|平方|星期|美元|欧元|英[镑里])"
 )
 _MEASURED = re.compile(rf" ?(?:[多余几两度%]|{_CLASSIFIER}|以[上下内]|左右)")
-_CODE_WORDS = "码|碼|号|號|电话|電話|手机|手機|热线|座机|分机|传真|拨打|拨|致电|邮编|航班|车次|车牌|房间|订单|PIN|QQ|ID"
-_AFTER_CODE_WORD = re.compile(rf"(?:{_CODE_WORDS})(?:是|为|為|[:： ]){{0,3}}\Z")
-_BEFORE_CODE_WORD = re.compile("次列车|次航班|房间|号房|室|是您?的.{0,4}码")
-_HOTLINES = re.compile(r"11[09]|12[13]\d[1-9]|9[56]\d\d[1-9]|10086|10010")
+_CODE_WORDS = (
+    "码|碼|号|號|电话|電話|手机|手機|热线|座机|分机|转|传真|拨打|拨|致电|邮编|航班|车次|车牌|房间|订单|PIN|QQ|ID"
+)
+_AFTER_CODE_WORD = re.compile(rf"(?:{_CODE_WORDS})(?:是|为|為|[:： ]|\d{{3,5}}[或和、]){{0,3}}\Z")
+_BEFORE_CODE_WORD = re.compile("次列车|次航班|大学|高校|房间|号房|室|是您?的.{0,4}码")
+_HOTLINES = re.compile(r"11[09]|12[13]\d[1-9]|9[56]\d\d[1-9]|10086|10010|985|211|996|618")
 _AFTER_SCORE_WORD = re.compile("(?:比分|比例|战胜|击败|不敌|战平|领先|落后)[^，。；]{0,6}$")
 
 
@@ -57,8 +60,12 @@ def _cardinal(number: str | int) -> str:
 
 def _code(match: Match) -> str:
     """Reads digits one by one, with 幺 for 1 as on the telephone. Letters stay."""
-    spoken = re.sub(r"\d+", lambda run: _NUMERALS.digits(run[0], "零幺二三四五六七八九"), match[0])
+    spoken = re.sub(r"\d+", lambda run: _NUMERALS.digits(run[0], _TELEPHONE_DIGITS), match[0])
     return re.sub(r"[-() （）]", "", spoken.replace("+", "加"))
+
+
+def _code_with_dashes(match: Match) -> str:
+    return "杠".join(_NUMERALS.digits(group, _TELEPHONE_DIGITS) for group in match[0].split("-"))
 
 
 def _latin_name(match: Match) -> str:
@@ -77,6 +84,7 @@ def _year(match: Match) -> str | None:
     """Reads a year digit by digit. 1000年前 and 2000年的历史 are lengths of time."""
     is_round = match[0].endswith("00") and match[0] != "2000"
     is_length = re.match(" ?年(?:的?历史|之久|多|来" + "|[前后]" * is_round + ")", text_after(match))
+    is_length = is_length or re.search("(?:距今|长达|历经|持续了?|已有)(?:大?约)?$", text_before(match))
     return None if is_length else "到".join(map(_NUMERALS.digits, re.findall(r"\d+", match[0])))
 
 
@@ -103,7 +111,7 @@ def _quantity(match: Match) -> str | None:
     if unit in ("%", "‰"):
         return "到".join(("百分之" if unit == "%" else "千分之") + amount for amount in amounts)
     spoken = "到".join(amounts) + scale + name
-    per = match["per"]
+    per = None if text_before(match).endswith("时速") else match["per"]
     return spoken if not per else f"每{UNITS[per].zh or per}{spoken}" if unit else f"{spoken}每{UNITS[per].zh or per}"
 
 
@@ -133,6 +141,8 @@ def _pair(match: Match) -> str:
     is_range = mark not in ":：/" and _MEASURED.match(text_after(match))
     if mark in ":：" or (not is_range and (_AFTER_SCORE_WORD.search(before) or _is_after_team(before))):
         return f"{_cardinal(first)}比{_cardinal(second)}"
+    if mark == "/" and "." in first:
+        return f"{_cardinal(first)}分，满分{_cardinal(second)}分"
     if mark == "/":
         return f"{_cardinal(second)}分之{_cardinal(first)}"
     if re.match(r"[\d +*×÷.-]*=", text_after(match)):
@@ -187,14 +197,21 @@ _RULES = [
     Rule(rf"{_PADDED_MONTH}[-/.](?P<year>(?:19|20)\d\d){_NO_MEASURE}", _date),
     Rule(rf"(?:--(?=1)|(?:--)?(?=0)){_PADDED_MONTH}[-/.](?P<day>3[01]|[012]\d){_NO_MEASURE}(?!-)", _date),
     Rule(r"(?:1\d|2[01])\d\d(?= ?(?:学年|年|赛季|财年|届|级|版|款)| ?[至到] ?[12]\d{3} ?年)", _year),
+    Rule(r"[6-9]\d(?=年(?:\d\d?月|的?[春夏秋冬]|出?生))", _year),
+    Rule(r"\d\d?·\d\d", lambda match: _code(match).replace("·", "")),
     Rule(r"[0-9]0(?=后)", lambda match: _NUMERALS.digits(match[0])),
     Rule(han.CLOCK, _clock),
     # These are codes and names.
     Rule(han.TELEPHONE, _code),
+    Rule(rf"\d{{1,8}}(?:-\d{{1,8}}){{2,5}}{END}(?! ?=)", _code_with_dashes),
     Rule(rf"\d{{2,8}}(?:[ -]\d{{2,8}}){{1,4}}{_NO_MEASURE}", _code, after=_AFTER_CODE_WORD.pattern),
     Rule(rf"\d{{1,3}}(?:\.\d{{1,3}}){{3}}{END}", lambda match: "点".join(map(_NUMERALS.digits, match[0].split(".")))),
     Rule(rf"\d{{1,4}}(?:\.\d{{1,5}}){{2,5}}{END}", lambda match: "点".join(map(_cardinal, match[0].split(".")))),
     Rule(ROMAN_CHAPTER, lambda match: _cardinal(roman(match[0])), after="第 ?"),
+    Rule(han.ROMAN_KIND, lambda match: _cardinal(roman(match[0]))),
+    Rule(r"N[Oo]\. ?(\d{1,3})(?!\d)", lambda match: "第" + _NUMERALS.cardinal(match[1])),
+    Rule(rf"({NUMBER})[x*](?=\d)", lambda match: _cardinal(match[1]) + "乘"),
+    Rule(NUMBER + END, lambda match: _cardinal(match[0]), after=r"\dx"),
     Rule(rf"([BCOP])2([BCOP]){END}", r"\1 to \2"),
     # These are money and measures.
     Rule(rf"(?P<currency>{CURRENCY}) ?{_AMOUNT}(?P<scale>[百千]?[万亿]|[wk]\b)?元?{_PER}{END}", _quantity),
@@ -223,5 +240,7 @@ _RULES = [
     Rule(r"#(?=\d)", ""),
     Rule(rf"\^-?\d{{1,4}}{END}|{SUPERSCRIPT}", _power, after=r"[\d)]|\b[a-ln-z]"),
     Rule(rf"{one_of(OPERATORS)}(?= ?[-−(√]?{CURRENCY}?\d)", lambda match: OPERATORS[match[0]].zh),
+    Rule(rf"\+(?={_CLASSIFIER})", "多", after=r"\d"),
     Rule(r"\+", "加", after=r"\d"),
+    Rule(r"/(?=\d+ ?mmHg)", "比", after=r"\d"),
 ]

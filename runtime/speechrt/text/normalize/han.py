@@ -25,6 +25,7 @@ TELEPHONE = (
 )
 #: A name in Latin letters that has digits in it, such as GPT-4 or G1372.
 LATIN_NAME = r"[A-Za-z][A-Za-z\d]{0,40}(?:[-._][A-Za-z\d]{1,40}){0,8}\+*#?|\d{1,20}[A-Za-z]{1,20}\d[A-Za-z\d]{0,40}"
+ROMAN_KIND = "(?![VX][型级級类])[IVX]{1,6}(?=[型世期级級类])"
 ROMAN_CHAPTER = rf"[IVX]{{1,6}}{END}"
 #: A number that follows one of these, or starts the text, may have a sign.
 BEFORE_SIGN = r"\A|[^A-Za-z\d%℃°)）]"

@@ -35,7 +35,7 @@ _WEEKDAYS = {day: f"{day}曜日" for day in "月火水木金土日"} | {
 }
 _ERAS = {"R": "令和", "H": "平成", "S": "昭和", "T": "大正", "M": "明治"}
 _PERIODS = {"h": "時"}
-_AFTER_CODE_WORD = r"(?:番号|コード|パスワード|暗証|電話|内線|〒|PIN|ID|TEL)(?:は|が|[、:： ]){0,3}"
+_AFTER_CODE_WORD = r"(?:番号|\d桁|コード|パスワード|暗証|電話|内線|〒|PIN|ID|TEL)(?:は|が|[、:： ]){0,3}"
 _COUNTER = "[円人個件回本枚台歳年月日時分秒万億度倍点名]"
 
 
@@ -65,7 +65,7 @@ def _quantity(match: Match) -> str:
     unit, per = match.groupdict().get("unit"), match["per"]
     name = UNITS[unit].ja or unit if unit else CURRENCIES[match["currency"]].ja
     amounts = "から".join(_cardinal(number) for number in (match["amount"], match["upper"]) if number)
-    rate = "毎" + (_PERIODS.get(per) or UNITS[per].ja or per) if per else ""
+    rate = "毎" + (_PERIODS.get(per) or UNITS[per].ja or per) if per and not text_before(match).endswith("時速") else ""
     return "華氏" * (unit in ("°F", "ºF", "℉")) + amounts + (match["scale"] or "") + name + rate
 
 
@@ -97,7 +97,7 @@ def _dash(match: Match) -> str:
     before, after = text_before(match), text_after(match)
     if re.match(r"[\d +*×÷.-]*=", after):
         return "マイナス"
-    if re.match(r"\d+で", after):
+    if re.match(r"\d+で(?!す|し)", after):
         return "対"
     is_range = re.match(r"[\d,.:]+(?:[\u4e00-\u9fff\u30a1-\u30fa%]|(?<=:\d\d))", after) and not re.search(
         r"-\d+$", before
@@ -134,6 +134,8 @@ _RULES = [
     # These are codes and names.
     Rule(rf"{han.TELEPHONE}|\d{{3}}-\d{{4}}{END}(?!{_COUNTER})", _code),
     Rule(ROMAN_CHAPTER, lambda match: _cardinal(roman(match[0])), after="第 ?"),
+    Rule(han.ROMAN_KIND, lambda match: _cardinal(roman(match[0]))),
+    Rule("/(?=[月日年人回個]|時間)", "毎", after="円"),
     Rule("〒", "郵便番号"),
     Rule(rf"\d{{1,4}}(?:\.\d{{1,5}}){{2,5}}{END}", lambda match: "点".join(map(_cardinal, match[0].split(".")))),
     # These are money and measures.

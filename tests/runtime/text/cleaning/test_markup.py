@@ -17,6 +17,7 @@ MARKUP = [
     ("\ufeff---\r\ntitle: Hi\r\n---\r\nText", "Text"),
     ("---\nNo front matter\n---\nText", "No front matter Text"),
     ("So[^1] it is.[2][3] See a[1].\n\n[^1]: Note.", "So it is. See a[1]. Note."),
+    ("It is so [1][2]. Take [3] now", "It is so . Take [3] now"),
     ("Fact<sup>[4]</sup> in m<sup>2</sup>", "Fact in m²"),
     ("- [x] Done\n1. [ ] Open\nSay [x][iǎo]", "Done. 1. Open. Say [x][iǎo]"),
     ("\x1b[1;32mGreen\x1b[0m", "Green"),

@@ -5,11 +5,13 @@ from __future__ import annotations
 import re
 
 from speechrt.text.normalize.english.numbers import cardinal, fraction, inflected
-from speechrt.text.normalize.english.words import PERIODS, SCALES, is_counted
+from speechrt.text.normalize.english.words import NUMBERED, PERIODS, SCALES, is_counted
 from speechrt.text.normalize.spans import DASH, VULGAR_FRACTION, Match, plain_digits, text_after, text_before
 from speechrt.text.normalize.symbols import CURRENCIES, OPERATORS, UNITS
 
 _KINDS = {"sq": "square ", "fl": "fluid "}
+#: In "Step 1 - 3 eggs", the dash parts a heading from its text.
+_AFTER_HEADING = re.compile(rf"\b(?:{NUMBERED}|Day|Item|Lesson|Option|Question|Step|Week) \d+ \Z")
 _AFTER_RATING_WORD = re.compile(r"(?i)\b(?:rat(?:e|ed|es|ing)|score[ds]?|g[ai]ves?|got|marks?|page|step)\b")
 
 
@@ -55,6 +57,11 @@ def inches(match: Match) -> str | None:
     if match[0].endswith('"') and match.string.count('"', 0, match.start()) % 2:
         return None
     return f"{mixed_number(match[1])} {inflected('inch(es)', match[1] == '1' or _is_adjective(match))}"
+
+
+def compound_unit(match: Match) -> str | None:
+    """Reads a unit such as m/s whose amount has been read by another rule."""
+    return inflected(UNITS[match["unit"]].en, False) + _rates(match) if match["rates"] else None
 
 
 def rate(match: Match) -> str:
@@ -106,7 +113,7 @@ def dash(match: Match) -> str | None:
     if re.match(r"[\d .+*/×()-]*=", after) or re.search(r"=[\d .+*/×()-]*\Z", before):
         return " minus "
     is_in_serial = re.search(r"[A-Za-z][-/]?[\d-]*\d\Z", before) or re.match(r"\d+-[A-Za-z]+-", after)
-    if is_in_serial:
+    if is_in_serial or _AFTER_HEADING.search(before):
         return None
     first, second = re.search(r"(?<![\d:.,])(\d+) ?\Z", before), re.match(r" ?(\d+)(?![\d,])", after)
     if first and second:

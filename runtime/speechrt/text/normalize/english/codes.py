@@ -27,7 +27,9 @@ def groups(match: Match) -> str:
 
 
 def labelled_groups(match: Match) -> str | None:
-    return groups(match) if is_code(match) else None
+    """Reads groups of digits that a word calls a code. Two groups of three are one anyway, unless they count."""
+    is_pair = re.fullmatch(r"\d{3} \d{3}", match[0]) and not is_counted(match)
+    return groups(match) if is_pair or is_code(match) else None
 
 
 def short_telephone(match: Match) -> str | None:

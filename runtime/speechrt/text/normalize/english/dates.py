@@ -8,12 +8,19 @@ from speechrt.text.normalize.english.numbers import cardinal, in_pairs, inflecte
 from speechrt.text.normalize.english.words import MONTHS, WEEKDAYS, is_counted
 from speechrt.text.normalize.spans import Match, text_before
 
+_AFTER_DURATION_WORD = re.compile(
+    r"(?i)(?:\b(?:a|about|after|every|for|in|is|last|of|over|takes?|than|took|under|wait|was|within)"
+    r"|\d ?m|min|[:=~]) ?\Z"
+)
+
 
 def named_date(match: Match) -> str | None:
     """Reads a date that names its month. In lower case "march" and "may" are verbs, unless a year follows."""
     month, year, last_day = match["month"], match["year"], match["last"]
     may_be_verb = month.lower() in ("march", "may", "mar") and not year and not re.search(r"\d[snrt]", match[0])
     if may_be_verb and (month.islower() or (not text_before(match) and is_counted(match))):
+        return None
+    if not year and re.search(r"(?i)\bin \Z", text_before(match)) and is_counted(match):
         return None
     days = " to ".join(ordinal(day) for day in (match["day"], last_day) if day)
     if match.start("month") < match.start("day"):
@@ -61,10 +68,7 @@ def time(match: Match) -> str:
 
 
 def time_with_seconds(match: Match) -> str:
-    hours, minutes, seconds = (
-        f"{cardinal(match[name])} {inflected(name + '(s)', int(match[name]) == 1)}"
-        for name in ("hour", "minute", "second")
-    )
+    hours, minutes, seconds = (_counted(match[name], name) for name in ("hour", "minute", "second"))
     return f"{hours} {minutes} and {seconds}" + (f" {match['half'].upper()}M" if match["half"] else "")
 
 
@@ -73,8 +77,25 @@ def decade(match: Match) -> str:
     return spoken[:-1] + "ies" if spoken.endswith("y") else spoken + "s"
 
 
+def short_decade(match: Match) -> str | None:
+    """Reads 70s as seventies, unless the word before it makes it seconds."""
+    return None if _AFTER_DURATION_WORD.search(text_before(match)) else decade(match)
+
+
+def expiry(match: Match) -> str:
+    return " ".join(two_digits(int(number)) for number in match.groups())
+
+
+def hours_and_minutes(match: Match) -> str:
+    return f"{_counted(match[1], 'hour')} {_counted(match[2], 'minute')}"
+
+
 def year_with_era(match: Match) -> str:
     return f"{in_pairs(match[1])} {match[2].replace('.', '')}"
+
+
+def _counted(number: str, noun: str) -> str:
+    return f"{cardinal(number)} {inflected(noun + '(s)', int(number) == 1)}"
 
 
 def _month_name(written: str) -> str:

@@ -24,7 +24,8 @@ def label(match: Match) -> str | None:
     """Reads "No." and its kind before a number. In "No. 5 minutes is enough", it is an answer."""
     number = _NUMBER.match(match.string, match.end())
     may_be_answer = match[1] == "no" or (match[1] == "No" and re.fullmatch(r"(?:.*[.?!])?\W*", text_before(match)))
-    return None if may_be_answer and number and is_counted(number) else LABELS[match[1].lower()] + " "
+    is_count = number and (is_counted(number) or text_after(number).startswith(" of "))
+    return None if may_be_answer and is_count else LABELS[match[1].lower()] + " "
 
 
 def regnal_number(match: Match) -> str | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from speechrt.text.marks import CARDINAL, ORDINAL
+from speechrt.text.marks import CARDINAL, KEYPAD_VERBS, ORDINAL
 from speechrt.text.normalize.english import amounts, codes, dates, names, words
 from speechrt.text.normalize.english.numbers import cardinal, digits, fraction, in_pairs, ordinal, two_digits
 from speechrt.text.normalize.english.words import MONTH, NAME, WEEKDAY
@@ -37,7 +37,7 @@ _AND_YEAR = rf"(?:(?:, ?|[ -]){_YEAR}{END})?"
 _MONTH_AND_DAY = r"(?P<month>\d\d?)(?P<mark>[-/.])(?P<day>\d\d?)"
 _MINUTE = r"(?P<minute>[0-5]\d)"
 _AM_OR_PM = rf" ?(?P<half>[AaPp])(?:\. ?)?[Mm]{END}{_DOT}"
-_DECADE_WORD = r"(?i:\b(?:the|my|his|her|their|your|our|mid|early|late|and|low|high)|\ds)[ –-]"
+_EXPIRY_WORD = r"(?i:\b(?:expir\w+|exp\.?|valid \w+)(?: date| is| on| in|:){0,2}) "
 
 _FRACTION = rf"(?:(?:\d{{1,4}} ?)?{VULGAR_FRACTION}|(?:\d{{1,4}}[ -])?\d{{1,3}}[/⁄]\d{{1,4}}(?![\d/]))"
 _CURRENCY = one_of(CURRENCIES)
@@ -68,6 +68,7 @@ _RULES = [
     Rule(rf"{_YEAR}(?P<mark>[-/.])(?P<month>\d\d?)(?P=mark)(?P<day>\d\d?){END}(?!-\d)", dates.numeric_date),
     Rule(rf"{_MONTH_AND_DAY}(?P=mark){_YEAR}{END}", dates.numeric_date),
     Rule(rf"(?=\d\d?/|0\d\.|\d\d\.0\d){_MONTH_AND_DAY}(?P=mark)(?P<year>\d\d){END}(?!/)", dates.numeric_date),
+    Rule(rf"(0\d|1[0-2])/(\d\d){END}(?!/)", dates.expiry, after=_EXPIRY_WORD),
     Rule(rf"--{_MONTH_AND_DAY}{END}", dates.numeric_date),
     Rule(rf"{_YEAR}-(?P<month>\d\d){END}(?!-\d)", dates.iso_month),
     Rule(rf"(?!\d/[12]000)(?P<month>\d\d?)/{_YEAR}{END}", dates.numeric_date),
@@ -79,13 +80,14 @@ _RULES = [
     Rule(rf"{DASH}(?P<weekday>{WEEKDAY})\b{_DOT}", dates.weekday, after=rf"\b{WEEKDAY}\.?"),
     Rule(rf"([12]\d\d0)[' ]?s{END}", dates.decade),
     Rule(rf"'([1-9]0)'?s{END}", dates.decade),
-    Rule(rf"([1-9]0)'?s{END}", dates.decade, after=_DECADE_WORD),
+    Rule(rf"([2-9]0)'?s{END}", dates.short_decade),
     Rule(rf"'(\d\d){END}(?!')", lambda match: two_digits(int(match[1])), after=r"\w "),
     Rule(rf"(\d{{1,4}}) ?(A\.?D|B\.?C\.?E|B\.?C|C\.?E){END}{_DOT}", dates.year_with_era),
     # These are times.
     Rule(rf"(?P<hour>\d\d?):{_MINUTE}:(?P<second>[0-5]\d)(?:{_AM_OR_PM}|{END})", dates.time_with_seconds),
     Rule(rf"(?P<hour>1[0-2]|0?[1-9])(?:[:.]{_MINUTE})?{_AM_OR_PM}", dates.time),
     Rule(rf"(?P<hour>2[0-4]|[01]?\d):{_MINUTE}(?:{_AM_OR_PM}|(?=[A-Z]{{3}}\b)|{END})", dates.time),
+    Rule(rf"(\d{{1,3}})h ?(\d\d?)m{END}", dates.hours_and_minutes),
     # These are telephone numbers, and other digits in groups.
     Rule(rf"\+\d{{1,3}}(?:[ .-]?\(\d{{1,4}}\))?(?:[ .-]?\d){{6,14}}{END}", codes.groups),
     Rule(rf"(?:1[ -]?)?\(\d{{2,4}}\)[ -]?\d{{3,4}}[ .-]?\d{{4}}{END}", codes.groups),
@@ -94,6 +96,7 @@ _RULES = [
     Rule(rf"\d{{4}}(?: \d{{4}}){{2,4}}{END}", codes.groups),
     Rule(rf"\d{{1,8}}(?:-\d{{1,8}}){{2,8}}{END}(?! ?=)|1-8\d\d(?:-[A-Z\d]+)+", codes.groups),
     Rule(rf"\d{{3}}-\d{{4}}{END}", codes.short_telephone),
+    Rule(rf"\*(\d{{0,4}}){END}", lambda match: f"star {digits(match[1])}", after=rf"(?i:\b{KEYPAD_VERBS}) "),
     Rule(rf"\d{{2,6}}(?:[ -]\d{{2,6}}){{1,5}}{END}", codes.labelled_groups),
     Rule(rf"\d{{1,3}}(?:\.\d{{1,3}}){{3}}{END}", lambda match: " dot ".join(map(digits, match[0].split(".")))),
     Rule(rf"[vV]?\d{{1,4}}(?:\.\d{{1,5}}){{2,5}}{END}", codes.version),
@@ -104,7 +107,9 @@ _RULES = [
     Rule(r"(\d)['′] ?(\d\d?)(?:\"|″|''|(?![\w']))", lambda match: f"{cardinal(match[1])} foot {cardinal(match[2])}"),
     Rule(rf"({_FRACTION}|{NUMBER})(?:\"|″|in{END})", amounts.inches),
     Rule(rf"({NUMBER}) in{END}{_DOT}", amounts.inches, after=r"\d ?ft\.? "),
+    Rule(rf"({NUMBER}) in\.(?= [a-z])", amounts.inches),
     Rule(_MEASURE + _RATES, amounts.measure),
+    Rule(rf"(?P<unit>{one_of(UNITS)})(?=/){_RATES}", amounts.compound_unit, after=rf"(?:\d|{SUPERSCRIPT}) "),
     Rule(rf"(?P<amount>{NUMBER})(?=/[a-z]){_RATES}", amounts.rate),
     Rule(rf"({NUMBER})([kKMB]|bn){END}", amounts.scaled_count),
     # These are the other numbers.
@@ -115,7 +120,7 @@ _RULES = [
     Rule(rf"({INTEGER})(?i:st|nd|rd|th){END}", lambda match: ordinal(match[1])),
     Rule(rf"(\d\.\d{{1,9}}|\d(?=[eE][-+]))[eE]([-+]?\d{{1,3}}){END}", amounts.scientific),
     Rule(rf"(?!0x)({NUMBER}) ?x ?(?=\d)", amounts.dimension),
-    Rule(rf"({NUMBER})[x×](?!\w)", lambda match: f"{cardinal(match[1])} times"),
+    Rule(rf"({NUMBER})[x×](?!\w| ?[-+−=<>^²³])", lambda match: f"{cardinal(match[1])} times"),
     Rule(rf"\d{{3,4}}(?= (?:[NSEW]\.? )?{_STREET})", lambda match: in_pairs(match[0])),
     Rule(rf"\d{{1,64}}{END}(?!(?:,\d\d){{0,4}},\d{{3}}(?!\d))", codes.integer),
     Rule(rf"{NUMBER}{END}", lambda match: cardinal(match[0])),
@@ -139,6 +144,7 @@ _RULES = [
     # These are signs and symbols.
     Rule(rf"(?:{DASH}|[~〜])(?= ?{_STARTS_AMOUNT})", amounts.dash, after=r"(?:\d ?(?:[%°A-Za-z.]{1,4})?|½) ?(?<!\D )"),
     Rule(rf"{DASH}(?= {_STARTS_AMOUNT})", amounts.dash, after=r"\d ?(?:%|°[CF]?|[AaPp]\.?[Mm]\.?) "),
+    Rule(r"-(?= [\w +*/-]{1,20}=)", "minus", after=rf"{_OPERAND}[a-z]? "),
     Rule(rf"[-–−](?={_STARTS_AMOUNT})", " minus ", after=r"\A|[ (\[=:,?!^\"]"),
     Rule(rf"[~∼](?= ?{_STARTS_AMOUNT})", " about "),
     Rule(r"[#№](?= ?\d)", codes.number_sign),
@@ -165,4 +171,5 @@ _RULES = [
 
 def read(text: str, start: int) -> str:
     text = _SPACED_THOUSANDS.sub(lambda match: match[0].replace(" ", ","), text.translate(_STRAIGHT_QUOTES))
-    return rewrite(text, start, _RULES, is_spaced=True)
+    # Markup that has been taken out may leave a space before a stop.
+    return re.sub(r"(?<=\w) (?=[.,](?: |\Z))", "", rewrite(text, start, _RULES, is_spaced=True))

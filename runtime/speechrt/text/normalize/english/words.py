@@ -67,7 +67,8 @@ _CODE_WORDS = one_of("""
     flight id imei invoice isbn member mobile no number order otp passcode passport password phone pin plate policy
     port postcode press ref reference reservation ring routing serial sku ssn tel telephone text ticket token
     tracking verification zip""")
-_CODE_FILLERS = r"(?:is|was|be|will|in|with|at|on|us|me|as|reads|now|#|\.|:|digits|for (?:\w+ ){0,2}\w+)"
+_CODE_FILLERS = r"(?:is|was|be|will|in|with|at|on|us|me|as|reads|now|#|\.|:|digits|for (?:\w+ ){0,2}\w+"
+_CODE_FILLERS += r"|, [a-z ]{1,20},(?= is)|(?-i:[A-Z]{2,8})(?: to)?)"
 _AFTER_CODE_WORD = re.compile(rf"(?i)\b{_CODE_WORDS}s?\b(?: ?{_CODE_FILLERS}){{0,4}} ?\Z")
 _BEFORE_CODE_WORD = re.compile(r"(?i) (?:is|as) (?:your|the) (?:[\w-]+ ){0,3}(?:code|pin|otp|passcode|password)\b")
 _AFTER_YEAR_WORD = re.compile(r"(?i)\b(?:in|since|during|until|circa|year|early|late|mid|before|after)[ -]\Z")
@@ -89,7 +90,7 @@ _COUNTED = re.compile(
 )
 _PLAIN_WORD = re.compile(r"[^\W\d]+(?:['’-][^\W\d]+)*|(?:\[\w+\])+")
 _LOOKS_AHEAD = re.compile(
-    rf"{MONTH}|{WEEKDAY}\b.*|[IVXLC]{{2,}}|[VXNSEW]|{one_of([*TITLES, *STREETS, *STATES, *CURRENCIES])}"
+    rf"{MONTH}|{WEEKDAY}\b.*|[IVXLC]{{2,}}|[IVXNSEW]|{one_of([*TITLES, *STREETS, *STATES, *CURRENCIES])}"
 )
 _LOOKED_PAST = {"to", "and", "or", "of", "is", "as", "your", "the", "am", "pm", "sq", "fl", "x", *_ADJECTIVES.split()}
 

@@ -69,4 +69,4 @@ def test_normalising_and_splitting(reference_model, config, text_cases):
     for case in text_cases["normalize"]:
         splitter = Segmenter(Request("any", markup=True), TextReader(None), formatter, prompts.tokenizer, print)
         expected = [re.sub("|".join(readings), lambda m: readings[m[0]], segment) for segment in case["segments"]]
-        assert splitter.split(case["text"]) == expected
+        assert splitter.split(case["text"] + "\n") == expected
