@@ -14,6 +14,7 @@ from rapidfuzz.distance import Levenshtein
 
 from speechrt.text.language import is_chinese
 
+_TAG_OR_BRACKET = re.compile(r"\[[\w:.-]+\]|</?\w+>|<break\b[^<>]*>|<\|\w+\|>|[\[\]()<>]")
 _CHINESE = ("zh", "yue")
 #: These languages are scored by character. Most are written without spaces, and Korean spacing varies by writer.
 _BY_CHARACTER = (*_CHINESE, "ja", "ko", "th", "lo", "km", "my", "bo")
@@ -66,7 +67,7 @@ def compare(text: str, transcript: str, language: str, spellings: Mapping[str, s
 def units(text: str, language: str, spellings: Mapping[str, str]) -> list[str]:
     """Returns the words or characters, without case, punctuation or tags such as `[breath]`."""
     # Whisper's normaliser would drop whatever is in any brackets, though only tags go unspoken.
-    text = re.sub(r"\[[\w-]+\]|</?\w+>|<\|\w+\|>|[\[\]()<>]", " ", unicodedata.normalize("NFKC", text))
+    text = _TAG_OR_BRACKET.sub(" ", unicodedata.normalize("NFKC", text))
     if language == "en":
         text = _english(text.replace("’", "'"), spellings)
     elif language in _CHINESE:

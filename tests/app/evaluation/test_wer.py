@@ -13,6 +13,7 @@ DIGITS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight"
         ("Four thousand two hundred seventy-one.", "4,271"),
         ("It costs twenty five dollars, or ten percent.", "It costs $25 or 10%."),
         ("The twenty-first, in room zero seven.", "the 21st in Room 07"),
+        ('Wait [pause:1.5s] and <break time="2s"/> go.', "Wait and go."),
         ("We’re [breath] <strong>late</strong> (again).", "We are late again!"),
         ("The colour.", "the color"),
         ("今天有25个人，对吗？", "今天有二十五個人對嗎"),
