@@ -19,6 +19,8 @@ from speechrt_client.stream_control import Caller, Continuation, MoreText, Stop
 
 #: A stream has this long to end in order before it is cancelled.
 _CLOSING_SECONDS = 2.0
+#: Errors reach the gateway's callers, so they have these words in place of Triton's private address.
+_PLACE = "the model's port"
 #: The tasks that are closing streams. The event loop holds only weak references to its tasks.
 _CLOSING: set[asyncio.Task[None]] = set()
 
@@ -27,7 +29,7 @@ class AsyncClient:
     """A connection to one streaming model. It must be created on the event loop that will use it."""
 
     def __init__(self, url: str, model: str) -> None:
-        self._url, self._model = url, model
+        self._model = model
         self._channel = grpc.aio.insecure_channel(url, grpc_wire.LOCAL_CHANNEL_OPTIONS)
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
         self._channel.get_state(try_to_connect=True)
@@ -35,7 +37,7 @@ class AsyncClient:
     def call(self, request: Request, log_id: str) -> Call:
         """Returns a call that has not started. The server logs it under `log_id`."""
         request_id = f"{log_id}/{uuid.uuid4().hex}"
-        return Call(self._stub, request, grpc_wire.SpeechProtocol(self._url, self._model, request_id, request))
+        return Call(self._stub, request, grpc_wire.SpeechProtocol(_PLACE, self._model, request_id, request))
 
     async def close(self) -> None:
         await self._channel.close()
@@ -123,7 +125,7 @@ class Call:
         except grpc.RpcError as error:
             if self._protocol.has_audio:  # after audio, any status is taken to mean that Triton went away
                 raise wire_errors.cut_off(self._protocol.url) from None
-            return grpc_wire.Response(error=error.details() or error.code().name, status=error.code())
+            return grpc_wire.Response(error=error.code().name, status=error.code())  # gRPC's details name the address
         if message is grpc.aio.EOF:
             return grpc_wire.ENDED_EARLY
         return grpc_wire.parse_response(message)

@@ -17,6 +17,14 @@ class ModelError(SpeechError):
     """A model cannot be found, read, built or run on this machine."""
 
 
+class VoiceError(ModelError):
+    """A stored voice cannot be read or written. A server shows only `public`, which has no voice's name and no path."""
+
+    def __init__(self, message: str, public: str = "the voice cannot be used") -> None:
+        super().__init__(message)
+        self.public = public
+
+
 class SynthesisError(SpeechError):
     """A valid request failed while it ran, for example because memory ran out or the engine was closed."""
 

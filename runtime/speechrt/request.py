@@ -24,6 +24,8 @@ from speechrt.text.split import is_speakable
 MIN_CLIP_SECONDS = 0.25
 MAX_CLIP_SECONDS = 30.0
 MIN_CLIP_RATE, MAX_CLIP_RATE = 8_000, 384_000
+#: Float audio may exceed full scale, but nothing that was meant to be heard does so by more than these 30 dB.
+MAX_PEAK = 32.0
 _SILENCE = 1e-3  # -60 dB
 BENCH_TEXT = "The quick brown fox jumps over the lazy dog."
 NOTHING_TO_SAY = "the text has nothing to say; it needs at least one letter or digit"
@@ -76,6 +78,15 @@ def voice_from_bytes(content: bytes, label: str, transcript: str | None) -> Voic
     return _audible(Voice(*decode_file(io.BytesIO(content), label, MAX_CLIP_SECONDS), transcript), label)
 
 
+def stored_voice(content: bytes, label: str, transcript: str | None) -> Voice:
+    """Reads a saved or preset clip. Earlier releases stored any level, so a clip past the limit is turned down."""
+    samples, rate = decode_file(io.BytesIO(content), label, MAX_CLIP_SECONDS)
+    if MAX_PEAK < np.abs(samples).max() < np.inf:
+        # The percentile passes over a few wild samples, which would otherwise turn the speech down to nothing.
+        samples = np.clip(samples / max(1.0, float(np.percentile(np.abs(samples), 99.9))), -1, 1)
+    return _audible(Voice(samples, rate, transcript), label)
+
+
 def _audible(voice: Voice, label: str) -> Voice:
     if frame_powers(voice.samples, voice.sample_rate).max() < _SILENCE**2:
         raise InputError(f"{label} is silent; check the microphone, and that its channels do not cancel")
@@ -92,6 +103,8 @@ def _checked(what: str, given: NDArray[np.float32], rate: int) -> NDArray[np.flo
         raise InputError(f"{what} lasts only {seconds:.2f} s; use a clip of 3 to 10 s")
     if not np.isfinite(samples).all():
         raise InputError(f"{what} holds NaN or infinite samples; export the clip again")
+    if np.abs(samples).max() > MAX_PEAK:
+        raise InputError(f"{what} has samples of over {MAX_PEAK:g} times full scale; export it again, within [-1, 1]")
     return samples.astype(np.float32)
 
 

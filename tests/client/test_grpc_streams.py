@@ -114,7 +114,8 @@ FAILURES = [
     (BOTH, [AUDIO, "it\n broke"], SynthesisError, FAILED + "it broke"),
     (BOTH, [(StatusCode.UNAVAILABLE, "gone")], UnavailableError, ABSENT),
     (BOTH, [*READ_AUDIO, (StatusCode.UNAVAILABLE, "gone")], UnavailableError, CUT_OFF),
-    (BOTH, [(StatusCode.INTERNAL, "reset")], SynthesisError, FAILED + "reset"),
+    ([read_sync], [(StatusCode.INTERNAL, "reset")], SynthesisError, FAILED + "reset"),
+    ([read_async], [(StatusCode.INTERNAL, "reset")], SynthesisError, FAILED + "INTERNAL"),
     ([read_sync], [*READ_AUDIO, (StatusCode.INTERNAL, "reset")], SynthesisError, FAILED + "reset"),
     ([read_async], [*READ_AUDIO, (StatusCode.INTERNAL, "reset")], UnavailableError, CUT_OFF),
     ([read_sync], [(StatusCode.CANCELLED, "")], SynthesisError, FAILED + "Locally cancelled by application!"),
@@ -131,7 +132,8 @@ def test_each_failure_has_its_error(server, read, script, error_type, message):
     server.script = script
     with pytest.raises(SpeechError) as caught:
         read(server)
-    assert (type(caught.value), str(caught.value)) == (error_type, message.format(server.url))
+    place = server.url if read is read_sync else "the model's port"  # The gateway's callers learn no private address.
+    assert (type(caught.value), str(caught.value)) == (error_type, message.format(place))
 
 
 @pytest.mark.parametrize("read", BOTH)
@@ -158,16 +160,15 @@ def test_a_whole_utterance_that_times_out_is_cancelled_without_stop_and_leaves_n
     eventually(lambda: all("ThreadPool" in thread.name for thread in set(threading.enumerate()) - before), 5)
 
 
-def test_the_ensembles_client_reads_on_after_an_error(server, monkeypatch):
+def test_the_ensembles_client_reads_on_after_an_error(server, monkeypatch, caplog):
     monkeypatch.setenv("SPEECHRT_SECRET", "0" * 32)
     server.script = ["first", FINAL, "second", (StatusCode.INTERNAL, "reset")]
     client, seen = EnsembleClient(server.url, "m", []), SimpleNamespace(messages=[], errors=[])
     client.run(Start("id", Request("Hi.")), seen.messages.append, seen.errors.append)
     client.close()
-    assert not seen.messages
+    assert not seen.messages and caplog.messages == ["first", "second"]
     assert list(map(str, seen.errors)) == [
-        "first",
-        "second",
+        *["Triton failed; the cause is in the server's log"] * 2,
         "the stages cannot be reached (INTERNAL)",
         "the stages dropped the request before its end; send it again",
     ]

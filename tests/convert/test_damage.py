@@ -9,9 +9,11 @@ import pytest
 
 from speechrt import ModelError
 from speechrt.deployment import Deployment
+from speechrt.errors import VoiceError
 from speechrt.formats import checksums
 from speechrt.formats.model_folder import ModelFolder
 from speechrt.formats.records import read_record, write_record
+from speechrt.voices.lookup import preset_voice
 from speechrt_app.loading import converted
 from speechrt_build.builder import build
 from speechrt_build.cosyvoice.family import CosyVoiceBuild
@@ -84,6 +86,13 @@ def test_a_preset_may_be_removed_but_may_not_lose_its_transcript(model, tmp_path
         converted(model.path)
     (model.path / "voices/low.wav").unlink()
     assert converted(model.path, out=tmp_path / "copy").voice_names() == ["high"]
+
+
+def test_a_preset_that_breaks_after_the_start_is_named_only_in_private(model):
+    (model.path / "voices/low.wav").write_bytes(b"RIFF")
+    with pytest.raises(VoiceError, match=r"low\.wav cannot be used") as failure:
+        preset_voice(model, "low")
+    assert "low" not in failure.value.public
 
 
 @pytest.mark.parametrize("name", ["draft.json", "draft.safetensors"])

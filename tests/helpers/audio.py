@@ -1,6 +1,7 @@
 """Making and reading audio in tests."""
 
 import io
+import struct
 
 import av
 import numpy as np
@@ -10,6 +11,14 @@ from speechrt.audio.encode import FORMATS
 
 def tone(hz, seconds, rate=24_000, level=0.3):
     return (level * np.sin(2 * np.pi * hz * np.arange(round(seconds * rate)) / rate)).astype(np.float32)
+
+
+def float_wav(samples, rate=24_000):
+    """A WAV file of 32-bit floats, which can hold any level. The samples are [frames] or [frames, channels]."""
+    data, channels = samples.astype("<f4").tobytes(), samples[0].size
+    layout = struct.pack("<IHHIIHH", 16, 3, channels, rate, 4 * channels * rate, 4 * channels, 32)
+    body = b"WAVEfmt " + layout + b"data" + struct.pack("<I", len(data)) + data
+    return b"RIFF" + struct.pack("<I", len(body)) + body
 
 
 def decoded(content, name, rate=24_000):

@@ -74,6 +74,7 @@ def test_thirty_seconds_is_the_limit(tmp_path):
         (TONE[:100], 48_000, "lasts only"),
         (TONE, 0, "rate of 0"),
         (TONE * np.nan, 48_000, "NaN"),
+        (TONE.astype(np.float64) * 1e300, 48_000, "times full scale"),
         (np.stack([TONE, TONE]), 48_000, "one row"),
         (TONE.astype(np.int16), 48_000, "floats"),
     ],

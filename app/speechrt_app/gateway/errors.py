@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,9 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
-from speechrt.errors import BusyError, DeadlineError, InputError, SpeechError, UnavailableError
+from speechrt.errors import BusyError, DeadlineError, InputError, ModelError, SpeechError, UnavailableError, VoiceError
+
+log = logging.getLogger(__name__)
 
 _STATUSES: dict[type[Exception], tuple[int, str | None]] = {
     InputError: (400, None),
@@ -53,7 +56,12 @@ def api_error(error: Exception) -> ApiError:
         return _validation_error(error.errors())
     if isinstance(error, HTTPException):
         return ApiError(error.detail, status=error.status_code, headers=error.headers)
-    if isinstance(error, SpeechError):
+    if isinstance(error, VoiceError):
+        log.error("%s", error, extra={"without_text": error.public})
+        return ApiError(error.public, status=500)
+    if isinstance(error, ModelError):  # Its message names the server's files.
+        log.error("%s", error)
+    elif isinstance(error, SpeechError):
         status, code = _STATUSES.get(type(error), (500, None))
         return ApiError(str(error), status=status, code=code)
     return ApiError("the gateway failed; the cause is in the server's log", status=500)

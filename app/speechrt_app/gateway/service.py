@@ -157,7 +157,7 @@ class Service:
         if name and (name in self.presets or name in self.store):
             return name
         if name and name not in _OPENAI_VOICES:
-            raise ApiError(str(unknown_voice(name, self.presets + self.store.names())), "voice")
+            raise ApiError(str(unknown_voice(name, self.presets + self.store.usable_names())), "voice")
         if self.presets:
             return self.presets[_OPENAI_VOICES.index(name) % len(self.presets) if name else 0]
         oldest = min(self.store.records(), key=lambda record: record.created_at, default=None)

@@ -18,6 +18,9 @@ from speechrt.text.tokenizer import TOKENIZER_FILE, TextTokenizer
 from speechrt.voices.store import EncodedVoice
 from speechrt.voices.transcript import END_OF_PROMPT
 
+#: A log-mel and a speaker vector stay far below this.
+_MAX_VALUE = 1e4
+
 
 def read_speakers(path: Path, model: ModelFolder) -> dict[str, EncodedVoice]:
     try:
@@ -63,8 +66,9 @@ def _conditioning(fields: dict[str, Any], flow: FlowConfig) -> Conditioning:
     count = min(len(tokens), len(mel) // ratio)
     if abs(len(mel) / ratio - len(tokens)) > 2 or ((tokens < 0) | (tokens >= flow.vocab)).any():
         raise InputError("has speech tokens that are not this model's")
-    if count * ratio > MAX_SEGMENT_FRAMES // 3 or not (mel.isfinite().all() and speaker.isfinite().all()):
-        raise InputError("is over 30 s long, or holds NaN")
+    is_sane = all((values.abs() < _MAX_VALUE).all() for values in (mel, speaker))
+    if count * ratio > MAX_SEGMENT_FRAMES // 3 or not is_sane:
+        raise InputError("is over 30 s long, or holds NaN or absurd numbers")
     arrays = [tensor.detach().contiguous().numpy() for tensor in (tokens[:count].long(), mel[: count * ratio], speaker)]
     return VoicePrompt(*arrays).as_conditioning("")
 

@@ -12,11 +12,12 @@ import logging
 import queue
 import threading
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import grpc
 from tritonclient.grpc import service_pb2_grpc
 
-from speechrt.errors import SynthesisError
+from speechrt.errors import SpeechError, SynthesisError
 from speechrt.pipeline.messages import Cancel, Control, Done, Failed, Message, Start
 from speechrt_client.grpc_wire import LOCAL_CHANNEL_OPTIONS, infer_request, read_responses
 from speechrt_triton import codec
@@ -44,7 +45,7 @@ class EnsembleClient:
         for last in self._call([self._ensemble], start):
             try:
                 if isinstance(last, Failed):
-                    raise last.exception()
+                    raise _for_caller(last)
                 on_message(last)
             except Exception as error:
                 on_error(error)
@@ -75,6 +76,16 @@ class EnsembleClient:
             if response.status:
                 yield Failed(message.request_id, "internal", f"the stages cannot be reached ({response.status.name})")
             elif response.error:
-                yield Failed(message.request_id, "internal", response.error)
+                public_reason = "Triton failed; the cause is in the server's log"
+                yield Failed(message.request_id, "internal", response.error, public_reason)
             elif response.output:
                 yield codec.decode(response.output("message_out"))
+
+
+def _for_caller(failed: Failed) -> SpeechError:
+    """Returns the error that a caller may see, and logs a reason that is kept from it."""
+    if failed.public_reason is None:
+        return failed.exception()
+    without_text = failed.public_reason if failed.kind == "voice" else failed.reason
+    log.error("%s", failed.reason, extra={"request_id": failed.request_id, "without_text": without_text})
+    return replace(failed, reason=failed.public_reason).exception()

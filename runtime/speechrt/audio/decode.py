@@ -36,7 +36,8 @@ def decode_file(file: BinaryIO, label: str, stop_after_seconds: float) -> tuple[
     pieces: list[NDArray[np.float32]] = []
     length = rate = 0
     try:
-        with av.open(file, "r", options={"format_whitelist": _CONTAINERS}) as container:
+        # Absurd samples may overflow in the mean. They are refused later, so NumPy need not warn.
+        with av.open(file, "r", options={"format_whitelist": _CONTAINERS}) as container, np.errstate(all="ignore"):
             to_float = av.AudioResampler(format="flt")
             for decoded in container.decode(audio=0) if container.streams.audio else ():
                 for frame in to_float.resample(decoded):

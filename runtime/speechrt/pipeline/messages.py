@@ -150,8 +150,10 @@ class Failed(Message):
     Errors travel as data, because Triton hangs a caller when an ensemble raises one after a delivered chunk.
     """
 
-    kind: Literal["input", "internal", "timeout", "cancelled"]
+    kind: Literal["input", "voice", "internal", "timeout", "cancelled"]
     reason: str
+    #: A server's caller gets this in place of a reason that may name a file or an address.
+    public_reason: str | None = None
 
     def exception(self) -> SpeechError:
         return {"input": InputError, "timeout": DeadlineError}.get(self.kind, SynthesisError)(self.reason)

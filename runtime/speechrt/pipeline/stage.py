@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from speechrt.errors import InputError, SpeechError, first_line, is_out_of_memory
+from speechrt.errors import InputError, SpeechError, VoiceError, first_line, is_out_of_memory
 from speechrt.pipeline.messages import Begin, Cancel, Control, Done, Failed, Message, Silence
 from speechrt.pipeline.scheduler import BatchPolicy, Playback
 
@@ -214,6 +214,8 @@ class Stage(ABC, Generic[State]):
         """Returns the message that reports `error` to the caller. A CUDA error also marks the stage as broken."""
         if isinstance(error, InputError):
             return Failed(request_id, "input", str(error))
+        if isinstance(error, VoiceError):
+            return Failed(request_id, "voice", str(error), error.public)
         cause = first_line(error)
         if is_out_of_memory(error):
             return Failed(request_id, "internal", f"the {self.name} stage ran out of memory; send the request again")
@@ -221,7 +223,8 @@ class Stage(ABC, Generic[State]):
         if not isinstance(error, SpeechError):
             log.error("the %s stage failed", self.name, exc_info=error, extra={"request_id": request_id})
             cause = type(error).__name__ if self.reads_text else cause
-        return Failed(request_id, "internal", f"the {self.name} stage failed: {cause}")
+        failed = f"the {self.name} stage failed"
+        return Failed(request_id, "internal", f"{failed}: {cause}", f"{failed}; the cause is in the server's log")
 
     def _ready(self) -> dict[str, Playback]:
         return {key: entry.playback for key, entry in self._entries.items() if self.can_run(entry.state)}

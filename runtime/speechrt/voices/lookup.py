@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import cache, partial
 
-from speechrt.errors import InputError
+from speechrt.errors import InputError, SpeechError, VoiceError
 from speechrt.formats.files import named, read_text
 from speechrt.formats.model_folder import VOICES_FOLDER, ModelFolder, transcript_of
-from speechrt.request import Conditioning, Request, Voice
+from speechrt.request import Conditioning, Request, Voice, stored_voice
 from speechrt.voices.store import EncodedVoice, VoiceStore, unknown_voice
 
 
@@ -17,8 +17,12 @@ def preset_voice(model: ModelFolder, name: str) -> Voice:
     if name not in model.voice_names():
         raise unknown_voice(name, model.voice_names())
     clip = named(model.path / VOICES_FOLDER, f"{name}.wav")
-    transcript = transcript_of(clip)
-    return Voice.from_file(clip, read_text(transcript) if transcript else None)
+    try:
+        transcript = transcript_of(clip)
+        return stored_voice(clip.read_bytes(), "its clip", read_text(transcript) if transcript else None)
+    except (OSError, SpeechError) as error:
+        public = "the preset's clip or transcript cannot be used; pick another voice"
+        raise VoiceError(f"the preset {clip} cannot be used: {error}", public) from None
 
 
 class VoiceLookup:
@@ -47,7 +51,7 @@ class VoiceLookup:
             return self._preset(name)
         voice = self._store.load(name)
         if voice is None:
-            raise unknown_voice(name, self._model.voice_names() + self._store.names())
+            raise unknown_voice(name, self._model.voice_names() + self._store.usable_names())
         if isinstance(voice, EncodedVoice) and voice.encoder != self._encoder_name:
             raise InputError(f"the voice {name!r} was imported for another model, and has no clip; save it from a clip")
         return voice

@@ -10,7 +10,7 @@ import unicodedata
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
@@ -22,10 +22,10 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
-from speechrt.errors import InputError, ModelError, SpeechError
-from speechrt.formats.files import file_stem, named, remove_abandoned, replacing, stem_of
+from speechrt.errors import InputError, ModelError, VoiceError
+from speechrt.formats.files import file_state, file_stem, named, remove_abandoned, replacing, stem_of
 from speechrt.formats.records import read_record, record_text
-from speechrt.request import Conditioning, Voice, clean_text, voice_from_bytes
+from speechrt.request import Conditioning, Voice, clean_text, stored_voice, voice_from_bytes
 from speechrt.voices.advice import warnings_about
 
 log = logging.getLogger(__name__)
@@ -42,6 +42,7 @@ _REQUIRED_ARRAYS: dict[str, NDArray[Any]] = {
 }
 _MAX_NAME_BYTES = 80
 _MAX_LISTED_NAMES = 20
+_REMEDY = "save the voice again"
 #: A damaged file raises one of these, either while it is unpacked or while its members are parsed.
 _ARCHIVE_ERRORS = OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error
 _CONTENT_ERRORS = KeyError, TypeError, ValueError, SafetensorError
@@ -113,6 +114,9 @@ class VoiceStore:
     def names(self) -> list[str]:
         return sorted(unquote(stem_of(file)) for file in self.folder.glob(f"*{_SUFFIX}"))
 
+    def usable_names(self) -> list[str]:
+        return [record.name for record in self.records()]
+
     def __contains__(self, name: str) -> bool:
         try:
             return self._path(name).is_file()
@@ -120,23 +124,26 @@ class VoiceStore:
             return False
 
     def records(self) -> list[VoiceRecord]:
-        """Returns the record of every voice. A file that cannot be read is skipped with a warning."""
+        """Returns the record of every usable voice. A damaged one is skipped with a warning."""
         records = []
         for name in self.names():
             try:
-                records.append(self.record(name))
-            except SpeechError as error:
-                log.warning("%s", error)
+                with suppress(InputError):  # No request could give the name of such a file.
+                    records.append(self.record(name))
+            except VoiceError as error:
+                log.warning("%s", error, extra={"without_text": f"{error.public} (`speechrt voices` names it)"})
         return records
 
     def record(self, name: str) -> VoiceRecord:
-        with _opened(self._path(name)) as (_, record):
-            return record
+        """Returns a voice's record, or raises `VoiceError` if any part of the voice is damaged."""
+        with _reading(path := self._path(name)):
+            return _checked_record(path, file_state(path.stat()))
 
     def clip(self, name: str) -> bytes | None:
         """Returns the bytes of the original clip, or None for an imported voice."""
-        with _opened(self._path(name)) as (archive, record):
-            return None if record.encoder else archive.read(_CLIP)
+        with _reading(path := self._path(name)):
+            record, content = _unpack(path)
+        return None if record.encoder else content
 
     def load(self, name: str) -> Voice | EncodedVoice | None:
         return _load(self._path(name), self.record(name)) if name in self else None
@@ -158,40 +165,62 @@ class VoiceStore:
             file_size=len(content),
             sha256=hashlib.sha256(content).hexdigest(),
         )
+        path = self._path(record.name)
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             remove_abandoned(self.folder)
-            with replacing(self._path(record.name)) as scratch, zipfile.ZipFile(scratch, "w") as archive:
+            with replacing(path) as scratch, zipfile.ZipFile(scratch, "w") as archive:
                 archive.writestr(_RECORD, record_text(FORMAT, FORMAT_VERSION, asdict(record)))
                 archive.writestr(member, content)
-        except OSError as error:
-            remedy = "free some space, or set SPEECHRT_VOICES"
-            raise ModelError(f"cannot save the voice in {self.folder} ({error.strerror}); {remedy}") from None
+        except (OSError, InputError) as error:
+            cause = error.strerror if isinstance(error, OSError) else "its file cannot be written"
+            rest = f"({cause}); free some space, or set SPEECHRT_VOICES"
+            raise VoiceError(
+                f"cannot save the voice in {self.folder} {rest}", f"cannot save the voice {rest}"
+            ) from None
         return record
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[tuple[zipfile.ZipFile, VoiceRecord]]:
-    remedy = "save the voice again"
+def _reading(path: Path) -> Iterator[None]:
+    """Reports whatever is wrong with a voice's file as a `VoiceError`."""
     try:
-        with zipfile.ZipFile(path) as archive:
-            if any(member.file_size > MAX_CLIP_BYTES for member in archive.infolist()):
-                raise zipfile.BadZipFile  # A small archive could otherwise unpack to any size.
-            record = read_record(zipfile.Path(archive, _RECORD), FORMAT, FORMAT_VERSION, VoiceRecord, remedy)
-            if record is None:
-                raise KeyError(_RECORD)
-            yield archive, replace(record, name=unquote(stem_of(path)))
-    except _ARCHIVE_ERRORS + _CONTENT_ERRORS:
-        raise ModelError(f"{path} is damaged or cannot be read; {remedy}") from None
+        yield
+    except (*_ARCHIVE_ERRORS, *_CONTENT_ERRORS, InputError):
+        fault = f"is damaged or cannot be read; {_REMEDY}"
+        raise VoiceError(f"{path} {fault}", f"a saved voice {fault}") from None
+    except ModelError as error:
+        raise VoiceError(str(error), f"a saved voice has a format that this release cannot read; {_REMEDY}") from None
+
+
+def _unpack(path: Path) -> tuple[VoiceRecord, bytes]:
+    """Returns a voice's record, and its clip or tensors, which must have the recorded hash."""
+    with zipfile.ZipFile(path) as archive:
+        if any(member.file_size > MAX_CLIP_BYTES for member in archive.infolist()):
+            raise zipfile.BadZipFile  # A small archive could otherwise unpack to any size.
+        record = read_record(zipfile.Path(archive, _RECORD), FORMAT, FORMAT_VERSION, VoiceRecord, _REMEDY)
+        if record is None:
+            raise KeyError(_RECORD)
+        content = archive.read(_TENSORS if record.encoder else _CLIP)
+    if hashlib.sha256(content).hexdigest() != record.sha256:
+        raise zipfile.BadZipFile
+    return replace(record, name=unquote(stem_of(path))), content
+
+
+@lru_cache(16_384)
+def _checked_record(path: Path, state: str) -> VoiceRecord:
+    """`state` is only part of the cache key, so that a listing reads no clip again unless its file has changed."""
+    return _unpack(path)[0]
 
 
 @lru_cache(32)
 def _load(path: Path, version: VoiceRecord) -> Voice | EncodedVoice:
     """Reads a voice. `version` is only part of the cache key, so that a replaced voice is read again."""
-    with _opened(path) as (archive, record):
+    with _reading(path):
+        record, content = _unpack(path)
         if record.encoder is None:
-            return voice_from_bytes(archive.read(_CLIP), f"the clip of {record.name!r}", record.transcript)
-        tensors = {key: value.copy() for key, value in load(archive.read(_TENSORS)).items()}
+            return stored_voice(content, "the clip", record.transcript)
+        tensors = {key: value.copy() for key, value in load(content).items()}
         if missing := _REQUIRED_ARRAYS.keys() - tensors.keys():
             raise KeyError(missing)
         return EncodedVoice(Conditioning(record.sha256, tensors), record.transcript, record.encoder)

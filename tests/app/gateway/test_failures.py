@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 from websockets.sync.client import connect
 
-from speechrt import Speech, SynthesisError
+from speechrt import ModelError, Speech, SynthesisError
 from speechrt_app.gateway.server import gateway
 from speechrt_app.gateway.service import Service
 from speechrt_app.server_status import ServerStatus
@@ -51,6 +51,16 @@ def post(address, **fields):
 def test_without_triton_it_is_a_server_error(address):
     status, body = post(address)
     assert (status, json.loads(body)["error"]["type"]) == (503, "server_error") and b"no gRPC server" in body
+    assert b"127.0.0.1" not in body
+
+
+def test_an_error_that_names_a_file_of_the_model_goes_only_to_the_log(address, monkeypatch, caplog):
+    def fail(service, name):
+        raise ModelError("cannot read /models/tokenizer.json")
+
+    monkeypatch.setattr(Service, "check_model", fail)
+    status, body = post(address)
+    assert status == 500 and b"/models" not in body and "/models/tokenizer.json" in caplog.text
 
 
 def test_audio_that_fails_midway_is_never_complete(address, breaking):

@@ -62,7 +62,8 @@ def test_control_for_an_unknown_request_opens_nothing():
 
 def test_an_error_fails_the_request_and_not_the_stage():
     stage = Echo()
-    assert drive(stage, [Message("broken")])[0].reason == "the echo stage failed: it broke"
+    failed = drive(stage, [Message("broken")])[0]
+    assert failed.reason == "the echo stage failed: it broke" and "it broke" not in failed.public_reason
     assert (stage.released, len(drive(stage, [Message("a")]))) == (1, 1)
 
 

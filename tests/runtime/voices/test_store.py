@@ -1,15 +1,19 @@
+import os
 import shutil
+import time
 import zipfile
 
 import numpy as np
 import pytest
 
 from speechrt import InputError, ModelError, Speech, Voice
+from speechrt.errors import VoiceError
 from speechrt.speech_writer import encode_whole
 from speechrt.voices.advice import warnings_about
 from speechrt.voices.store import VoiceRecord
 from speechrt_convert.sources import SHIPPED
-from tests.helpers.audio import tone
+from tests.helpers.audio import float_wav, tone
+from tests.helpers.records import flip_bit
 from tests.support import ROOT
 
 LINDA = Voice.from_file(path := SHIPPED["mini"] / "voices/linda.wav", path.with_suffix(".txt").read_text())
@@ -78,6 +82,58 @@ def test_a_damaged_or_newer_file_is_named_and_hides_no_other(store, caplog):
     for name, message in (("cut", "is damaged"), ("new", "upgrade speechrt")):
         with pytest.raises(ModelError, match=message):
             store.load(name)
+
+
+@pytest.mark.parametrize("damage", ["a flipped bit", "another clip"])
+def test_a_voice_with_a_damaged_clip_is_not_listed(store, damage):
+    for name in ("good", "bad"):
+        store.add(VoiceRecord(name), clip(1))
+    assert store.usable_names() == ["bad", "good"]
+    time.sleep(0.02)  # A file's times advance in ticks.
+    if damage == "a flipped bit":
+        flip_bit(store.folder / "bad.voice")
+    else:
+        with (
+            zipfile.ZipFile(store.folder / "good.voice") as good,
+            zipfile.ZipFile(store.folder / "bad.voice", "w") as bad,
+        ):
+            bad.writestr("voice.json", good.read("voice.json"))
+            bad.writestr("clip", clip(0.5))
+    assert store.usable_names() == ["good"]
+    for read in (store.load, store.clip):
+        with pytest.raises(VoiceError, match=r"bad\.voice is damaged"):
+            read("bad")
+    assert store.remove("bad")
+
+
+def test_a_folder_that_cannot_be_written_is_named_only_in_private(store, monkeypatch):
+    monkeypatch.setattr(os, "access", lambda path, mode: False)
+    with pytest.raises(VoiceError, match=str(store.folder)) as failure:
+        store.add(VoiceRecord("anna"), clip(1))
+    assert failure.value.public.startswith("cannot save the voice") and "/" not in failure.value.public
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("channels", [1, 2])
+@pytest.mark.parametrize("value", [3e38, -1e6, 33])
+def test_an_absurd_sample_is_refused(store, value, channels):
+    samples = np.tile(tone(200, 1)[:, None], channels)
+    samples[100] = value
+    with pytest.raises(InputError, match=r"times full scale|infinite"):
+        store.add(VoiceRecord("a"), float_wav(samples))
+    assert store.names() == []
+
+
+def test_a_clip_a_little_over_full_scale_keeps_its_samples(store):
+    store.add(VoiceRecord("a"), float_wav(samples := 4 * LINDA.samples / np.abs(LINDA.samples).max()))
+    assert np.array_equal(store.load("a").samples, samples)
+
+
+@pytest.mark.parametrize("samples", [np.r_[3e38, LINDA.samples[1:]], 32_768 * LINDA.samples], ids=["spike", "unscaled"])
+def test_an_absurd_clip_that_an_earlier_release_saved_is_turned_down(store, samples):
+    store._write(VoiceRecord("a"), "clip", float_wav(samples))
+    loaded = store.load("a").samples
+    assert np.abs(loaded).max() == 1 and np.corrcoef(loaded[1:], LINDA.samples[1:])[0, 1] > 0.99
 
 
 def test_version_1_voices_open(store):
