@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 import torch
 
-STRIDE, TEXT, TRANSCRIPT, STYLE = 211, "Hello you.", "A hum. ", "warm voice"
+STRIDE, TEXT, TRANSCRIPT, STYLE = 211, "Hello you.", "A hum.", "warm voice"
 LONG_TEXT = "Good morning to you, and to all."
 
 
