@@ -1,71 +1,92 @@
-"""Drives the web page in headless Chromium, whose microphone plays a clip."""
+"""The web page as a whole: the first run, the key, the layout and its accessibility."""
 
 import re
-import time
+import shutil
+from dataclasses import replace
 
 import pytest
+from selenium.webdriver import ActionChains, Keys
 
-from tests.helpers.browser import CLIP, chromium
-from tests.support import eventually
+from speechrt_app.loading import converted
+from tests.helpers.browser import CLIP
+from tests.support import VIBE, eventually
 
-INKED = """const canvas = document.getElementById("waveform");
-return canvas.getContext("2d").getImageData(0, 0, canvas.width, 100).data.filter(Boolean).length"""
+VISIBLE_CONTROLS = """return [...document.querySelectorAll("input, select, textarea, button, a, summary, audio")]
+  .filter((control) => control.checkVisibility())"""
 
 
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as driver:
-        yield driver
+def test_the_first_run_leads_from_no_voices_to_speech(tab, other_gateway, tmp_path):
+    mini = converted("mini")
+    folder = shutil.copytree(mini.path, tmp_path / "mini", ignore=shutil.ignore_patterns("voices", "torch-*"))
+    page = tab.open(other_gateway(replace(mini, path=folder)).url)
+    assert "no voices yet" in page["welcome"].text and "import" not in page["welcome"].text
+    assert not page["hear"].is_enabled() and not page["remove"].is_displayed()
+    page.speak("Hello.")
+    page.wait_for("notices", "There is no voice yet")
+    page["start"].click()
+    assert page.browser.switch_to.active_element == page["record"]
+    page.save("first")
+    page.wait_for("voice-status", "Saved first. Press Speak")
+    assert not page["welcome"].is_displayed() and page.value("voice") == "first"
+    page.speak("Hello.")
+    page.wait_for("status", "Done.")
+    assert not page["notices"].text
+
+
+def test_a_model_that_cannot_clone_says_how_to_get_a_voice(tab, other_gateway):
+    page = tab.open(other_gateway(converted(VIBE)).url)
+    assert "speechrt voices import" in page["welcome"].text
+    assert not any(page[name].is_displayed() for name in ("start", "add", "instructions", "vocabulary"))
+
+
+def test_a_key_works_without_pressing_use_and_lasts_for_the_tab(tab, other_gateway):
+    url = other_gateway(api_keys=["sk-right"]).url
+    page = tab.open(url)
+    assert page["status"].text == "This server needs an API key."
+    page.paste("key", "密钥")
+    page["use-key"].click()
+    page.wait_for("key-status", "That API key is wrong.")
+    page.paste("key", "sk-right")
+    page.speak("Hello.")
+    page.wait_for("status", "Done.")
+    assert "linda" in page["voice"].text and not page["unlock"].is_displayed()
+
+    page.open(url).save("keyed")
+    page.wait_for("voice-status", "Saved keyed.")
+    assert page.run("return localStorage.length + document.cookie.length") == 0
 
 
 @pytest.fixture
-def page(browser, served, web):
-    browser.get(served.url)
-    eventually(lambda: "linda" in browser.find_element("id", "voice").text)
-    yield lambda name: browser.find_element("id", name)
-    for voice in web.get(f"{served.url}/v1/audio/voices").json()["uploaded_voices"]:
-        web.delete(f"{served.url}/v1/audio/voices/{voice['name']}")
+def full_page(page):
+    """The page with a saved voice of the longest name, a result, a notice and a clip's preview."""
+    page.save("W" * 80)
+    page.wait_for("voice-status", "Saved")
+    page["file"].send_keys(str(CLIP))
+    page.speak("Hello " + "x" * 60)
+    page.wait_for("notices", "xxx")
+    eventually(page["result"].is_displayed)
+    page["stop"].click()
+    yield page
+    page.browser.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
 
 
-def speak(page, text):
-    page("text").clear()
-    page("text").send_keys(text)
-    page("speak").click()
+def test_the_page_fits_a_phone_a_keyboard_and_a_screen_reader_with_nothing_from_outside(full_page, served):
+    page = full_page
+    phone = {"width": 360, "height": 740, "deviceScaleFactor": 2, "mobile": False}
+    page.browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", phone)
+    assert page.run("const root = document.documentElement; return root.scrollWidth - root.clientWidth") == 0
+    controls = page.run(VISIBLE_CONTROLS)
+    assert len(controls) > 15
+    for control in controls:
+        box = control.rect
+        assert min(box["width"], box["height"]) >= 44 and box["x"] + box["width"] <= 360, control.get_attribute("id")
+        assert control.accessible_name, control.get_attribute("id")
+    assert {page[name].aria_role for name in ("status", "voice-status", "notices")} == {"status"}
 
+    page.run("window.reached = new Set(); addEventListener('focusin', (event) => reached.add(event.target))")
+    page["text"].click()
+    ActionChains(page.browser).send_keys(Keys.TAB * 25).perform()
+    assert set(page.run("return [...reached]")) >= {control for control in controls if control.is_enabled()}
 
-def test_an_uploaded_voice_is_heard_and_drawn(page, browser, served, tmp_path):
-    page("name").send_keys("<i>Tom</i>")
-    page("transcript").send_keys(CLIP.with_suffix(".txt").read_text().strip())
-    page("file").send_keys(str(CLIP))
-    page("save").click()
-    eventually(lambda: page("voice-status").text == "Saved <i>Tom</i>.")
-    assert page("voice").get_property("value") == "<i>Tom</i>" and not browser.find_elements("tag name", "i")
-    assert not browser.execute_script(INKED)
-    speak(page, "Good morning, and thank you.")
-    eventually(lambda: page("status").text == "Done.")
-    browser.save_screenshot(tmp_path / "page.png")
-    assert re.fullmatch(r"\d+ ms", page("first").text) and 1 < float(page("length").text[:-2]) < 4
-    assert browser.execute_script(INKED) > 1000
-    loaded = browser.execute_script('return performance.getEntriesByType("resource").map((entry) => entry.name)')
-    assert all(url.startswith(served.url) for url in loaded)
-    assert not [entry for entry in browser.get_log("browser") if entry["level"] == "SEVERE"]
-
-
-def test_a_recorded_voice_plays_while_it_streams_and_can_be_stopped(page):
-    page("record").click()
-    eventually(lambda: page("record").text == "Stop recording")
-    time.sleep(2)
-    page("record").click()
-    eventually(lambda: "Recorded" in page("voice-status").text)
-    page("name").send_keys("me")
-    page("save").click()
-    eventually(lambda: page("voice-status").text.startswith("Saved me."))
-    speak(page, "Please hold, your call is next. " * 8)
-    eventually(lambda: page("status").text == "Playing…")
-    page("stop").click()
-    assert page("status").text == "Stopped." and float(page("length").text[:-2]) < 10
-
-
-def test_the_servers_refusal_is_shown(page):
-    speak(page, "...")
-    eventually(lambda: "nothing to say" in page("status").text)
+    loaded = page.run('return performance.getEntriesByType("resource").map((entry) => entry.name)')
+    assert loaded and all(re.match(f"(blob:)?{served.url}/", url) for url in loaded)
