@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import importlib.metadata
 import logging
 import re
@@ -47,6 +49,8 @@ def set_up_process(progress: TextIO) -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # nohup ignores SIGHUP, and that has to hold
             signal.signal(number, signal.default_int_handler)
+    # The interpreter's last garbage collections would take over a second to free what torch and transformers import.
+    atexit.register(gc.freeze)
 
 
 def _version() -> str:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import queue
 import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections.abc import Callable, Collection
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any, TypeVar
+
+from speechrt.stream import WAKE_SECONDS
 
 Result = TypeVar("Result")
 #: Tasks that are running when the pool closes get this long, which lets those that are computing end in order.
@@ -55,3 +57,14 @@ class DaemonPool:
             except BaseException as error:
                 future.set_exception(error)
             self._idle_threads.release()
+
+
+def first_finished(futures: Collection[Future[Result]]) -> set[Future[Result]]:
+    """Waits until some of the futures have finished, and returns those. A signal always ends the wait."""
+    while not (finished := wait(futures, WAKE_SECONDS, FIRST_COMPLETED).done):
+        pass
+    return finished
+
+
+def result_of(future: Future[Result]) -> Result:
+    return first_finished([future]).pop().result()

@@ -17,6 +17,7 @@ from tritonclient.grpc import service_pb2_grpc
 from speechrt.errors import BusyError, InputError
 from speechrt.request import Request
 from speechrt.speech import Speech
+from speechrt.stream import WAKE_SECONDS
 from speechrt_client import grpc_wire, wire_errors
 from speechrt_client.contract import OFFLINE_SUFFIX
 from speechrt_client.stream_control import Caller, Stop
@@ -92,10 +93,14 @@ class _OpenCall:
         self._responses.put(grpc_wire.ENDED_EARLY)  # A caller who got its final response never reads this.
 
     def _next_response(self, timeout: float) -> grpc_wire.Response:
-        try:
-            response = self._responses.get(timeout=timeout)
-        except queue.Empty:
-            raise wire_errors.timed_out(self._protocol.url, timeout) from None
+        give_up_at = time.monotonic() + timeout
+        response = None
+        while response is None:
+            try:
+                response = self._responses.get(timeout=min(timeout, WAKE_SECONDS))
+            except queue.Empty:
+                if time.monotonic() >= give_up_at:
+                    raise wire_errors.timed_out(self._protocol.url, timeout) from None
         if response.status == grpc.StatusCode.CANCELLED and not response.error:
             return response._replace(error="Locally cancelled by application!")  # These are tritonclient's words.
         return response

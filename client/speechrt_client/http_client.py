@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from http.client import HTTPException
 from typing import TYPE_CHECKING
 
 from speechrt.request import Options, Request
 from speechrt.speech import Speech
+from speechrt.stream import WAKE_SECONDS
 from speechrt_client import contract, wire_errors
 from speechrt_client.retry import DEFAULT_TIMEOUT_SECONDS, RetryPolicy
 
@@ -57,7 +59,8 @@ class HttpTransport:
         inputs = contract.triton_inputs(triton, contract.request_to_tensors(request))
         scheme, _, address = self._url.rpartition("://")
         try:
-            with triton.InferenceServerClient(address, ssl=scheme == "https", network_timeout=self._timeout) as client:
+            client = triton.InferenceServerClient(address, ssl=scheme == "https", network_timeout=self._timeout)
+            with client, _waking_for_signals():
                 return contract.speech_from_tensors(client.infer(model, inputs).as_numpy)
         except triton.InferenceServerException as error:
             raise wire_errors.http_error(self._url, error.status(), error.message()) from None
@@ -65,3 +68,13 @@ class HttpTransport:
             raise wire_errors.timed_out(self._url, self._timeout) from None
         except (OSError, HTTPException, ValueError):
             raise wire_errors.unreachable(self._url, "HTTP") from None
+
+
+@contextmanager
+def _waking_for_signals() -> Iterator[None]:
+    """Wakes the event loop in which tritonclient waits, since a signal that another thread got would not."""
+    import gevent
+
+    with gevent.get_hub().loop.timer(WAKE_SECONDS, WAKE_SECONDS) as timer:
+        timer.start(lambda: None)
+        yield

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from speechrt.speech import Speech
-from speechrt_client.daemon_pool import DaemonPool
+from speechrt.stream import WAKE_SECONDS
+from speechrt_client.daemon_pool import DaemonPool, result_of
 
 #: Sends the request with the given number, and returns its chunks.
 Speak = Callable[[int], Iterable[Speech]]
@@ -81,10 +82,12 @@ def _run(speak: Speak, threads: int, due: Sequence[float | None]) -> list[Timeli
     futures = []
     try:
         for number, at in enumerate(due):
-            if stop.wait(max(0.0, (at or 0.0) - now())):
+            while not stop.is_set() and (seconds_left := (at or 0.0) - now()) > 0:
+                stop.wait(min(seconds_left, WAKE_SECONDS))
+            if stop.is_set():
                 break
             futures.append(pool.submit(listen, number, at))
-        return [future.result() for future in futures]
+        return list(map(result_of, futures))
     finally:
         stop.set()
         pool.close()

@@ -14,6 +14,10 @@ from speechrt.pipeline.messages import AppendText, Audio, Cancel, Control, Credi
 from speechrt.request import clean_text
 from speechrt.speech import Speech
 
+#: A blocked caller wakes this often. A signal may be delivered to any thread, and Python then handles it only when
+#: the main thread next runs.
+WAKE_SECONDS = 0.1
+
 
 class Mailbox:
     """A queue with one reader, which may be a thread or a coroutine. Waiting coroutines take no thread."""
@@ -34,7 +38,8 @@ class Mailbox:
 
     def get(self) -> Message:
         with self._changed:
-            self._changed.wait_for(lambda: self._messages)
+            while not self._messages:
+                self._changed.wait(WAKE_SECONDS)
             return self._messages.popleft()
 
     async def aget(self) -> Message:

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from speechrt import Speech, SynthesisError
+from speechrt.errors import BusyError, UnavailableError
 from speechrt_app.serving.triton.addresses import Addresses
-from speechrt_client import GrpcClient, HttpClient, stream_script
+from speechrt_client import GrpcClient, HttpClient, stream_script, wire_errors
 
 
 def test_the_client_imports_no_torch():
@@ -20,6 +21,14 @@ def test_the_client_imports_no_torch():
 def test_an_absent_server_is_one_clear_error(client_class):
     with pytest.raises(SynthesisError, match=r"no \w+ server answers at 127\.0\.0\.1"):
         client_class(Addresses.unused().of("grpc")).synthesize("Hello.")
+
+
+@pytest.mark.parametrize(
+    ("status", "message", "error_type"),
+    [("502", "Bad Gateway", UnavailableError), ("503", "busy: full", BusyError), ("500", "it broke", SynthesisError)],
+)
+def test_a_proxy_without_its_server_counts_as_unavailable(status, message, error_type):
+    assert type(wire_errors.http_error("url", status, message)) is error_type
 
 
 def test_each_chunk_is_played_as_it_comes(monkeypatch):

@@ -7,7 +7,7 @@ import json
 import threading
 import unicodedata
 from collections.abc import Callable, Generator
-from concurrent.futures import FIRST_COMPLETED, Future, as_completed, wait
+from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,7 +23,7 @@ from speechrt_app.batch.progress import Finished, OutputFolder
 from speechrt_app.batch.rows import Job, Row
 from speechrt_app.batch.server_wait import ServerWait
 from speechrt_app.synthesizers import Synthesizer
-from speechrt_client.daemon_pool import DaemonPool
+from speechrt_client.daemon_pool import DaemonPool, first_finished
 
 
 @dataclass(frozen=True)
@@ -86,9 +86,9 @@ class BatchRunner:
                     continue
                 running.add(threads.submit(self._say, row, job))
                 if len(running) >= concurrency:
-                    ended, running = wait(running, return_when=FIRST_COMPLETED)
-                    yield from (future.result() for future in ended)
-            yield from (future.result() for future in as_completed(running))
+                    yield from _take_finished(running)
+            while running:
+                yield from _take_finished(running)
         finally:
             self._stopped.set()
             threads.close()
@@ -144,3 +144,10 @@ class BatchRunner:
         facts = text, voice, request.instruct, request.language, request.normalize, *sampling
         encoded = json.dumps([*facts, self._settings.model, self._settings.sample_rate]).encode()
         return hashlib.sha256(encoded).hexdigest()
+
+
+def _take_finished(running: set[Future[RowResult]]) -> list[RowResult]:
+    """Waits for at least one row, and takes those that have ended out of `running`."""
+    finished = first_finished(running)
+    running -= finished
+    return [future.result() for future in finished]

@@ -15,7 +15,7 @@ from speechrt_app.evaluation.setups import Say
 from speechrt_app.evaluation.similarity import SpeakerSimilarity
 from speechrt_app.evaluation.spectrogram import save_spectrogram
 from speechrt_app.lists import Item
-from speechrt_client.daemon_pool import DaemonPool
+from speechrt_client.daemon_pool import DaemonPool, result_of
 
 log = logging.getLogger(__name__)
 
@@ -100,7 +100,7 @@ def _rounds(items: list[Item], say: Say, concurrency: int) -> Iterator[list[Samp
             places = range(start, min(start + size, len(items)))
             log.info("saying %d to %d of %d", start + 1, places.stop, len(items))
             futures = [pool.submit(record, say, items[place], place) for place in places]
-            samples = [future.result() for future in futures]
+            samples = list(map(result_of, futures))
             if start == 0 and samples[0].error and all(sample.error for sample in samples):
                 raise samples[0].error  # there is nothing to score, as with a wrong address
             yield samples
