@@ -5,11 +5,14 @@ import shutil
 import threading
 import tracemalloc
 import zlib
+from itertools import chain, repeat
 
 import numpy as np
 import pytest
 
 from speechrt import Speech, SynthesisError
+from speechrt.errors import DeadlineError, InputError, UnavailableError
+from speechrt_app.batch import server_wait
 from speechrt_app.batch.progress import OutputFolder
 from speechrt_app.batch.shard import Shard
 from speechrt_app.commands import batch
@@ -156,6 +159,64 @@ def test_a_second_run_does_only_what_changed_or_is_missing(run, echo, tmp_path):
     assert "4 made" in run("a.csv", None, "--seed", 1)[1]
 
 
+@pytest.mark.parametrize("kept_bytes", [0, 60])
+def test_a_row_whose_record_is_cut_short_is_made_again(run, echo, tmp_path, kept_bytes):
+    run("a.csv", CLEAN)
+    record = tmp_path / "out/.speechrt-batch/a.wav.json"
+    whole = record.read_bytes()
+    record.write_bytes(whole[:kept_bytes])
+    assert "1 made, 1 finished earlier, 0 failed" in run("a.csv")[1] and record.read_bytes() == whole
+
+
+@pytest.fixture
+def remote(run, echo, monkeypatch):
+    """Runs a batch of 20 rows with --url, on a server that raises the given errors in turn and then works."""
+    monkeypatch.setattr(server_wait, "_PAUSE_SECONDS", (0.01, 0.01))
+
+    def remote(errors, *flags):
+        pending = iter(errors)
+
+        def fail(request):
+            if error := next(pending, None):
+                raise error
+
+        echo.before = fail
+        rows = "\n".join(["text", *(f"Row {number}." for number in range(20))])
+        return run("a.csv", rows, "--url", "127.0.0.1:1", "--concurrency", 1, *flags)
+
+    return remote
+
+
+def test_a_restart_of_the_server_loses_no_row_and_repeats_no_audio(remote, tmp_path):
+    restart = [SynthesisError("the flow stage died"), *[UnavailableError("it is starting")] * 5]
+    code, out, warnings = remote([None, *restart, *restart])
+    assert code == 0 and "20 made" in out
+    assert warnings == "warning: waiting up to 300 s for the server: it is starting\n"
+    assert len({file.stat().st_size for file in (tmp_path / "out").glob("*.wav")}) == 1
+
+
+def test_a_server_that_stays_away_is_waited_for_once(remote, echo, tmp_path):
+    code, out, _ = remote(chain([None], repeat(UnavailableError("it is gone"))), "--wait-seconds", 0.1)
+    assert code == 1 and "1 made, 0 finished earlier, 19 failed" in out
+    assert set(failures(tmp_path).values()) == {"gave up on the server after 0.1 s: it is gone"}
+    assert {text for text, _ in echo.said} == {"Row 0.", "Row 1."}
+    assert "19 made, 1 finished earlier" in remote([])[1]
+
+
+@pytest.mark.parametrize(
+    ("errors", "flags"),
+    [
+        ([InputError("no")], []),
+        ([DeadlineError("no")], []),
+        ([SynthesisError("no")] * 2, []),
+        ([UnavailableError("no")], ["--wait-seconds", 0]),
+    ],
+)
+def test_a_rows_own_failure_is_not_waited_out(remote, echo, tmp_path, errors, flags):
+    assert remote(errors, *flags)[0] == 1
+    assert failures(tmp_path) == {"line 2": "no"} and len(echo.said) == 19 + len(errors)
+
+
 def test_version_1_progress_opens(run, echo, tmp_path):
     shutil.copytree(ROOT / "tests/data/batch_1", tmp_path / "out")
     assert "0 made, 1 finished earlier" in run("a.csv", "id,text\na,Hi.", "--format", "mulaw")[1]
@@ -217,7 +278,9 @@ def test_shards_share_the_rows_and_the_folder(run, echo, tmp_path):
             2,
             2,
         ]
-    assert [text for text, _ in echo.said] == ["Row 0.", "Row 2.", "Row 3.", "Row 4."] and scratch.exists()
+        assert scratch.exists()
+    scratch.touch()  # A run that is killed leaves it behind.
+    assert [text for text, _ in echo.said] == ["Row 0.", "Row 2.", "Row 3.", "Row 4."]
     assert "also that of line 2" in (tmp_path / "out/speechrt-failed-2-of-4.jsonl").read_text()
     assert run("a.csv", None, "--shard", "1/4")[0] == 0 and not scratch.exists()
     assert "0 made, 6 finished earlier, 1 failed" in run("a.csv")[1]
