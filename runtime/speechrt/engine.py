@@ -49,7 +49,8 @@ class Engine:
                 preset, if it has any.
             instruct: An instruction on how to speak, if the model takes one.
             mode: One of the model family's modes. By default it follows from the voice and the instruction.
-            seed: An integer from 0 to 2**63 - 1 that repeats a result on the same device. The default is random.
+            seed: An integer from 0 to 2**63 - 1 that repeats the speech on the same device, though under load not
+                its exact samples. The default is random.
             speed: A factor from 0.25 to 4, which keeps the pitch. The default is 1.
             temperature: How random the speech is, from 0 to 10. The default is 1.
             language: The language in which numbers are read, such as "de". By default it is detected.

@@ -3,10 +3,12 @@
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 from speechrt import InputError, ModelError, Speech, Voice
 from speechrt.engine import EngineCore
@@ -21,6 +23,7 @@ from speechrt_build import linear_trials
 from speechrt_convert.cosyvoice import read_config
 from speechrt_convert.sources import SHIPPED
 from tests.helpers.listening import configurations, load_whisper, write_list
+from tests.support import assert_close, relative_error
 
 VOICES = SHIPPED["mini"] / "voices"
 # One word is two points here, so these are mostly digits. Whisper's guess at "the" or "gate" turns on any rounding.
@@ -141,6 +144,29 @@ def test_the_clip_selects_the_voice_and_generation_stops(mini, mode, name, other
     assert (
         similarity_model.of(speech, Item("", "", other)) < 0.3 and similarity_model.of(speech, Item("", "", name)) > 0.9
     )
+
+
+def test_a_seed_repeats_the_samples_alone_and_the_speech_under_load(mini):
+    def speak(seed):
+        return Speech.join(
+            mini.stream("Ticket nine, room two.", voice=("tom", "linda")[seed % 2], seed=seed, trace=True)
+        )
+
+    def spectrum(speech):
+        window = torch.hann_window(1024)
+        return torch.stft(torch.from_numpy(speech.samples), 1024, window=window, return_complex=True).abs()
+
+    alone = [speak(seed) for seed in range(4)]
+    assert np.array_equal(speak(0).samples, alone[0].samples)
+    before = mini._core.gauges()["flow"]
+    with ThreadPoolExecutor(4) as pool:
+        loaded = list(pool.map(speak, range(4)))
+    after = mini._core.gauges()["flow"]
+    assert after["rows"] - before["rows"] > after["steps"] - before["steps"]
+    for actual, expected in zip(loaded, alone, strict=True):
+        assert actual.speech_tokens.tolist() == expected.speech_tokens.tolist()
+        assert_close(actual.mel, expected.mel, 2e-4)
+        assert relative_error(spectrum(actual), spectrum(expected)) < 0.02
 
 
 def test_a_clip_cut_at_its_last_sound_is_not_said_again(mini, whisper):
