@@ -34,7 +34,7 @@ _ABBREVIATION = re.compile(
 #: These are abbreviations only before a number. Elsewhere they are words, or end a sentence.
 _BEFORE_NUMBER = re.compile(
     r"(?i)\b(?:apt|art|cap|ch|ed|eq|est|ex|ext|figs?|mar|max|min|nos?|para|ref|sat|sec|sun|tel|vols?"
-    r"|mins|yrs?)\.\Z"
+    r"|mins|mo|yrs?)\.\Z"
 )
 #: A word with no vowel or with a capital inside may be an abbreviation that is not listed.
 _MAY_BE_ABBREVIATION = re.compile(r"(?:\b(?i:[b-df-hj-np-tv-xz]{2,5})|[a-z][A-Z][a-z]{0,2}|\d in)\.\Z")

@@ -90,6 +90,8 @@ class Markdown:
             return word
         if re.fullmatch(r"\*\d+\W?", word) and word[-1] != "*" and re.fullmatch(KEYPAD_VERBS, self._last_word.lower()):
             return word
+        if re.fullmatch(r"\*{4,}-?\d{4}[.,]?", word):  # The stars stand for the hidden digits of a card.
+            return word.replace("*", "•")
         if self._line == "row":
             word = word.strip("|").replace("|", ", ")
         # An emoji may be all that parts two words.

@@ -40,7 +40,9 @@ _MEASURED = re.compile(rf" ?(?:[多余几两度%]|{_CLASSIFIER}|以[上下内]|�
 _CODE_WORDS = (
     "码|碼|号|號|电话|電話|手机|手機|热线|座机|分机|转|传真|拨打|拨|致电|邮编|航班|车次|车牌|房间|订单|PIN|QQ|ID"
 )
-_AFTER_CODE_WORD = re.compile(rf"(?:{_CODE_WORDS})(?:是|为|為|[:： ]|\d{{3,5}}[或和、]){{0,3}}\Z")
+_AFTER_CODE_WORD = re.compile(
+    rf"(?:{_CODE_WORDS})(?:是|为|為|已?(?:重置|改|变更|更新)|后.位|[:： ]|\d{{3,5}}[或和、]){{0,4}}\Z"
+)
 _BEFORE_CODE_WORD = re.compile("次列车|次航班|大学|高校|房间|号房|室|是您?的.{0,4}码")
 _HOTLINES = re.compile(r"11[09]|12[13]\d[1-9]|9[56]\d\d[1-9]|10086|10010|985|211|996|618")
 _AFTER_SCORE_WORD = re.compile("(?:比分|比例|战胜|击败|不敌|战平|领先|落后)[^，。；]{0,6}$")
@@ -143,6 +145,8 @@ def _pair(match: Match) -> str:
         return f"{_cardinal(first)}比{_cardinal(second)}"
     if mark == "/" and "." in first:
         return f"{_cardinal(first)}分，满分{_cardinal(second)}分"
+    if mark == "/" and re.search("血压.{0,3}$", before):
+        return f"{_cardinal(first)}、{_cardinal(second)}"
     if mark == "/":
         return f"{_cardinal(second)}分之{_cardinal(first)}"
     if re.match(r"[\d +*×÷.-]*=", text_after(match)):
@@ -192,7 +196,7 @@ _RULES = [
     # These are dates and times.
     Rule(han.DATE, _date),
     Rule(rf"{_MONTH}(?P<mark>[-/.])(?P<day>3[01]|[12]\d|0?[1-9])(?P=mark)(?P<year>[12]\d{{3}}){END}", _date),
-    Rule(rf"(?:[12]\d{{3}} ?{RANGE_MARK} ?)(?:[12]\d)?\d\d(?= ?(?:学年|學年|年|赛季|财年))", _year),
+    Rule(rf"[12]\d{{3}} ?(?:{RANGE_MARK}|/(?!0|1[012])) ?(?:[12]\d)?\d\d(?= ?(?:学年|學年|年|赛季|财年))", _year),
     Rule(rf"(?P<year>(?:19|20)\d\d)[-/.]{_PADDED_MONTH}{_NO_MEASURE}", _date),
     Rule(rf"{_PADDED_MONTH}[-/.](?P<year>(?:19|20)\d\d){_NO_MEASURE}", _date),
     Rule(rf"(?:--(?=1)|(?:--)?(?=0)){_PADDED_MONTH}[-/.](?P<day>3[01]|[012]\d){_NO_MEASURE}(?!-)", _date),
@@ -202,6 +206,7 @@ _RULES = [
     Rule(r"[0-9]0(?=后)", lambda match: _NUMERALS.digits(match[0])),
     Rule(han.CLOCK, _clock),
     # These are codes and names.
+    Rule(r"7[/x*×]24(?=小时)", "七乘二十四"),
     Rule(han.TELEPHONE, _code),
     Rule(rf"\d{{1,8}}(?:-\d{{1,8}}){{2,5}}{END}(?! ?=)", _code_with_dashes),
     Rule(rf"\d{{2,8}}(?:[ -]\d{{2,8}}){{1,4}}{_NO_MEASURE}", _code, after=_AFTER_CODE_WORD.pattern),

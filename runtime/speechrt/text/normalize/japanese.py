@@ -109,7 +109,7 @@ _AMOUNT = rf"(?P<amount>{NUMBER})(?: ?{RANGE_MARK} ?(?P<upper>{NUMBER}))?(?P<sca
 _PER = rf"(?:/(?P<per>{UNIT}))?"
 _FRACTION = (
     rf"(?:(?P<whole>\d{{1,4}})(?: |(?={VULGAR_FRACTION})))?"
-    rf"(?P<fraction>√?\d{{1,9}}/\d{{1,9}}{END}(?!/)|{VULGAR_FRACTION})"
+    rf"(?P<fraction>(?!\d{{4}}/\d+(?:年|シーズン))√?\d{{1,9}}/\d{{1,9}}{END}(?!/)|{VULGAR_FRACTION})"
 )
 _DAY = r"(?P<month>1[0-2]|0?[1-9])/(?P<day>3[01]|[12]\d|0?[1-9])"
 
@@ -120,6 +120,7 @@ _RULES = [
     Rule(ADDRESS, r"\g<0>"),
     # These are dates and times.
     Rule(han.DATE, _date),
+    Rule(r"/(?=(?:[12]\d)?\d\d(?:年|シーズン))", "から", after=r"[12]\d{3}"),
     Rule(rf"(?P<year>(?:19|20)\d\d)[-/](?P<month>1[0-2]|0[1-9]){END}(?![-年])", _date),
     Rule(rf"(?P<month>1[0-2]|0[1-9])/(?P<year>(?:19|20)\d\d){END}", _date),
     Rule(rf"--(?P<month>\d\d)-(?P<day>\d\d){END}", _date),
@@ -144,6 +145,7 @@ _RULES = [
     Rule(han.LATIN_NAME, r"\g<0>"),
     Rule(rf"{_AMOUNT} ?(?:(?P<unit>{UNIT})|(?P<currency>{CURRENCY})){_PER}{END}", _quantity),
     # These are the other numbers.
+    Rule(rf"(\d\.\d)/(\d\d?){END}", lambda match: f"{_cardinal(match[2])}点満点中{_cardinal(match[1])}"),
     Rule(_FRACTION, _fraction),
     Rule(rf"\d{{1,64}}{END}(?!．\d|,\d{{3}}(?!\d))", _integer),
     Rule(rf"{NUMBER}(?:{END}|(?=[A-Z]+{END}))", lambda match: _cardinal(match[0])),

@@ -54,9 +54,13 @@ def measure(match: Match) -> str | None:
 
 def inches(match: Match) -> str | None:
     """Reads 12" as inches, unless the mark closes a quotation."""
-    if match[0].endswith('"') and match.string.count('"', 0, match.start()) % 2:
+    if match[0].endswith('"') and len(re.findall(r'(?<!\d)"', match.string[: match.start()])) % 2:
         return None
     return f"{mixed_number(match[1])} {inflected('inch(es)', match[1] == '1' or _is_adjective(match))}"
+
+
+def feet(match: Match) -> str:
+    return f"{cardinal(match[1])} {inflected(UNITS['ft'].en, match[1] == '1')}"
 
 
 def compound_unit(match: Match) -> str | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from speechrt.text.normalize.english.numbers import cardinal, digits, in_pairs, two_digits
-from speechrt.text.normalize.english.words import is_amount, is_code, is_counted, is_year
+from speechrt.text.normalize.english.words import NUMBERED, is_amount, is_code, is_counted, is_year
 from speechrt.text.normalize.spans import DASH, Match, text_before
 
 _ADDRESS_MARKS = {".": "dot", "/": "slash", ":": "colon", "-": "dash", "_": "underscore", "@": "at", "+": "plus"}
@@ -51,7 +51,7 @@ def integer(match: Match) -> str:
             return two_digits(int(number))
         if re.search(r"[A-Z][a-z]+ \Z", before):
             return cardinal(number)
-    if len(number) > 1 and number[0] == "0":
+    if len(number) > 1 and number[0] == "0" and not re.search(rf"{NUMBERED} \Z", before):
         return digits(number)
     # In "the number is 500" and "order 500", a round number is more likely an amount.
     may_be_amount = number.endswith("00") and re.search(r"(?i)(?:number|no\.|order)\D*\Z", before)

@@ -56,6 +56,14 @@ def iso_month(match: Match) -> str | None:
     return numeric_date(match) if match["month"] <= match["year"][2:] else None
 
 
+def season(match: Match) -> str | None:
+    """Reads 2025/26, whose second year follows its first."""
+    first, second = match.groups()
+    if not str(int(first) + 1).endswith(second):
+        return None
+    return f"{in_pairs(first)} to {in_pairs(second) if len(second) == 4 else two_digits(int(second))}"
+
+
 def weekday(match: Match) -> str:
     name = next(day for day in WEEKDAYS if day.startswith(match["weekday"]))
     return name if match[0][0].isalpha() else f" to {name}"

@@ -63,12 +63,15 @@ REGNAL_NAMES = one_of("""
 RULER = one_of("Czar Emperor Empress Kaiser King Pharaoh Pope Prince Queen Tsar")
 
 _CODE_WORDS = one_of("""
-    account acct barcode booking call card case claim code confirmation cvc cvv dial ending ends ext extension fax
-    flight id imei invoice isbn member mobile no number order otp passcode passport password phone pin plate policy
-    port postcode press ref reference reservation ring routing serial sku ssn tel telephone text ticket token
+    account acct barcode booking call card case claim code confirmation cvc cvv dial digit ending ends ext extension
+    fax flight id imei invoice isbn member mobile no number order otp passcode passport password phone pin plate
+    policy port postcode press ref reference reservation ring routing serial sku ssn tel telephone text ticket token
     tracking verification zip""")
-_CODE_FILLERS = r"(?:is|was|be|will|in|with|at|on|us|me|as|reads|now|#|\.|:|digits|for (?:\w+ ){0,2}\w+"
-_CODE_FILLERS += r"|, [a-z ]{1,20},(?= is)|(?-i:[A-Z]{2,8})(?: to)?)"
+#: These may stand between such a word and its number.
+_CODE_FILLERS = (
+    r"(?:is|are|was|be|will|has|been|in|with|at|on|us|me|as|reads|now|[#.:]|(?:changed|set|reset) to"
+    r"|of your \w+|for (?:\w+ ){0,2}\w+|, [a-z ]{1,20},(?= is)|(?-i:[A-Z]{2,8})(?: to)?)"
+)
 _AFTER_CODE_WORD = re.compile(rf"(?i)\b{_CODE_WORDS}s?\b(?: ?{_CODE_FILLERS}){{0,4}} ?\Z")
 _BEFORE_CODE_WORD = re.compile(r"(?i) (?:is|as) (?:your|the) (?:[\w-]+ ){0,3}(?:code|pin|otp|passcode|password)\b")
 _AFTER_YEAR_WORD = re.compile(r"(?i)\b(?:in|since|during|until|circa|year|early|late|mid|before|after)[ -]\Z")
@@ -117,6 +120,8 @@ def is_year(match: Match) -> bool:
     if not 1000 < number < 2200:
         return False
     if 1900 < number < 2100 and (_AFTER_YEAR_WORD.search(before) or _AFTER_DETERMINER.search(before)):
+        return True
+    if (number % 100 or number == 2000) and re.search(r"\b(?:In|By|Since|Until) \Z", before):
         return True
     return not is_amount(match)
 
