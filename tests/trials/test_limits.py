@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import queue
 import re
 import resource
 import socket
@@ -20,7 +21,7 @@ from speechrt import InputError, Speech
 from speechrt_client import GrpcClient, HttpClient, contract
 from tests.helpers.audio import tone
 from tests.helpers.serving import http
-from tests.support import eventually
+from tests.support import FULL, eventually
 from tests.trials.callers import raw
 from tests.trials.harness import AUTH, MAX_CONNECTIONS, MAX_VOICES, figure, stopwatch
 
@@ -138,6 +139,22 @@ def test_tritons_ports(server, timed):
             client.infer("cosyvoice3_offline", inputs)
     with timed(), announcing(server.triton.http, "/v2/models/cosyvoice3_offline/infer", 10**10) as line:
         assert b" 413 " in line.recv(100)
+
+
+def test_a_clip_that_the_relay_refuses_leaves_its_connection_usable(server):
+    text = {"target_text": np.array([[b"Hi."]], object)}
+    clip = contract.triton_inputs(triton, text | {"reference_wav": np.ones((1, 15_000_000), "f")})
+    errors = queue.SimpleQueue()
+    with triton.InferenceServerClient(server.triton.of("grpc")) as client:
+        for _ in range(20 if FULL else 1):
+            with pytest.raises(triton.InferenceServerException, match="reference_wav has over 14400000 samples"):
+                client.infer("cosyvoice3_offline", clip)
+            client.start_stream(lambda result, error: errors.put(error))
+            client.async_stream_infer("cosyvoice3", clip)
+            assert "reference_wav has over 14400000 samples" in str(errors.get(timeout=30))
+            client.stop_stream()
+            answer = client.infer("cosyvoice3_offline", contract.triton_inputs(triton, text))
+            assert answer.as_numpy("waveform").size
 
 
 def test_connections(server, timed):

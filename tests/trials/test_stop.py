@@ -1,7 +1,9 @@
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import pytest
+import tritonclient.grpc as triton
 
 from speechrt import Speech, SynthesisError
 from speechrt_app.serving.triton.watchdog import is_running
@@ -12,10 +14,21 @@ from tests.trials.callers import STREAMING, assert_is, raw, websocket
 from tests.trials.harness import STEADY
 
 
+def grpc_probes(server):
+    """Returns whether the server is live, and whether it, its model and gRPC's standard health check are ready."""
+    address = server.triton.of("grpc")
+    with triton.InferenceServerClient(address) as client, grpc.insecure_channel(address) as channel:
+        is_serving = channel.unary_unary("/grpc.health.v1.Health/Check")(b"") == b"\x08\x01"
+        # A connection's second call names its path by an index.
+        ready = {client.is_server_ready(), client.is_server_ready(), client.is_model_ready("cosyvoice3"), is_serving}
+        return client.is_server_live(), ready
+
+
 def test_sigterm_with_eight_streams_open(server, oracle):
     text = STEADY * (6 if FULL else 2)
     expected = Speech.join(oracle.stream(text, voice="low", seed=0))
     processes, regions = server.processes(), server.shared_memory()
+    assert grpc_probes(server) == (True, {True})
     streams = [call(server, text) for call in (*STREAMING, raw, raw)]
     # Its later sentences become requests only after the signal.
     streams.append(websocket(server, "One two three. " * 12, split_granularity="sentence"))
@@ -26,6 +39,7 @@ def test_sigterm_with_eight_streams_open(server, oracle):
         eventually(lambda: not server.is_ready())
         server.process.send_signal(signal.SIGTERM)
         assert http(server.triton, "http", "/v2/health/ready")[0] == 503
+        assert grpc_probes(server) == (True, {False})
         with server.speech("Hi.") as refusal:
             assert refusal.status == 503
         with pytest.raises(SynthesisError, match="is stopping"):

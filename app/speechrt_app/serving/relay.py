@@ -11,19 +11,21 @@ from contextlib import closing, contextmanager, suppress
 from functools import partial
 
 from speechrt_app.server_status import ServerStatus
-from speechrt_app.serving.guards import GrpcGuard, HttpGuard, Refusal
+from speechrt_app.serving.grpc_guard import GrpcGuard
+from speechrt_app.serving.guards import Guard, HttpGuard, Refusal
 from speechrt_app.serving.triton.addresses import Addresses
 
-_GUARDS: dict[str, type[HttpGuard | GrpcGuard]] = {"http": HttpGuard, "grpc": GrpcGuard}
+_GUARDS: dict[str, Callable[[ServerStatus], Guard]] = {"http": HttpGuard, "grpc": GrpcGuard}
 _READ_BYTES = 1 << 18
 _FIRST_BYTES_SECONDS = 30
 #: A refused caller's bytes are discarded for this long. Closing at once would reset the connection, and lose the
 #: refusal.
 _LINGER_SECONDS = 2
+_STOP_SECONDS = 5
 
 
 class _Relay:
-    """Copies bytes between each caller and Triton, and passes the caller's through a guard."""
+    """Copies bytes between each caller and Triton, through a guard."""
 
     def __init__(self, triton: Addresses, status: ServerStatus, max_connections: int) -> None:
         self._triton, self._status, self._max_connections = triton, status, max_connections
@@ -43,25 +45,23 @@ class _Relay:
             try:
                 if len(self._tasks) >= self._max_connections:
                     raise guard.too_many_connections()
-                await self._forward(protocol, reader, writer, guard.read)
+                await self._forward(protocol, reader, writer, guard)
             except Refusal as refusal:
                 if answer := refusal.args[0]:
                     writer.write(answer)
                     await asyncio.wait_for(_discard(reader), _LINGER_SECONDS)
 
-    async def _forward(
-        self, protocol: str, reader: StreamReader, writer: StreamWriter, check: Callable[[bytes], None]
-    ) -> None:
+    async def _forward(self, protocol: str, reader: StreamReader, writer: StreamWriter, guard: Guard) -> None:
         connection_task = asyncio.current_task()
         self._tasks.add(connection_task)
         try:
             if not (first := await asyncio.wait_for(reader.read(_READ_BYTES), _FIRST_BYTES_SECONDS)):
                 return
-            check(first)
+            first = guard.read(first)
             answers, requests = await asyncio.open_connection(self._triton.host, getattr(self._triton, protocol))
             requests.write(first)
-            up = asyncio.create_task(_pump(reader, requests, check))
-            down = asyncio.create_task(_pump(answers, writer, check=lambda data: None))
+            up = asyncio.create_task(_pump_requests(reader, requests, writer, guard))
+            down = asyncio.create_task(_pump_answers(answers, writer, guard))
 
             def on_caller_done(task: asyncio.Task[None]) -> None:
                 # An HTTP caller who has only stopped sending still gets its answer.
@@ -82,12 +82,23 @@ class _Relay:
             self._tasks.remove(connection_task)
 
 
-async def _pump(reader: StreamReader, writer: StreamWriter, check: Callable[[bytes], None]) -> None:
+async def _pump_requests(reader: StreamReader, triton: StreamWriter, caller: StreamWriter, guard: Guard) -> None:
     while data := await reader.read(_READ_BYTES):
-        check(data)
+        await _send(triton, guard.read(data))
+        await _send(caller, guard.answer(b""))  # The guard may have an answer of its own.
+    triton.write_eof()
+
+
+async def _pump_answers(reader: StreamReader, caller: StreamWriter, guard: Guard) -> None:
+    while data := await reader.read(_READ_BYTES):
+        await _send(caller, guard.answer(data))
+    caller.write_eof()
+
+
+async def _send(writer: StreamWriter, data: bytes) -> None:
+    if data:
         writer.write(data)
         await writer.drain()
-    writer.write_eof()
 
 
 async def _discard(reader: StreamReader) -> None:
@@ -108,4 +119,4 @@ def relaying(
         yield
     finally:
         stop.set()
-        thread.join()
+        thread.join(_STOP_SECONDS)
