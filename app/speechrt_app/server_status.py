@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import time
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal
@@ -24,6 +26,12 @@ class ServerStatus:
     unfinished: set[object] = field(default_factory=set)
     #: The gateway counts its responses here by HTTP status.
     responses: Counter[int] = field(default_factory=Counter)
+    #: The supervisor is stuck if it has not moved this time on when `time.monotonic` reaches it.
+    supervised_until: float = math.inf
+
+    def check_live(self) -> None:
+        if time.monotonic() > self.supervised_until:
+            raise UnavailableError("the supervisor is stuck, so no fault would be repaired; restart the server")
 
     def check_ready(self) -> None:
         if self.phase != "ready":

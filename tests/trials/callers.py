@@ -2,8 +2,12 @@
 
 import base64
 import json
+import os
 import re
+import signal
 import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from http.client import HTTPException
 
@@ -11,10 +15,10 @@ import numpy as np
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
-from speechrt import SynthesisError
+from speechrt import Speech, SynthesisError
 from speechrt.audio.encode import to_int16
 from speechrt_client import GrpcClient, HttpClient
-from tests.trials.harness import AUTH, KEY
+from tests.trials.harness import AUTH, KEY, STEADY
 
 
 class Cut(Exception):
@@ -116,3 +120,22 @@ def samples(chunks):
 def assert_is(chunks, expected):
     """The seeded model's samples are about 0.02 in size, and 16 bits round them by 1.5e-5."""
     np.testing.assert_allclose(samples(chunks), expected.samples, atol=1e-3, rtol=0)
+
+
+def assert_survives_a_pause(server, oracle, pid, seconds):
+    """Stops a process under an open stream, and sends two more requests meanwhile. All three have to end well."""
+    restarts = server.metrics()["speechrt_restarts_total"]
+    stream = raw(server, STEADY * 2)
+    first = next(stream)
+    with ThreadPoolExecutor(3) as threads:
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            ends = threads.map(list, [stream, raw(server, "Hi."), grpc_unary(server, "Hi.")])
+            time.sleep(seconds)
+        finally:
+            os.kill(pid, signal.SIGCONT)
+        rest, streamed, whole = ends
+    assert_is([first, *rest], Speech.join(oracle.stream(STEADY * 2, voice="low", seed=0)))
+    assert_is(streamed, Speech.join(oracle.stream("Hi.", voice="low", seed=0)))
+    assert_is(whole, oracle.synthesize("Hi.", voice="low", seed=0))
+    assert server.is_ready() and server.metrics()["speechrt_restarts_total"] == restarts

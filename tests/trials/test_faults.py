@@ -9,7 +9,7 @@ from speechrt import Speech
 from speechrt_app.serving.triton.watchdog import is_running
 from tests.helpers.serving import STAGES
 from tests.support import FULL, eventually
-from tests.trials.callers import STREAMING, UNARY, Cut, assert_is, raw
+from tests.trials.callers import STREAMING, UNARY, Cut, assert_is, assert_survives_a_pause, raw
 from tests.trials.harness import SENTENCE, figure
 
 LOST = 'speechrt_requests_total{outcome="lost"}'
@@ -50,6 +50,23 @@ def test_a_killed_stage_fails_every_caller_and_comes_back(server, oracle, victim
     print(f"ready again after {min(recoveries):.1f} to {max(recoveries):.1f} s")
 
 
+@pytest.mark.parametrize("victim", [*VICTIMS, "cosyvoice3_offline", "tritonserver"] if FULL else ["cosyvoice3_flow"])
+def test_a_pause_costs_only_its_delay(server, oracle, victim):
+    pid = server.processes()[1] if victim == "tritonserver" else server.process_of(victim)
+    for seconds in (3, 19.5) if FULL else (2.5,):
+        assert_survives_a_pause(server, oracle, pid, seconds)
+
+
+@pytest.mark.skipif(not FULL, reason="it restarts Triton; test_serve.py has the rule")
+def test_a_restart_does_not_wait_for_a_frozen_reaper(server):
+    processes, regions = server.processes(), server.shared_memory()
+    os.kill(processes[0], signal.SIGSTOP)
+    os.kill(server.process_of("cosyvoice3_flow"), signal.SIGKILL)
+    eventually(lambda: not any(map(is_running, processes)), 30)
+    eventually(server.is_ready, 180)
+    assert list(raw(server, "Hi.")) and not any(region.exists() for region in regions)
+
+
 @pytest.mark.skipif(not FULL, reason="it waits 20 s; test_watchdog.py has the rule")
 def test_a_frozen_stage_fails_its_callers_and_is_replaced(server):
     stream = raw(server, SENTENCE * 30)
@@ -57,6 +74,6 @@ def test_a_frozen_stage_fails_its_callers_and_is_replaced(server):
     os.kill(pid := server.process_of("cosyvoice3_flow"), signal.SIGSTOP)
     frozen_at = time.monotonic()
     figure("a stage frozen: seconds until its caller knew", failure_time(stream) - frozen_at, 25)
-    eventually(lambda: not is_running(pid), 30)  # Triton itself may have failed the request sooner
+    eventually(lambda: not is_running(pid), 30)
     eventually(server.is_ready, 180)
     assert list(raw(server, "Hi."))

@@ -1,4 +1,4 @@
-"""`--log-text` and `--drain-seconds`, on a real server that has both."""
+"""`--log-text`, `--one-process` and `--drain-seconds`, on a real server that has all three."""
 
 import signal
 import time
@@ -6,8 +6,8 @@ from contextlib import closing
 
 import pytest
 
-from tests.support import eventually
-from tests.trials.callers import Cut, raw
+from tests.support import FULL, eventually
+from tests.trials.callers import Cut, assert_survives_a_pause, raw
 from tests.trials.harness import AUTH, SENTENCE, Server
 
 DRAIN_SECONDS = 2
@@ -41,6 +41,12 @@ def test_with_log_text_the_log_quotes_the_text(flagged_server):
     assert request_line(flagged_server, "Okapi.")["text"] == "Okapi."
 
 
+def test_a_pause_of_the_one_process_costs_only_its_delay(flagged_server, oracle):
+    assert_survives_a_pause(
+        flagged_server, oracle, flagged_server.process_of("cosyvoice3_engine"), 19.5 if FULL else 2.5
+    )
+
+
 def test_a_drain_that_times_out_cuts_its_requests_and_logs_why(flagged_server):
     """This stops the server, so it is the last test of the file."""
     # The stream is longer than the server makes ahead of its reader, so it stays open while nothing reads it.
@@ -56,3 +62,4 @@ def test_a_drain_that_times_out_cuts_its_requests_and_logs_why(flagged_server):
     messages = [(line["level"], line["message"]) for line in flagged_server.log()]
     assert ("info", "finishing 1 requests before stopping; Ctrl-C stops at once") in messages
     assert ("error", "--drain-seconds have passed, so requests in progress are cut") in messages
+    assert not [line for line in flagged_server.log() if "traceback" in line]

@@ -50,4 +50,4 @@ def gateway(
         yield
     finally:
         server.should_exit = True
-        thread.join()
+        thread.join(10)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import queue
 import sys
@@ -19,6 +20,11 @@ class _DroppingHandler(QueueHandler):
     def enqueue(self, record: logging.LogRecord) -> None:
         with suppress(queue.Full):
             self.queue.put_nowait(record.msg)
+
+
+def _is_worth_a_line(record: logging.LogRecord) -> bool:
+    """Returns False for uvicorn's traceback of a response that it cancels at a stop. The stop has its own line."""
+    return not (record.name == "uvicorn.error" and record.exc_info and record.exc_info[0] is asyncio.CancelledError)
 
 
 @contextmanager
@@ -39,6 +45,7 @@ def json_log() -> Iterator[None]:
     writer = threading.Thread(target=write, name="speechrt-log", daemon=True)
     handler = _DroppingHandler(lines)
     handler.setFormatter(JsonFormatter())
+    handler.addFilter(_is_worth_a_line)
     loggers = {logger: logger.handlers for logger in map(logging.getLogger, ("", "speechrt", "speechrt_app"))}
     for logger in loggers:
         logger.handlers = [handler]

@@ -10,7 +10,8 @@ from collections.abc import Callable
 from speechrt.errors import ModelError, SynthesisError
 from speechrt_app.server_status import ServerStatus
 from speechrt_app.serving.metrics import Metrics
-from speechrt_app.serving.triton.server import TritonServer
+from speechrt_app.serving.triton.server import START_SECONDS, TritonServer
+from speechrt_app.serving.triton.stub_health import vouching_for
 from speechrt_app.serving.triton.watchdog import Watchdog
 from speechrt_triton.limits import Limits
 
@@ -20,6 +21,8 @@ _POLL_SECONDS = 0.1
 #: This pause lets the gateway connect after a start, and lets the last audio leave before a stop.
 _SETTLE_SECONDS = 0.3
 _PAUSES_BETWEEN_STARTS = (1, 2, 5, 10, 30)
+#: A step of the supervisor may overrun by this long before liveness fails. It covers the stop of a Triton.
+_SLACK_SECONDS = 30
 
 
 class Supervisor:
@@ -40,8 +43,9 @@ class Supervisor:
         """
         failed_starts = 0
         while True:
+            self._expect_progress_in(START_SECONDS)
             try:
-                with self._server:
+                with self._server, vouching_for(self._server.stub_pids()):
                     failed_starts = 0
                     if not self._serve(announce):
                         return
@@ -51,13 +55,13 @@ class Supervisor:
                 if failed_starts == len(_PAUSES_BETWEEN_STARTS):
                     raise SynthesisError(f"gave up restarting after {failed_starts + 1} tries: {error}") from None
                 log.error("%s", error)
-                time.sleep(_PAUSES_BETWEEN_STARTS[failed_starts])
+                self._sleep(_PAUSES_BETWEEN_STARTS[failed_starts])
                 failed_starts += 1
 
     def _serve(self, announce: Callable[[], None]) -> bool:
         """Watches a running Triton. Returns True after a fault, and False after a signal and its drain."""
         watchdog = Watchdog(self._server, self._limits.stall_seconds)
-        time.sleep(_SETTLE_SECONDS)
+        self._sleep(_SETTLE_SECONDS)
         try:
             is_first = self._status.phase == "starting"
             self._status.phase = "ready"
@@ -66,7 +70,7 @@ class Supervisor:
             log.info("ready")
             while not (fault := watchdog.fault()):
                 self._metrics.load = self._server.status_table.load()
-                time.sleep(_POLL_SECONDS)
+                self._sleep(_POLL_SECONDS)
         except KeyboardInterrupt:
             self._drain(watchdog)
             return False
@@ -82,14 +86,26 @@ class Supervisor:
         status_table = self._server.status_table
         give_up_at = time.monotonic() + self._limits.drain_seconds
         self._status.phase = "draining"
-        with status_table.locked():
-            status_table.start_draining()
+        # A frozen front model may hold the table's lock, so the drain takes none. A request that is admitted in this
+        # instant is still seen, because the server has to stay idle for a while.
+        status_table.start_draining()
         log.info("finishing %d requests before stopping; Ctrl-C stops at once", status_table.load().requests)
-        while status_table.load().requests or self._status.unfinished:
+        busy_at = time.monotonic()
+        while time.monotonic() - busy_at < _SETTLE_SECONDS:
+            self._sleep(_POLL_SECONDS)
             self._metrics.load = status_table.load()
+            if not (self._metrics.load.requests or self._status.unfinished):
+                continue
+            busy_at = time.monotonic()
             fault = watchdog.fault()
-            if fault or time.monotonic() > give_up_at:
+            if fault or busy_at > give_up_at:
                 log.error("%s, so requests in progress are cut", fault or "--drain-seconds have passed")
                 return
-            time.sleep(_POLL_SECONDS)
-        time.sleep(_SETTLE_SECONDS)
+
+    def _sleep(self, seconds: float) -> None:
+        self._expect_progress_in(seconds)
+        time.sleep(seconds)
+
+    def _expect_progress_in(self, seconds: float) -> None:
+        """Keeps the liveness probe passing for a step that takes at most this long."""
+        self._status.supervised_until = time.monotonic() + seconds + _SLACK_SECONDS

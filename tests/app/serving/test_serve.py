@@ -1,5 +1,7 @@
 import json
 import os
+import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -9,12 +11,12 @@ from speechrt import ModelError
 from speechrt_app.bench.gateway import measure_gateway
 from speechrt_app.loading import LoadOptions, deploy
 from speechrt_app.serving.keys import api_keys
+from speechrt_app.serving.triton import reaper, server
 from speechrt_app.serving.triton.addresses import Addresses
 from speechrt_app.serving.triton.binary import triton_command
-from speechrt_app.serving.triton.server import TritonServer
 from speechrt_app.serving.triton.watchdog import is_running
 from tests.helpers.serving import descendants, http, serve_command
-from tests.support import SEEDED
+from tests.support import SEEDED, eventually
 
 
 def listening_hosts(port):
@@ -51,9 +53,36 @@ def test_a_tritonserver_on_path_is_preferred_and_its_failure_is_quoted(tmp_path,
     program.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     assert triton_command(tmp_path)[0] == [str(program)]
-    server = TritonServer(deploy(LoadOptions(SEEDED, backend="torch", precision="fp32")), Addresses.unused())
-    with pytest.raises(ModelError, match="Triton did not start: error: creating server: no backend"), server:
+    triton = server.TritonServer(deploy(LoadOptions(SEEDED, backend="torch", precision="fp32")), Addresses.unused())
+    with pytest.raises(ModelError, match="Triton did not start: error: creating server: no backend"), triton:
         pass
+
+
+def test_a_reaper_that_never_exits_is_killed_with_its_children(tmp_path, monkeypatch):
+    stuck = tmp_path / "reaper.py"
+    stuck.write_text("import os, time\nos.fork()\ntime.sleep(100)\n")
+    monkeypatch.setattr(reaper, "__file__", str(stuck))
+    monkeypatch.setattr(server, "_REAP_SECONDS", 0.2)
+    triton = server.TritonServer(deploy(LoadOptions(SEEDED, backend="torch", precision="fp32")), Addresses.unused())
+    triton.answers_ready = lambda: True
+    before = set(descendants(os.getpid()))
+    with triton:
+        eventually(lambda: len(set(descendants(os.getpid())) - before) == 2)
+        started = set(descendants(os.getpid())) - before
+    eventually(lambda: not any(map(is_running, started)), 10)
+
+
+def test_a_stopped_reaper_cleans_up_when_the_launcher_is_killed(tmp_path):
+    (folder := tmp_path / "run").mkdir()
+    command = [sys.executable, reaper.__file__, str(folder), f"speechrt_test_{os.getpid()}_", "sleep", "100"]
+    launch = "import subprocess, sys; subprocess.Popen(sys.argv[1:], stdin=-1, start_new_session=True).wait()"
+    with subprocess.Popen([sys.executable, "-c", launch, *command]) as launcher:
+        eventually(lambda: len(descendants(launcher.pid)) == 2)
+        started = descendants(launcher.pid)
+        os.kill(started[0], signal.SIGSTOP)
+        launcher.kill()
+    eventually(lambda: not any(map(is_running, started)), 10)
+    assert not folder.exists()
 
 
 @pytest.mark.parametrize(

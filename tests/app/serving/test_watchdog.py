@@ -42,7 +42,15 @@ def test_a_process_that_gets_on_is_left_alone(watched):
 
 @pytest.mark.parametrize(("moving", "limit"), [([], 20), (["beat"], 60)])
 def test_a_frozen_process_is_found_sooner_than_a_step_that_never_ends(watched, moving, limit):
-    assert first_fault(watched, *moving) == (f"flow was stuck for {limit} s", limit + 2)
+    assert first_fault(watched, *moving) == (f"flow was stuck for {limit} s", limit + 4)
+
+
+def test_a_pause_just_under_the_limit_is_no_fault_however_old_the_last_signs_of_life(watched):
+    """An idle stage beats every 1.2 s at worst, and Triton is asked every 2 s."""
+    watched.now = 2.0
+    assert watched.watchdog.fault() is None
+    watched.answers_ready = lambda: False
+    assert first_fault(watched, step=(2 + 19.9) / 200) is None
 
 
 def test_a_pause_of_the_whole_machine_is_no_stall(watched):
@@ -53,7 +61,7 @@ def test_a_pause_of_the_whole_machine_is_no_stall(watched):
 
 def test_a_triton_that_stops_answering(watched):
     watched.answers_ready = lambda: False
-    assert first_fault(watched, "beat", "progress") == ("Triton gave no answer for 20 s", 21)
+    assert first_fault(watched, "beat", "progress") == ("Triton gave no answer for 20 s", 23)
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")

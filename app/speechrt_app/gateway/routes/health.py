@@ -9,6 +9,7 @@ router = APIRouter(prefix="/health")
 
 @router.get("/live")
 async def live(service: ServiceDep) -> dict[str, str]:
+    service.status.check_live()
     return {"status": service.status.phase}
 
 

@@ -38,6 +38,7 @@ def _children() -> list[int]:
 def _run(folder: str, prefix: str, *command: str) -> int:
     prctl = ctypes.CDLL(None).prctl
     prctl(_PR_SET_CHILD_SUBREAPER, 1)  # Orphans become our children, even those that left the process group.
+    prctl(_PR_SET_PDEATHSIG, int(signal.SIGCONT))  # If this process is stopped, the launcher's death wakes it.
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
         signal.signal(number, lambda *_: None)  # Only the launcher decides when to stop.
     triton = subprocess.Popen(

@@ -33,7 +33,9 @@ from speechrt_triton.status_table import StatusTable
 
 log = logging.getLogger(__name__)
 
-_START_SECONDS = 900
+START_SECONDS = 900
+#: The reaper has this long to clean up, and then as long again to die.
+_REAP_SECONDS = 5
 #: Triton prints lines like these on every machine without a GPU.
 _HARMLESS = re.compile(
     r"CudaDriverHelper|CUDA driver|unable to create stream|NVML|DCGM|pinned (system )?memory|CUDA memory pool"
@@ -83,6 +85,10 @@ class TritonServer:
 
     def exit_status(self) -> int | None:
         return self._process.poll()
+
+    def stub_pids(self) -> list[int]:
+        """Returns the ids of the processes that run the Python models."""
+        return [int(row["pid"]) for row in self.status_table.members()]
 
     def answers_ready(self) -> bool:
         return self.addresses.get("http", "/v2/health/ready") is not None
@@ -134,7 +140,7 @@ class TritonServer:
             log.warning("%s", fields["message"], extra={"fields": fields})
 
     def _wait_until_ready(self) -> None:
-        deadline = time.monotonic() + _START_SECONDS
+        deadline = time.monotonic() + START_SECONDS
         while not self.answers_ready():
             if self._process.poll() is not None or time.monotonic() > deadline:
                 self._reader.join(1)
@@ -149,10 +155,21 @@ class TritonServer:
     def _stop(self) -> None:
         assert self._process.stdin is not None
         self._process.stdin.close()
-        if self._process.wait() < 0:  # The reaper was killed, but its process group holds Triton and its children.
+        self._process.send_signal(signal.SIGCONT)  # The reaper may have been stopped.
+        status = self._wait_for_reaper()
+        if status is None or status < 0:
+            # The reaper is stuck or was killed, but its process group holds Triton and its children.
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
+            if self._wait_for_reaper() is None:
+                log.error("process %d outlives SIGKILL, and is left behind", self._process.pid)
         self._reader.join(5)
+
+    def _wait_for_reaper(self) -> int | None:
+        """Returns the reaper's exit status, or None if it does not exit in time."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(_REAP_SECONDS)
+        return self._process.returncode
 
 
 def _log_fields(line: str) -> dict[str, Any] | None:

@@ -11,6 +11,8 @@ from speechrt_app.serving.triton.server import TritonServer
 #: A process, or a stage's thread, that does nothing at all for this long is frozen.
 _FROZEN_SECONDS = 20.0
 _ASK_EVERY_SECONDS = 2.0
+#: The last sign of life may precede a pause by this long, so a silence may exceed its limit by as much.
+_GRACE_SECONDS = 2.5
 #: At most this much time is counted between two checks, so that a pause of the whole machine is not a stall.
 _MAX_COUNTED_SECONDS = 2.5
 
@@ -41,9 +43,9 @@ class Watchdog:
             if row["is_broken"]:
                 return f"{name} can no longer run"
             for column, limit in (("beat", frozen), ("progress", self._stall_seconds)):
-                if self._seconds_unchanged((pid, column), row[column]) > limit:
+                if self._seconds_unchanged((pid, column), row[column]) > limit + _GRACE_SECONDS:
                     return f"{name} was stuck for {limit:g} s"
-        if self._watched - self._answered_at > frozen:
+        if self._watched - self._answered_at > frozen + _GRACE_SECONDS:
             return f"Triton gave no answer for {frozen:g} s"
         if self._watched - self._asked_at >= min(_ASK_EVERY_SECONDS, frozen / 4):
             self._asked_at = self._watched
