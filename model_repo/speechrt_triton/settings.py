@@ -13,6 +13,7 @@ from pathlib import Path
 
 from speechrt.deployment import Deployment
 from speechrt.errors import ModelError
+from speechrt.formats import checksums
 from speechrt.kv_cache.memory_plan import MemoryPlan
 from speechrt.models.context import RunOptions
 from speechrt.text.cleaning.lexicon import Entries, checked_entries
@@ -25,6 +26,7 @@ _MEMORY = "SPEECHRT_MEMORY"
 _SOLVER = "SPEECHRT_SOLVER"
 _DRAFT = "SPEECHRT_DRAFT"
 _LEXICON = "SPEECHRT_LEXICON"
+_CHECKSUMS = "SPEECHRT_CHECKSUMS"
 _LIMITS = "SPEECHRT_LIMITS"
 _STATUS_TABLE = "SPEECHRT_STATUS_TABLE"
 _GRPC = "SPEECHRT_GRPC"
@@ -55,7 +57,16 @@ def lexicon_to_environment(entries: Entries, folder: Path) -> dict[str, str]:
     return {_LEXICON: str(path)}
 
 
+def checksums_to_environment(folder: Path) -> dict[str, str]:
+    """Writes the launcher's checksums into `folder`, so that the models check only files that have changed since."""
+    path = folder / "checksums.json"
+    path.write_text(json.dumps(checksums.known))
+    return {_CHECKSUMS: str(path)}
+
+
 def from_environment() -> Deployment:
+    if _CHECKSUMS in os.environ:
+        checksums.known.update(json.loads(Path(os.environ[_CHECKSUMS]).read_text()))
     draft = os.environ.get(_DRAFT)
     lexicon = checked_entries(json.loads(Path(os.environ[_LEXICON]).read_text())) if _LEXICON in os.environ else ()
     options = RunOptions(

@@ -112,6 +112,7 @@ class TritonServer:
         self.status_table = StatusTable.create(table_path)
         limits = self.limits or Limits.default(bool(self.deployment.manifest.gpu))
         environment |= settings.lexicon_to_environment(self.deployment.options.lexicon, folder)
+        environment |= settings.checksums_to_environment(folder)
         self._process = subprocess.Popen(
             [sys.executable, "-I", "-S", reaper.__file__, str(folder), prefix, *command],
             env=environment | settings.to_environment(self.deployment, limits, table_path, self.addresses.of("grpc")),
