@@ -9,6 +9,7 @@ from typing import Protocol
 import h11
 
 from speechrt.errors import BusyError, InputError, SpeechError
+from speechrt_app.allowed_hosts import AllowedHosts
 from speechrt_app.server_status import ServerStatus
 from speechrt_client.contract import MAX_MESSAGE_BYTES
 from speechrt_client.wire_errors import error_message
@@ -38,8 +39,9 @@ class HttpGuard:
     It also fails readiness probes while the server takes no requests, since Triton would still report ready.
     """
 
-    def __init__(self, status: ServerStatus) -> None:
+    def __init__(self, status: ServerStatus, allowed_hosts: AllowedHosts | None = None) -> None:
         self._status = status
+        self._allowed_hosts = allowed_hosts
         self._parser = h11.Connection(h11.SERVER)
         self._body_bytes = 0
 
@@ -58,9 +60,17 @@ class HttpGuard:
     def answer(self, data: bytes) -> bytes:
         return data
 
+    def _check_host(self, headers: dict[bytes, bytes]) -> None:
+        try:
+            if self._allowed_hosts:
+                self._allowed_hosts.check({name.decode(): value.decode("latin-1") for name, value in headers.items()})
+        except InputError as error:
+            raise _http_refusal(403, error) from None
+
     def _check(self, event: object) -> None:
         if isinstance(event, h11.Request):
             headers = dict(event.headers)
+            self._check_host(headers)
             self._body_bytes = 0
             if int(headers.get(b"content-length", 0)) > MAX_MESSAGE_BYTES:
                 raise _http_refusal(413, _TOO_LARGE)

@@ -66,7 +66,8 @@ class ServerLauncher:
             triton = running.enter_context(Addresses.reserved())
             metrics = Metrics(status, triton)
             running.enter_context(exporting(metrics, listeners["metrics"]))
-            running.enter_context(relaying(listeners, triton, status, self.limits.max_connections))
+            hosts = self.allowed_hosts.get("http")
+            running.enter_context(relaying(listeners, triton, status, self.limits.max_connections, hosts))
             service = Service(model, self.name, self.limits, status, self.api_keys, self.deployment.options.lexicon)
             streaming_model = model.family + STREAM_SUFFIX if self.offline else model.family
             hosts = self.allowed_hosts.get("gateway")

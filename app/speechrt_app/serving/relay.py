@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 
+from speechrt_app.allowed_hosts import AllowedHosts
 from speechrt_app.server_status import ServerStatus
 from speechrt_app.serving.grpc_guard import GrpcGuard
 from speechrt_app.serving.guards import Guard, HttpGuard, Refusal
 from speechrt_app.serving.triton.addresses import Addresses
 
-_GUARDS: dict[str, Callable[[ServerStatus], Guard]] = {"http": HttpGuard, "grpc": GrpcGuard}
 _READ_BYTES = 1 << 18
 _FIRST_BYTES_SECONDS = 30
 #: A refused caller's bytes are discarded for this long. Closing at once would reset the connection, and lose the
@@ -27,20 +27,28 @@ _STOP_SECONDS = 5
 class _Relay:
     """Copies bytes between each caller and Triton, through a guard."""
 
-    def __init__(self, triton: Addresses, status: ServerStatus, max_connections: int) -> None:
-        self._triton, self._status, self._max_connections = triton, status, max_connections
+    def __init__(
+        self, triton: Addresses, status: ServerStatus, max_connections: int, allowed_hosts: AllowedHosts | None
+    ) -> None:
+        self._triton, self._max_connections = triton, max_connections
+        self._guards: dict[str, Callable[[], Guard]] = {
+            "http": partial(HttpGuard, status, allowed_hosts),
+            "grpc": partial(GrpcGuard, status),
+        }
         #: Each connection's task is held here, since the event loop itself keeps no task alive.
         self._tasks: set[object] = set()
 
     async def serve(self, listeners: Mapping[str, socket.socket], stop: threading.Event) -> None:
-        servers = [await asyncio.start_server(partial(self._accept, name), sock=listeners[name]) for name in _GUARDS]
+        servers = [
+            await asyncio.start_server(partial(self._accept, name), sock=listeners[name]) for name in self._guards
+        ]
         while not stop.is_set():
             await asyncio.sleep(0.1)
         for server in servers:
             server.close()
 
     async def _accept(self, protocol: str, reader: StreamReader, writer: StreamWriter) -> None:
-        guard = _GUARDS[protocol](self._status)
+        guard = self._guards[protocol]()
         with closing(writer), suppress(OSError, asyncio.TimeoutError, asyncio.CancelledError):
             try:
                 if len(self._tasks) >= self._max_connections:
@@ -108,11 +116,15 @@ async def _discard(reader: StreamReader) -> None:
 
 @contextmanager
 def relaying(
-    listeners: Mapping[str, socket.socket], triton: Addresses, status: ServerStatus, max_connections: int
+    listeners: Mapping[str, socket.socket],
+    triton: Addresses,
+    status: ServerStatus,
+    max_connections: int,
+    allowed_hosts: AllowedHosts | None = None,
 ) -> Iterator[None]:
     """Relays the HTTP and gRPC listeners to Triton, on a thread, inside the `with` block."""
     stop = threading.Event()
-    work = _Relay(triton, status, max_connections).serve(listeners, stop)
+    work = _Relay(triton, status, max_connections, allowed_hosts).serve(listeners, stop)
     thread = threading.Thread(target=asyncio.run, args=[work], name="speechrt-relay", daemon=True)
     thread.start()
     try:

@@ -71,6 +71,12 @@ def test_the_websocket_has_the_same_rule(served):
     assert b"--allow-host" in refusal.value.response.body
 
 
+def test_tritons_http_port_has_the_same_rule(served):
+    callers = [("other.test", FIREFOX), ("tts.test", FIREFOX), ("other.test", "curl/8.5.0")]
+    address = served.triton.of("http")
+    assert [status_of(address, host, {"user-agent": agent}, "/v2") for host, agent in callers] == [403, 200, 200]
+
+
 def checked_listeners(flags, has_keys=False):
     parser = argparse.ArgumentParser()
     serve.add_flags(parser)
