@@ -118,7 +118,9 @@ def _next_recipe(untried: Sequence[Recipe], candidates: Collection[Recipe]) -> R
 
 def _stored(candidates: list[Deployment]) -> Choice | None:
     seconds = {each.engines: times for each in candidates if (times := read_timing(each.engines))}
-    return Choice(candidates, seconds) if len(seconds) == len(candidates) else None
+    # A damaged record may lack a stage, and is then measured again.
+    is_whole = all(each.family.stages.keys() <= seconds.get(each.engines, {}).keys() for each in candidates)
+    return Choice(candidates, seconds) if is_whole else None
 
 
 def _timed(model: ModelFolder, candidates: Mapping[Recipe, Deployment], cache_bytes: int | None) -> Choice:

@@ -34,7 +34,7 @@ class FailureRecord:
     def recall(self) -> str | None:
         """Returns why the same build failed before, or None if it did not."""
         record: dict[str, Any] | None = read_record(self._file, _FORMAT, _FORMAT_VERSION, dict)
-        return record["reason"] if record and record["inputs"] == self._inputs else None
+        return record.get("reason") if record and record.get("inputs") == self._inputs else None
 
     def record(self, error: Exception) -> str:
         """Returns the cause and the remedy, and stores them, unless a run lacked memory that may be free later."""

@@ -232,6 +232,13 @@ def test_a_lack_of_memory_and_a_wrong_budget_are_not_held_against_a_candidate(ma
     assert engines_by_stage(deployed(machine))["decoder"] == TRTLLM
 
 
+def test_damaged_times_are_measured_again(machine):
+    deployed(machine)
+    path = machine.out / MIXED / TIMING_FILE
+    path.write_text(path.read_text().replace('"decoder"', '"decodes"'))
+    assert "decoder" in engines_by_stage(deployed(machine)) and "decoder" in read_timing(path.parent)
+
+
 def test_a_read_only_model_is_timed_without_writing(machine, monkeypatch, caplog):
     deployed(machine)
     (machine.out / MIXED / TIMING_FILE).unlink()
