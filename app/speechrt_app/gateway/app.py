@@ -18,8 +18,8 @@ from speechrt_app.gateway.middleware.connection_limit import ConnectionLimitMidd
 from speechrt_app.gateway.middleware.request_tracking import RequestTrackingMiddleware
 from speechrt_app.gateway.routes import health, page, speech, voices
 from speechrt_app.gateway.service import Service
+from speechrt_app.gateway.silent_sockets import SilentSockets
 from speechrt_app.gateway.websocket import session
-from speechrt_app.gateway.websocket.silent_sockets import SilentSockets
 from speechrt_client.async_client import AsyncClient
 
 

@@ -9,9 +9,9 @@ import pytest
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
+from speechrt_app.gateway import silent_sockets
 from speechrt_app.gateway.server import gateway
 from speechrt_app.gateway.service import Service
-from speechrt_app.gateway.websocket import silent_sockets
 from speechrt_app.server_status import ServerStatus
 from speechrt_app.serving.triton.addresses import Addresses
 from speechrt_triton.limits import Limits

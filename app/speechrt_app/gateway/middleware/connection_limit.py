@@ -4,7 +4,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from speechrt_app.gateway.errors import ApiError
 from speechrt_app.gateway.middleware.request_tracking import is_probe
-from speechrt_app.gateway.websocket.silent_sockets import SilentSockets
+from speechrt_app.gateway.silent_sockets import SilentSockets
 
 
 class ConnectionLimitMiddleware:
