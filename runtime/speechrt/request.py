@@ -50,7 +50,7 @@ class Voice:
     transcript: str | None = None
 
     def __post_init__(self) -> None:
-        samples = _checked("reference audio", self.samples, self.sample_rate)
+        samples = check_samples("reference audio", self.samples, self.sample_rate).astype(np.float32)
         if len(samples) / self.sample_rate > MAX_CLIP_SECONDS:
             raise InputError(
                 f"reference audio is longer than {MAX_CLIP_SECONDS:g} s; cut the clip, and its transcript to match"
@@ -78,9 +78,14 @@ def voice_from_bytes(content: bytes, label: str, transcript: str | None) -> Voic
     return _audible(Voice(*decode_file(io.BytesIO(content), label, MAX_CLIP_SECONDS), transcript), label)
 
 
-def stored_voice(content: bytes, label: str, transcript: str | None) -> Voice:
-    """Reads a saved or preset clip. Earlier releases stored any level, so a clip past the limit is turned down."""
-    samples, rate = decode_file(io.BytesIO(content), label, MAX_CLIP_SECONDS)
+def stored_voice(content: bytes, label: str, transcript: str | None, span: tuple[float, float] | None = None) -> Voice:
+    """Reads a saved or preset clip, or the part of it between the two times of `span`, in seconds.
+
+    Earlier releases stored any level, so a clip past the limit is turned down.
+    """
+    samples, rate = decode_file(io.BytesIO(content), label, span[1] if span else MAX_CLIP_SECONDS)
+    if span:
+        samples = samples[round(span[0] * rate) : round(span[1] * rate)]
     if MAX_PEAK < np.abs(samples).max() < np.inf:
         # The percentile passes over a few wild samples, which would otherwise turn the speech down to nothing.
         samples = np.clip(samples / max(1.0, float(np.percentile(np.abs(samples), 99.9))), -1, 1)
@@ -88,12 +93,17 @@ def stored_voice(content: bytes, label: str, transcript: str | None) -> Voice:
 
 
 def _audible(voice: Voice, label: str) -> Voice:
-    if frame_powers(voice.samples, voice.sample_rate).max() < _SILENCE**2:
-        raise InputError(f"{label} is silent; check the microphone, and that its channels do not cancel")
+    check_audible(voice.samples, voice.sample_rate, label)
     return voice
 
 
-def _checked(what: str, given: NDArray[np.float32], rate: int) -> NDArray[np.float32]:
+def check_audible(samples: NDArray[np.float32], rate: int, label: str) -> None:
+    if frame_powers(samples, rate).max() < _SILENCE**2:
+        raise InputError(f"{label} is silent; check the microphone, and that its channels do not cancel")
+
+
+def check_samples(what: str, given: NDArray[np.float32], rate: int) -> NDArray[np.float32]:
+    """Returns the samples as an array, or raises `InputError` if they are not usable audio."""
     samples = np.asarray(given)
     if samples.ndim != 1 or samples.dtype.kind != "f":
         raise InputError(f"{what} must be one row of floats in [-1, 1], not {samples.dtype} {list(samples.shape)}")
@@ -105,7 +115,7 @@ def _checked(what: str, given: NDArray[np.float32], rate: int) -> NDArray[np.flo
         raise InputError(f"{what} holds NaN or infinite samples; export the clip again")
     if np.abs(samples).max() > MAX_PEAK:
         raise InputError(f"{what} has samples of over {MAX_PEAK:g} times full scale; export it again, within [-1, 1]")
-    return samples.astype(np.float32)
+    return samples
 
 
 @dataclass(frozen=True, eq=False)
@@ -190,7 +200,7 @@ class Request:
     def _check_source(self, source: Speech, text: str | None) -> None:
         if text or self.live or self.instruct:
             raise InputError("a voice conversion takes no text or instruction; leave them out")
-        samples = _checked("the speech to convert", source.samples, source.sample_rate)
+        samples = check_samples("the speech to convert", source.samples, source.sample_rate).astype(np.float32)
         check_source_length(source, "the speech to convert")
         object.__setattr__(self, "source", Speech(samples, int(source.sample_rate)))
 

@@ -92,7 +92,7 @@ def test_decoded_audio_and_voices(server, timed, tmp_path):
         with timed(), server.speech("Hi.", ref_audio=base64.b64encode(clip).decode()) as response:
             assert response.status == 400 and b"longer than 30 s" in response.read()
         with timed():
-            assert b"longer than 30 s" in server.form("/v1/audio/voices", name="long", audio_sample=clip)[1]
+            assert b"that was read is silent" in server.form("/v1/audio/voices", name="long", audio_sample=clip)[1]
         with timed():
             assert b"convert it in parts" in server.form("/v1/audio/conversions", file=clip)[1]
     Speech(tone(150, 1), 24_000).save(tmp_path / "a.wav")

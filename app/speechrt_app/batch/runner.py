@@ -138,7 +138,7 @@ class BatchRunner:
             voice = voice.digest, voice.transcript
         elif isinstance(voice, str) and voice in self._store:
             record = self._store.record(voice)
-            voice = record.sha256, record.transcript
+            voice = record.sha256, record.transcript, *(record.span or ())
         text = unicodedata.normalize("NFC", request.text)
         sampling = request.seed, request.temperature, request.speed, *filter(None, [request.mode, request.lexicon])
         facts = text, voice, request.instruct, request.language, request.normalize, *sampling

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from speechrt.errors import InputError
 from speechrt_app.commands.model_flags import DEFAULT_MODEL, add_run_flags
+from speechrt_app.evaluation import DEFAULT_RECOGNIZER
 from speechrt_app.evaluation.setups import Setup
 from speechrt_app.lists import Item, read_list
 from speechrt_app.loading import converted
@@ -28,9 +29,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("list", type=Path, metavar="LIST", help="JSON Lines, or seed-tts-eval's meta.lst")
     parser.add_argument("-o", "--out", type=Path, default=Path("eval"), metavar="DIR", help="default: %(default)s")
     parser.add_argument("--limit", type=int, metavar="N", help="take only the first N utterances")
-    parser.add_argument(
-        "--asr", default="openai/whisper-small", metavar="ID", help="or a folder (default: %(default)s)"
-    )
+    parser.add_argument("--asr", default=DEFAULT_RECOGNIZER, metavar="ID", help="or a folder (default: %(default)s)")
     parser.add_argument(
         "--language", metavar="CODE", help="such as de (default: en, zh, ja or ko, by each text's script)"
     )

@@ -5,12 +5,18 @@ from __future__ import annotations
 import argparse
 import logging
 import mimetypes
+import re
+from functools import partial
 from pathlib import Path
 
 from speechrt.errors import InputError
 from speechrt.formats.files import replacing
+from speechrt.request import Voice
+from speechrt.speech import Speech
+from speechrt.voices.excerpt import Limits
 from speechrt.voices.store import MAX_CLIP_BYTES, VoiceRecord, VoiceStore, voice_name
 from speechrt_app.commands.model_flags import add_model_flags
+from speechrt_app.evaluation import DEFAULT_RECOGNIZER
 from speechrt_app.loading import converted
 from speechrt_convert.spec import family_converter, not_offered
 
@@ -20,13 +26,21 @@ log = logging.getLogger(__name__)
 def add_flags(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(dest="action")
     actions.add_parser("list", help="the saved voices; the default")
-    add = actions.add_parser("add", help="save a clip of 3 to 10 s")
+    add = actions.add_parser(
+        "add", help="save a clip, without the silence at its ends, or the best stretch of a long one"
+    )
     remove = actions.add_parser("remove", help="delete a saved voice")
     export = actions.add_parser("export", help="write a voice's original clip")
     for action in (add, remove, export):
         action.add_argument("name")
     add.add_argument("clip", type=Path, help="WAV, FLAC, MP3, M4A, Ogg or WebM")
-    add.add_argument("--ref-text", metavar="TEXT", help="the clip's transcript; without it cloning is cross-lingual")
+    words = add.add_mutually_exclusive_group()
+    words.add_argument("--ref-text", metavar="TEXT", help="the clip's transcript; without it cloning is cross-lingual")
+    words.add_argument("--transcribe", action="store_true", help="write the transcript with Whisper")
+    add.add_argument("--asr", metavar="ID", help=f"the Whisper model, or its folder (default: {DEFAULT_RECOGNIZER})")
+    add.add_argument("--language", metavar="CODE", help="the clip's language, such as de (default: Whisper detects it)")
+    add.add_argument("--start", type=_seconds, metavar="TIME", help="use the clip from here on, such as 12.5 or 1:05")
+    add.add_argument("--end", type=_seconds, metavar="TIME", help="use the clip up to here")
     add.add_argument("--description")
     export.add_argument("-o", "--output", type=Path, required=True)
     upstream = actions.add_parser("import", help="take the voices of CosyVoice's spk2info.pt, or a VibeVoice preset")
@@ -34,6 +48,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_model_flags(upstream)
     for action in (add, upstream):
         action.add_argument("--replace", action="store_true", help="overwrite a voice of the same name")
+
+
+def _seconds(text: str) -> float:
+    if not (match := re.fullmatch(r"(?:(\d+):(?=[0-5]\d(?!\d)))?(\d+\.?\d*|\.\d+)", text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a time such as 12.5 or 1:05")
+    return 60 * float(match[1] or 0) + float(match[2])
 
 
 def run(args: argparse.Namespace) -> None:
@@ -50,6 +70,9 @@ def _list(store: VoiceStore, args: argparse.Namespace) -> None:
 
 
 def _add(store: VoiceStore, args: argparse.Namespace) -> None:
+    if (args.asr or args.language) and not args.transcribe:
+        raise InputError("--asr and --language are for --transcribe; add it, or leave them out")
+    limits = Limits(args.start, args.end, prefix="--")
     _check_new(store, [args.name], args.replace)
     try:
         with args.clip.open("rb") as file:
@@ -57,10 +80,24 @@ def _add(store: VoiceStore, args: argparse.Namespace) -> None:
     except OSError as error:
         raise InputError(f"cannot read {args.clip}: {error.strerror}; check the path") from None
     record = VoiceRecord(args.name, args.ref_text, None, args.description, mimetypes.guess_type(args.clip)[0])
-    record, warnings = store.add(record, clip, str(args.clip))
+    transcribe = partial(_transcribe, args) if args.transcribe else None
+    record, warnings = store.add(record, clip, str(args.clip), limits, transcribe)
     for warning in warnings:
         log.warning("%s", warning)
     print(f"saved {record.name} in {store.folder}")
+    if args.transcribe:
+        times = " --start {:.2f} --end {:.2f}".format(*record.span) if record.span else ""
+        print(f"transcript: {record.transcript}")
+        print(f"if a word is wrong, save the voice again with --replace{times} --ref-text TEXT")
+
+
+def _transcribe(args: argparse.Namespace, voice: Voice) -> str:
+    from speechrt_app.evaluation.recognizer import Recognizer
+
+    recognizer = Recognizer(args.asr or DEFAULT_RECOGNIZER)
+    if args.language:
+        recognizer.check_language(args.language)
+    return recognizer.transcribe([Speech(voice.samples, voice.sample_rate)], args.language or None)[0]
 
 
 def _remove(store: VoiceStore, args: argparse.Namespace) -> None:

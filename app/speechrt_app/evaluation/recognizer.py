@@ -52,13 +52,16 @@ class Recognizer:
                 f"{self.name} does not know the language {language!r}; use a code such as en or zh, or another --asr"
             )
 
-    def transcribe(self, speeches: Sequence[Speech], language: str) -> list[str]:
-        """Decodes greedily. Short clips share a batch and a long one goes alone, so that no clip affects another."""
+    def transcribe(self, speeches: Sequence[Speech], language: str | None) -> list[str]:
+        """Decodes greedily. Short clips share a batch and a long one goes alone, so that no clip affects another.
+
+        With no language, Whisper detects each clip's.
+        """
         short = [speech for speech in speeches if speech.seconds <= _WINDOW_SECONDS]
         texts = dict(zip(short, self._batch(short, language), strict=True)) if short else {}
         return [texts[speech] if speech in texts else self._batch([speech], language)[0] for speech in speeches]
 
-    def _batch(self, speeches: list[Speech], language: str) -> list[str]:
+    def _batch(self, speeches: list[Speech], language: str | None) -> list[str]:
         is_long = speeches[0].seconds > _WINDOW_SECONDS
         inputs = self._processor.feature_extractor(
             [resample(torch.from_numpy(s.samples), s.sample_rate, ENCODER_RATE).numpy() for s in speeches],

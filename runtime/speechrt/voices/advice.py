@@ -11,6 +11,7 @@ from speechrt.request import Voice
 from speechrt.text.language import CJK_LETTERS
 from speechrt.voices.transcript import END_OF_PROMPT, PREFIX_WARNING, without_system_prefix
 
+FULL_SCALE = 0.985
 _CLIPPED_SHARE = 1e-3
 #: Speech has this many letters a second, without pauses. A syllabic character counts as three, a digit as four.
 _SLOWEST, _FASTEST = 5, 35
@@ -20,7 +21,7 @@ def warnings_about(voice: Voice) -> list[str]:
     warnings = []
     powers = frame_powers(voice.samples, voice.sample_rate)
     is_speech = powers > np.percentile(powers, 95) / 300
-    if (share := np.mean(np.abs(voice.samples) >= 0.985)) > _CLIPPED_SHARE:
+    if (share := np.mean(np.abs(voice.samples) >= FULL_SCALE)) > _CLIPPED_SHARE:
         warnings.append(f"{share:.1%} of the clip is at full scale, so it is probably clipped; record it more quietly")
     if END_OF_PROMPT in (voice.transcript or ""):
         warnings.append(PREFIX_WARNING)

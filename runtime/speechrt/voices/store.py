@@ -9,7 +9,7 @@ import time
 import unicodedata
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import lru_cache
@@ -22,16 +22,21 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
+from speechrt.audio.decode import MAX_SOURCE_SECONDS
 from speechrt.errors import InputError, ModelError, VoiceError
 from speechrt.formats.files import file_state, file_stem, named, remove_abandoned, replacing, stem_of
 from speechrt.formats.records import read_record, record_text
-from speechrt.request import Conditioning, Voice, clean_text, stored_voice, voice_from_bytes
+from speechrt.request import Conditioning, Voice, clean_text, stored_voice
+from speechrt.text.split import is_speakable
 from speechrt.voices.advice import warnings_about
+from speechrt.voices.excerpt import Limits, choose_excerpt
+from speechrt.voices.transcript import without_system_prefix
 
 log = logging.getLogger(__name__)
 
 FORMAT = "speechrt-voice"
-FORMAT_VERSION = 1
+#: Version 2 adds `span`. A voice that has none is written as version 1, which earlier releases read too.
+FORMAT_VERSION = 2
 MAX_CLIP_BYTES = 32 << 20
 _SUFFIX, _RECORD, _CLIP, _TENSORS = ".voice", "voice.json", "clip", "conditioning.safetensors"
 #: Version 1 of the format has these arrays in every imported voice, and leaves them empty if its family has none.
@@ -63,11 +68,17 @@ class VoiceRecord:
     sha256: str = ""
     #: A voice that was imported with no clip names the encoder that made its tensors.
     encoder: str | None = None
+    #: The voice uses its clip between these two times, in seconds. None means the whole clip.
+    span: tuple[float, float] | None = None
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if not isinstance(value, int if name in ("created_at", "file_size") else str | None):
+            if name != "span" and not isinstance(value, int if name in ("created_at", "file_size") else str | None):
                 raise TypeError(name)
+        if self.span is not None:
+            if len(self.span) != 2 or not 0 <= self.span[0] < self.span[1] <= MAX_SOURCE_SECONDS:
+                raise TypeError("span")
+            object.__setattr__(self, "span", tuple(self.span))
 
 
 @dataclass(frozen=True)
@@ -100,12 +111,29 @@ class VoiceStore:
         data = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share") / "speechrt" / "voices"
         self.folder = Path(os.environ.get("SPEECHRT_VOICES") or data).expanduser()
 
-    def add(self, record: VoiceRecord, clip: bytes, label: str = "the clip") -> tuple[VoiceRecord, list[str]]:
-        """Checks a clip and saves its original bytes. Returns the saved record, and warnings about the clip."""
+    def add(
+        self,
+        record: VoiceRecord,
+        clip: bytes,
+        label: str = "the clip",
+        limits: Limits | None = None,
+        transcribe: Callable[[Voice], str] | None = None,
+    ) -> tuple[VoiceRecord, list[str]]:
+        """Checks a clip, and saves its original bytes with the times of the part that the voice uses.
+
+        `transcribe` gives the words of that part. Returns the saved record, and warnings about the clip.
+        """
         if len(clip) > MAX_CLIP_BYTES:
             raise InputError(f"{label} is over {MAX_CLIP_BYTES >> 20} MiB; use a clip of 3 to 10 s")
-        warnings = warnings_about(voice_from_bytes(clip, label, record.transcript))
-        return self._write(record, _CLIP, clip), warnings
+        has_words = without_system_prefix(record.transcript) is not None
+        excerpt = choose_excerpt(clip, label, limits or Limits(), keep_all_speech=has_words)
+        if transcribe:
+            # A recogniser makes up words for noise.
+            if not excerpt.speech_seconds or not is_speakable(words := transcribe(excerpt.voice)):
+                raise InputError(f"no words were heard in {label}; use a clearer clip, or give its transcript")
+            record = replace(record, transcript=words)
+        warnings = warnings_about(replace(excerpt.voice, transcript=record.transcript)) + excerpt.notices
+        return self._write(replace(record, span=excerpt.span), _CLIP, clip), warnings
 
     def add_encoded(self, name: str, voice: EncodedVoice) -> VoiceRecord:
         tensors = _REQUIRED_ARRAYS | voice.conditioning.tensors
@@ -165,12 +193,15 @@ class VoiceStore:
             file_size=len(content),
             sha256=hashlib.sha256(content).hexdigest(),
         )
+        fields = asdict(record)
+        if record.span is None:
+            del fields["span"]
         path = self._path(record.name)
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             remove_abandoned(self.folder)
             with replacing(path) as scratch, zipfile.ZipFile(scratch, "w") as archive:
-                archive.writestr(_RECORD, record_text(FORMAT, FORMAT_VERSION, asdict(record)))
+                archive.writestr(_RECORD, record_text(FORMAT, FORMAT_VERSION if record.span else 1, fields))
                 archive.writestr(member, content)
         except (OSError, InputError) as error:
             cause = error.strerror if isinstance(error, OSError) else "its file cannot be written"
@@ -219,7 +250,7 @@ def _load(path: Path, version: VoiceRecord) -> Voice | EncodedVoice:
     with _reading(path):
         record, content = _unpack(path)
         if record.encoder is None:
-            return stored_voice(content, "the clip", record.transcript)
+            return stored_voice(content, "the clip", record.transcript, record.span)
         tensors = {key: value.copy() for key, value in load(content).items()}
         if missing := _REQUIRED_ARRAYS.keys() - tensors.keys():
             raise KeyError(missing)

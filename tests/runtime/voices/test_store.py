@@ -45,18 +45,19 @@ def test_a_name_is_the_same_however_it_was_typed(store):
     [
         ("a", clip(31), "longer than 30 s"),
         ("a", clip(120, "mp3"), "longer than 30 s"),
+        ("a", clip(40, hz=0), "is silent"),
         ("a", clip(1, hz=0), "is silent"),
         ("a", b"", "cannot read the clip as audio"),
         ("a", clip(1)[:300], "lasts only"),
         ("a\nb", clip(1), "one line"),
         ("x" * 81, clip(1), "1 to 80 bytes"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_refused_clip_leaves_the_earlier_voice(store, name, content, message):
     store.add(VoiceRecord("a"), earlier := clip(0.3))
     with pytest.raises(InputError, match=message):
-        store.add(VoiceRecord(name), content)
+        store.add(VoiceRecord(name, "Words."), content)
     assert store.clip("a") == earlier and len(list(store.folder.iterdir())) == 1
 
 
@@ -77,7 +78,7 @@ def test_a_damaged_or_newer_file_is_named_and_hides_no_other(store, caplog):
     store.add(VoiceRecord("good"), clip(1))
     (store.folder / "cut.voice").write_bytes((store.folder / "good.voice").read_bytes()[:500])
     with zipfile.ZipFile(store.folder / "new.voice", "w") as archive:
-        archive.writestr("voice.json", '{"format": "speechrt-voice", "version": 2}')
+        archive.writestr("voice.json", '{"format": "speechrt-voice", "version": 3}')
     assert [record.name for record in store.records()] == ["good"] and len(caplog.records) == 2
     for name, message in (("cut", "is damaged"), ("new", "upgrade speechrt")):
         with pytest.raises(ModelError, match=message):

@@ -12,6 +12,7 @@ export class Failure extends Error {
 const FIELD_NAMES = [
   [/^cannot read audio_sample as audio/, "this file is not audio that the server can read"],
   [/\b(?:audio_sample|reference audio)\b/, "the clip"],
+  [/leave out the transcript, or choose a part with .*/, "clear the clip’s words, or use a shorter clip"],
   [/^instructions: String/, "the instruction"],
   [/^ref_text: String/, "the clip’s words"],
   [/^name: Field required/, "the voice needs a name"],

@@ -9,6 +9,7 @@ from fastapi.responses import JSONResponse
 
 from speechrt.audio.encode import AudioEncoder
 from speechrt.request import Voice
+from speechrt.voices.excerpt import Limits
 from speechrt.voices.store import MAX_CLIP_BYTES, VoiceRecord, voice_name
 from speechrt_app.gateway.errors import ApiError
 from speechrt_app.gateway.service import ServiceDep
@@ -36,6 +37,8 @@ def save(
     ref_text: OptionalText = None,
     speaker_description: OptionalText = None,
     replace: Annotated[bool, Form()] = True,
+    start: Annotated[float | None, Form()] = None,
+    end: Annotated[float | None, Form()] = None,
 ) -> dict[str, Any]:
     if voice_name(name) in service.presets:
         raise ApiError(f"{name!r} is one of the model's own voices; pick another name", "name")
@@ -47,7 +50,8 @@ def save(
         if name not in service.store and len(service.store.names()) >= service.limits.max_voices:
             message = f"the server keeps at most {service.limits.max_voices} voices; delete one first"
             raise ApiError(message, param="name", status=409, code="too_many_voices")
-        record, warnings = service.store.add(record, audio_sample.file.read(MAX_CLIP_BYTES + 1), "audio_sample")
+        content = audio_sample.file.read(MAX_CLIP_BYTES + 1)
+        record, warnings = service.store.add(record, content, "audio_sample", Limits(start, end))
     as_openai = {"object": "audio.voice", "id": record.name, "name": record.name, "created_at": record.created_at}
     return {"success": True, "voice": _to_json(record), "warnings": warnings, **as_openai}
 
@@ -73,5 +77,5 @@ def remove(name: str, service: ServiceDep) -> JSONResponse:
 
 def _to_json(record: VoiceRecord) -> dict[str, Any]:
     always = {name: getattr(record, name) for name in ("name", "consent", "created_at", "file_size", "mime_type")}
-    given = {"ref_text": record.transcript, "speaker_description": record.description}
+    given = {"ref_text": record.transcript, "speaker_description": record.description, "span": record.span}
     return always | {name: value for name, value in given.items() if value}
