@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import atexit
-import gc
 import importlib.metadata
 import logging
+import os
 import re
 import signal
 import sys
 from collections.abc import Sequence
-from typing import TextIO
+from contextlib import suppress
+from typing import NoReturn, TextIO
 
 from speechrt_app import home
 from speechrt_app.commands import batch, bench, build, convert, doctor, evaluate, say, serve, text, voices
@@ -32,7 +33,11 @@ _PACKAGES = ("speechrt", "speechrt_app", "speechrt_build", "speechrt_convert")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return exit_code(lambda: _run(argv))
+    """Returns the exit code. Without `argv` this is the process's own command, and a failure ends the process."""
+    code = exit_code(lambda: _run(argv))
+    if code and argv is None:
+        _exit_promptly(code)
+    return code
 
 
 def set_up_process(progress: TextIO) -> None:
@@ -49,8 +54,15 @@ def set_up_process(progress: TextIO) -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # nohup ignores SIGHUP, and that has to hold
             signal.signal(number, signal.default_int_handler)
-    # The interpreter's last garbage collections would take over a second to free what torch and transformers import.
-    atexit.register(gc.freeze)
+
+
+def _exit_promptly(code: int) -> NoReturn:
+    """Runs the exit handlers, and skips the interpreter's teardown, which takes seconds after torch and Whisper."""
+    atexit._run_exitfuncs()
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        with suppress(OSError):
+            stream.flush()
+    os._exit(code)
 
 
 def _version() -> str:
