@@ -19,7 +19,9 @@ from speechrt.models.spec import model_family
 from speechrt_app.home import Extras, convert_at_home
 from speechrt_convert.conversion import convert
 from speechrt_convert.drafting import converted_draft
-from speechrt_convert.sources import resolve
+from speechrt_convert.parts import unused_weights
+from speechrt_convert.sources import FineTune, fine_tune_of, resolve
+from speechrt_convert.spec import family_converter
 
 if TYPE_CHECKING:
     from speechrt_build.recipe import Recipe
@@ -45,6 +47,10 @@ class LoadOptions:
     top_k: int | None = None
     top_p: float | None = None
     repetition_penalty: float | None = None
+    llm: PathName | None = None
+    flow: PathName | None = None
+    vocoder: PathName | None = None
+    lora: PathName | None = None
 
     def __post_init__(self) -> None:
         if self.top_k is not None and not (isinstance(self.top_k, int) and 1 <= self.top_k <= 1000):
@@ -78,6 +84,10 @@ def load(
     backend: str = "auto",
     precision: str = "auto",
     rl: bool = False,
+    llm: PathName | None = None,
+    flow: PathName | None = None,
+    vocoder: PathName | None = None,
+    lora: PathName | None = None,
     out: PathName | None = None,
     cache_gib: float | None = None,
     steps: int | None = None,
@@ -87,10 +97,13 @@ def load(
     top_p: float | None = None,
     repetition_penalty: float | None = None,
 ) -> Engine:
-    """Returns an engine for a checkpoint folder, a built folder, a Hugging Face id, an alias or a `random:` model.
+    """Returns an engine for a checkpoint folder, a built folder, a hub's id, an alias or a `random:` model.
 
     Whatever has to be converted or built goes to `out`, and is reused. By default that is a folder in `SPEECHRT_HOME`
     if it is set, and otherwise in the checkout's `engines/` or in `~/.cache/speechrt`.
+
+    `llm`, `flow` and `vocoder` each replace that part of the checkpoint with a fine-tune's file, and `lora` merges an
+    adapter.
 
     `rl` takes the checkpoint's `llm.rl.pt`. `cache_gib` is the flow cache's budget. `steps` and `guidance` are the
     flow's Euler steps and classifier-free guidance. They, `top_k` and `top_p` default to the checkpoint's values.
@@ -101,6 +114,10 @@ def load(
         backend=backend,
         precision=precision,
         rl=rl,
+        llm=llm,
+        flow=flow,
+        vocoder=vocoder,
+        lora=lora,
         out=out,
         cache_gib=cache_gib,
         steps=steps,
@@ -122,7 +139,14 @@ def deploy(options: LoadOptions) -> Deployment:
 
     recipes = choose_recipes(options.backend, options.precision)
     convert_draft = None if options.draft is None else partial(converted_draft, options.draft)
-    folder = converted(options.model, rl=options.rl, out=options.out, recipes=recipes, extras=convert_draft)
+    folder = converted(
+        options.model,
+        rl=options.rl,
+        fine_tune=fine_tune_of(options),
+        out=options.out,
+        recipes=recipes,
+        extras=convert_draft,
+    )
     capabilities = model_family(folder.family).capabilities
     if (options.sampling or options.draft is not None) and not capabilities.samples_tokens:
         raise InputError(
@@ -155,13 +179,19 @@ def converted(
     model: PathName,
     *,
     rl: bool = False,
+    fine_tune: FineTune | None = None,
     out: PathName | None = None,
     recipes: Sequence[Recipe] = (),
     extras: Extras | None = None,
 ) -> ModelFolder:
     """Returns the up-to-date converted model. Without `out`, `recipes` and `extras` help to choose its folder."""
-    source = resolve(model, rl)
+    source = resolve(model, rl, fine_tune)
     folder = convert_at_home(source, recipes, extras) if out is None else convert(source, Path(out))
+    for part, file in folder.parts.items():
+        log.info("%s: %s", part, file)
+    if source.kind == "checkpoint":
+        for warning in unused_weights(family_converter(folder.family).parts, source):
+            log.warning("%s", warning)
     if folder.seeded:
         log.warning("%s has seeded random weights: its output is not speech", model)
     return folder

@@ -97,10 +97,10 @@ def _make_ready(model: ModelFolder, recipe: Recipe, manifest: Manifest | None, s
     if report.fault is not None:
         failed = FailureRecord(model, recipe).folder
         failed.mkdir(parents=True)
-        report.save(failed, f"{recipe.name}: failed verification")
+        report.save(failed, f"{recipe.name}: failed verification", model.parts)
         raise ModelError(f"{recipe.name} failed verification: {report.fault} (see {failed / REPORT_FILE})")
 
-    report.save(folder, f"{recipe.name}: {verification}")
+    report.save(folder, f"{recipe.name}: {verification}", model.parts)
     checks = {check.name: {"error": check.error, "limit": check.limit} for check in report.checks}
     manifest = replace(manifest, gpu=recipe.gpu, verified=recipe.can_run_here, verification=verification, checks=checks)
     manifest.write(folder)

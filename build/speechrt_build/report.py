@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -39,9 +39,14 @@ class Report:
         tables = self.blocks, self.other_networks, [["check", "from FP32", "limit", "result"], *checks]
         return "\n\n".join(map(table, filter(None, tables)))
 
-    def save(self, folder: Path, title: str) -> None:
+    def save(self, folder: Path, title: str, parts: Mapping[str, str]) -> None:
+        """Writes the page and its plot. `parts` has the file that each part of the model came from."""
         legend = "Peaks are the largest magnitudes in FP32; FP16 ends at 65,504. Errors are relative L2 from FP32."
-        page = f"# {title}\n\n{legend}\n\n{self.text()}\n"
+        page = f"# {title}\n\n"
+        if parts:  # The lines are indented as code, so that no file's name is read as markup.
+            lines = "".join(f"    {name}: {file}\n" for name, file in parts.items())
+            page += f"The weights came from these files:\n\n{lines}\n"
+        page += f"{legend}\n\n{self.text()}\n"
         if self.errors:
             page += f"\n![Error by step and block]({PLOT_FILE})\n"
             self._plot(folder / PLOT_FILE)

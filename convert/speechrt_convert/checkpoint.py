@@ -8,13 +8,17 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from speechrt.errors import ModelError, first_line
 
 _TRAINING_ENTRIES = ("epoch", "step")
+#: A trainer may keep the weights under one of these keys, beside its own state. DeepSpeed uses the second.
+_WRAPPER_KEYS = ("state_dict", "module")
+#: Data-parallel training adds `module.` in front of a name, and `torch.compile` adds `_orig_mod.` at any depth.
+_WRAPPER_NAMES = re.compile(r"^(?:module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 #: The suffixes of a weight-normalised tensor's magnitude and direction. Current PyTorch saves the first pair.
 WEIGHT_NORM_SPELLINGS = (
     ("parametrizations.weight.original0", "parametrizations.weight.original1"),
@@ -26,10 +30,32 @@ def require_files(checkpoint: Path, names: Iterable[str]) -> None:
     for name in names:
         if not (checkpoint / name).is_file():
             raise ModelError(f"{checkpoint} has no {name}; download or copy the whole checkpoint")
+        read_start(checkpoint / name)
 
 
-def read_checkpoint(path: Path) -> dict[str, Tensor]:
-    """Returns the tensors of a pickled state dict. It never runs code from the file."""
+def read_start(path: Path) -> bytes:
+    """Returns a file's first bytes. It raises if the file is unreadable, or is only a Git LFS pointer."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(len(_LFS_POINTER))
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror}; check the path and its permissions") from None
+    if start == _LFS_POINTER:
+        raise ModelError(f"{path} is a Git LFS pointer, and not the file itself; run `git lfs pull` in its clone")
+    return start
+
+
+def read_weights(path: Path) -> dict[str, Tensor]:
+    """Returns the tensors of a PyTorch or safetensors file, under the bare network's names. It never runs code."""
+    is_safetensors = read_start(path)[8:9] == b"{" or path.suffix == ".safetensors"
+    tensors = _read_safetensors(path) if is_safetensors else _read_pickled(path)
+    bare = {_WRAPPER_NAMES.sub("", name): tensor for name, tensor in tensors.items()}
+    if len(bare) != len(tensors):
+        raise ModelError(f"{path} holds a tensor both with and without a prefix such as module.; keep one of them")
+    return bare
+
+
+def _read_pickled(path: Path) -> dict[str, Tensor]:
     try:
         entries = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # A damaged file raises many types of error.
@@ -39,19 +65,28 @@ def read_checkpoint(path: Path) -> dict[str, Tensor]:
         raise ModelError(f"{path} is truncated or is not a PyTorch checkpoint; download or copy it again") from None
     if not isinstance(entries, Mapping):
         raise ModelError(f"{path} holds a {type(entries).__name__}; save the model's state_dict instead")
-    entries = entries["state_dict"] if isinstance(entries.get("state_dict"), Mapping) else entries
-    tensors = {str(name): value for name, value in entries.items() if name not in _TRAINING_ENTRIES}
+    entries = next((entries[key] for key in _WRAPPER_KEYS if isinstance(entries.get(key), Mapping)), entries)
+    tensors = {
+        str(name): value
+        for name, value in entries.items()
+        if name not in _TRAINING_ENTRIES and not isinstance(value, int | float | str | None)
+    }
     for name, value in tensors.items():
         if not isinstance(value, Tensor):
             raise ModelError(f"{path}: {name} is not a tensor; save the model's state_dict alone")
     return tensors
 
 
-def read_safetensors(path: Path) -> dict[str, Tensor]:
+def _read_safetensors(path: Path) -> dict[str, Tensor]:
     try:
-        return load_file(path)
+        with safe_open(path, "pt") as stored:
+            names = stored.keys()
+            tensors = {name: stored.get_tensor(name) for name in names}
+            # The library's `save_model` stores tied tensors once, and notes each dropped name with the one it kept.
+            tied = {name: tensors[kept] for name, kept in (stored.metadata() or {}).items() if kept in tensors}
     except SafetensorError as error:
         raise ModelError(f"cannot read {path} ({first_line(error)}); download or copy it again") from None
+    return tied | tensors
 
 
 def fold_weight_norm(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -7,20 +7,31 @@ import logging
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from speechrt.errors import ModelError
+from speechrt.errors import InputError, ModelError
 from speechrt.formats.checksums import file_checksums, file_sizes
 from speechrt.formats.files import named
-from speechrt.formats.model_folder import INCOMING_FOLDER, LOCK_FILE, VOICES_FOLDER, ModelFolder, transcript_of
+from speechrt.formats.model_folder import (
+    INCOMING_FOLDER,
+    LOCK_FILE,
+    SPEAKERS_FILE,
+    VOICES_FOLDER,
+    ModelFolder,
+    transcript_of,
+)
 from speechrt.models.registry import FAMILIES
-from speechrt_convert import hub
-from speechrt_convert.sources import SEEDED, Source
+from speechrt.voices.speakers import pack_speakers
+from speechrt.voices.store import voice_name
+from speechrt_convert import hub, lora
+from speechrt_convert.checkpoint import read_start
+from speechrt_convert.parts import candidates, check_flags, choose_files, given_files
+from speechrt_convert.sources import LORA, SEEDED, Source
 from speechrt_convert.spec import family_converter
 
 log = logging.getLogger(__name__)
@@ -39,18 +50,51 @@ def convert(source: Source, out: Path) -> ModelFolder:
             log.warning("%s has changed since it was converted, and may be damaged; convert it again", location)
         return model if out.resolve() == location else _update(out, model.source, partial(_copy, model))
     if source.kind == "seeded":
-        revision = family_converter(SEEDED[source.location]).seeded_revision
-        stamp = f"{source.location} revision {revision}"
-        return _update(out, stamp, partial(_convert_seeded, source.location, stamp=stamp))
+        return _update_seeded(source, out)
     origin = None
-    if source.kind == "hub":
-        snapshot = hub.download(source.location, _markers())
-        # The other files come from the same commit, even if the branch moves in between.
-        family, origin = _family_of(snapshot), hub.at_commit(source.location, snapshot)
-        location = hub.download(origin, family_converter(family).wanted_files(family, source.rl))
+    if source.is_download:
+        location, origin = _download(source)
     family = _family_of(location)
-    stamp = stamp_of(location, family_converter(family).wanted_files(family, source.rl))
-    return _update(out, stamp, partial(_convert, family, location, rl=source.rl, stamp=stamp, origin=origin))
+    converter = family_converter(family)
+    check_flags(converter.parts, family, source)
+    weights = choose_files(converter.parts, location, source)
+    stamp = stamp_of(location, converter.wanted_files(family), _weight_files(family, location, weights))
+    return _update(out, stamp, partial(_convert, family, location, weights, stamp=stamp, origin=origin))
+
+
+def _download(source: Source) -> tuple[Path, str]:
+    """Downloads what the conversion will read, and returns its folder and its origin."""
+    snapshot = hub.download(source.location, _markers())
+    # The other files come from the same commit, even if the branch moves in between.
+    family, origin = _family_of(snapshot), hub.at_commit(source.location, snapshot)
+    converter = family_converter(family)
+    check_flags(converter.parts, family, source)
+    choices = candidates(converter.parts, source)
+    wanted = [*converter.wanted_files(family), *filter(None, [converter.speakers_file])]
+    folder = hub.download(origin, [*wanted, *(names[0] for names in choices)])
+    # A repository may have the same gigabytes in two formats, so another is fetched only if the first is absent.
+    if others := [name for names in choices if not (folder / names[0]).is_file() for name in names[1:]]:
+        folder = hub.download(origin, others)
+    return folder, origin
+
+
+def _update_seeded(source: Source, out: Path) -> ModelFolder:
+    """Converts a seeded model through a real checkpoint folder, so that it takes the path that published ones do."""
+    family = SEEDED[source.location]
+    converter = family_converter(family)
+    check_flags(converter.parts, family, source)
+    stamp = f"{source.location} revision {converter.seeded_revision}"
+    if source.fine_tune:
+        stamp += " " + stamp_of(out, [], _weight_files(family, None, given_files(converter.parts, source)))
+
+    def write_model(folder: Path) -> ModelFolder:
+        with tempfile.TemporaryDirectory(dir=folder) as name:
+            converter.write_seeded(source.location, checkpoint := Path(name))
+            weights = choose_files(converter.parts, checkpoint, source)
+            model = _convert(family, checkpoint, weights, folder, stamp, origin=source.location)
+        return replace(model, seeded=True, origin=None)
+
+    return _update(out, stamp, write_model)
 
 
 @contextmanager
@@ -125,17 +169,63 @@ def _install(model: ModelFolder, out: Path) -> ModelFolder:
 
 
 def _convert(
-    family: str, checkpoint: Path, folder: Path, rl: bool, stamp: str, origin: str | None = None
+    family: str, checkpoint: Path, weights: Mapping[str, Path], folder: Path, stamp: str, origin: str | None
 ) -> ModelFolder:
-    config = family_converter(family).convert(family, checkpoint, folder, rl)
+    config = family_converter(family).convert(family, checkpoint, folder, weights)
     sizes = {file.name: file.stat().st_size for file in sorted(folder.iterdir()) if file.is_file()}
+    model = ModelFolder(
+        folder,
+        family,
+        config,
+        _weights_hash(config, folder, sizes),
+        sizes,
+        stamp,
+        seeded=False,
+        origin=origin,
+        parts={name: _label(file, checkpoint, origin) for name, file in weights.items()},
+    )
+    model = _with_speakers(model, _speaker_files(family, checkpoint, weights))
     _copy_voices(checkpoint, folder)
     presets = [f"{VOICES_FOLDER}/{name}" for name in file_sizes(folder / VOICES_FOLDER)]
-    checksums = file_checksums(folder, [*sizes, *presets])
-    weights_hash = _weights_hash(config, folder, sizes)
-    return ModelFolder(
-        folder, family, config, weights_hash, sizes, stamp, seeded=False, origin=origin, checksums=checksums
-    )
+    return replace(model, checksums=file_checksums(folder, [*model.files, *presets]))
+
+
+def _label(file: Path, checkpoint: Path, origin: str | None) -> str:
+    """Returns a file's name for the log and the report, as one printable line."""
+    label = f"{file.name} of {origin}" if origin and file.parent == checkpoint else str(file)
+    return label if label.isprintable() else ascii(label)
+
+
+def _weight_files(family: str, checkpoint: Path | None, weights: Mapping[str, Path]) -> list[Path]:
+    """Returns the files of weights, with those beside them that a conversion reads too."""
+    configs = [weights[LORA].with_name(name) for name in lora.CONFIG_FILES] if LORA in weights else []
+    return [*weights.values(), *configs, *_speaker_files(family, checkpoint, weights)]
+
+
+def _speaker_files(family: str, checkpoint: Path | None, weights: Mapping[str, Path]) -> list[Path]:
+    """Returns the checkpoint's file of speakers, and then those beside a fine-tune's weights."""
+    name = family_converter(family).speakers_file
+    folders = dict.fromkeys(filter(None, [checkpoint, *(file.parent for file in weights.values())]))
+    return [folder / name for folder in folders if name and (folder / name).is_file()]
+
+
+def _with_speakers(model: ModelFolder, files: Sequence[Path]) -> ModelFolder:
+    """Adds the files' speakers. The model works without them, so a file that cannot be used only gets a warning."""
+    read_speakers = family_converter(model.family).read_speakers
+    voices = {}
+    for file in files:
+        assert read_speakers is not None
+        try:
+            read_start(file)
+            voices |= {voice_name(name): voice for name, voice in read_speakers(file, model).items()}
+        except (InputError, ModelError) as error:
+            log.warning("the speakers in %s are left out: %s", file, error)
+    if not voices:
+        return model
+    size = (model.path / SPEAKERS_FILE).write_bytes(pack_speakers(voices))
+    log.info("these speakers can be named as voices: %s", ", ".join(voices))
+    speakers = {name: voice.transcript for name, voice in voices.items()}
+    return replace(model, files=model.files | {SPEAKERS_FILE: size}, speakers=speakers)
 
 
 def _weights_hash(config: dict[str, Any], folder: Path, names: Iterable[str]) -> str:
@@ -145,13 +235,6 @@ def _weights_hash(config: dict[str, Any], folder: Path, names: Iterable[str]) ->
             while piece := stream.read(1 << 24):
                 digest.update(piece)
     return digest.hexdigest()
-
-
-def _convert_seeded(name: str, folder: Path, stamp: str) -> ModelFolder:
-    """Converts a seeded model through a real checkpoint folder, so that it takes the path that published ones do."""
-    with tempfile.TemporaryDirectory(dir=folder) as checkpoint:
-        family_converter(SEEDED[name]).write_seeded(name, Path(checkpoint))
-        return replace(_convert(SEEDED[name], Path(checkpoint), folder, rl=False, stamp=stamp), seeded=True)
 
 
 def _copy(model: ModelFolder, folder: Path) -> ModelFolder:
@@ -181,12 +264,13 @@ def _family_of(checkpoint: Path) -> str:
     raise ModelError(f"{checkpoint} {cause}; give the folder of a supported checkpoint")
 
 
-def stamp_of(checkpoint: Path, patterns: Sequence[str]) -> str:
+def stamp_of(checkpoint: Path, patterns: Sequence[str], others: Iterable[Path] = ()) -> str:
     """Returns a hash that changes with any source file, without reading gigabytes.
 
     Engines depend on `weights_hash` and not on this stamp, so they outlive a change that alters no weight.
     """
-    files = sorted(file for pattern in patterns for file in checkpoint.glob(pattern) if file.is_file())
+    matches = (file for pattern in patterns for file in checkpoint.glob(pattern))
+    files = sorted(file for file in (*matches, *others) if file.is_file())
     stats = ((file, file.stat()) for file in files)
     facts = [(str(file), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for file, stat in stats]
     return hashlib.sha256(ascii(facts).encode()).hexdigest()

@@ -17,6 +17,8 @@ REQUIRED: Any = object()
 def read_json(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror}; check the path and its permissions") from None
     except (TypeError, ValueError, RecursionError) as error:
         raise ModelError(f"{path} is not a JSON object ({error}); download or copy it again") from None
 

@@ -23,7 +23,7 @@ from speechrt_build.cosyvoice.export.onnx_networks import export_hift
 from speechrt_build.recipe import choose_recipes
 from speechrt_client import GrpcClient
 from speechrt_client.grpc_client import GrpcTransport
-from speechrt_convert.checkpoint import read_checkpoint, read_safetensors
+from speechrt_convert.checkpoint import read_weights
 from speechrt_convert.spec import family_converter
 from tests.helpers.serving import descendants, gauges, serve_command
 from tests.support import CPU
@@ -110,7 +110,7 @@ def test_the_other_families_load_strictly_build_plans_and_stream_through_triton(
     family_converter(reference.name).write_seeded(f"random:{reference.name}", checkpoint)
     shutil.copyfile(reference / "config.json", checkpoint / "config.json")
     for file, keys in json.loads((reference / "manifest.json").read_bytes()).items():
-        tensors = (read_checkpoint if file.endswith(".pth") else read_safetensors)(checkpoint / file)
+        tensors = read_weights(checkpoint / file)
         assert {name: list(tensor.shape) for name, tensor in tensors.items()} == keys
     for flags in (["--backend", "onnx"], ["--target", "sm89"]):
         subprocess.run([*PROGRAM, "build", "--model", checkpoint, "--out", out, *flags], check=True)

@@ -8,6 +8,7 @@ from functools import partial
 from speechrt_app.commands.model_flags import add_backend_flags, add_draft_flag, add_model_flags, add_out_flag
 from speechrt_app.loading import converted
 from speechrt_convert.drafting import converted_draft
+from speechrt_convert.sources import fine_tune_of
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +28,9 @@ def run(args: argparse.Namespace) -> None:
     is_auto = args.backend == "auto" and args.target is None
     recipes = recipes if is_auto else recipes[:1]
     convert_draft = None if args.draft is None else partial(converted_draft, args.draft)
-    model = converted(args.model, rl=args.rl, out=args.out, recipes=recipes, extras=convert_draft)
+    model = converted(
+        args.model, rl=args.rl, fine_tune=fine_tune_of(args), out=args.out, recipes=recipes, extras=convert_draft
+    )
     if convert_draft:
         print(f"draft: {convert_draft(model)}")
     if not is_auto:

@@ -8,7 +8,7 @@ from speechrt.formats.model_folder import ModelFolder
 from speechrt_app.commands.model_flags import add_model_flags, add_out_flag
 from speechrt_app.loading import converted
 from speechrt_convert.exporting import EXPORTS, export
-from speechrt_convert.sources import resolve
+from speechrt_convert.sources import fine_tune_of, resolve
 from speechrt_convert.spec import family_converter
 
 
@@ -29,4 +29,5 @@ def run(args: argparse.Namespace) -> None:
         for name in default if args.export is None else args.export:
             export(model, name)
 
-    write_exports(converted(args.model, rl=args.rl, out=args.out, extras=write_exports))
+    model = converted(args.model, rl=args.rl, fine_tune=fine_tune_of(args), out=args.out, extras=write_exports)
+    write_exports(model)

@@ -16,13 +16,13 @@ from speechrt_app.evaluation.setups import Setup
 from speechrt_app.lists import Item, read_list
 from speechrt_app.loading import converted
 from speechrt_client.command_line import Parser
-from speechrt_convert.sources import resolve
+from speechrt_convert.sources import FINE_TUNE_FLAGS, fine_tune_of, resolve
 
 log = logging.getLogger(__name__)
 
 _SETTINGS = [field.name for field in fields(Setup)]
 #: A --vs that names any of these does not inherit the first setup's --url or --audio.
-_SOURCE_SETTINGS = {"backend", "precision", "steps", "guidance", "draft", "url", "audio", "model"}
+_SOURCE_SETTINGS = {"backend", "precision", "steps", "guidance", "draft", "url", "audio", "model", *FINE_TUNE_FLAGS}
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -66,7 +66,7 @@ def run(args: argparse.Namespace) -> None:
     for _, setup in setups:
         setup.check(items)
         if setup.model is not None:
-            resolve(setup.model, setup.rl)
+            resolve(setup.model, setup.rl, fine_tune_of(setup))
     _evaluate(args, setups, items)
 
 
@@ -85,6 +85,8 @@ def _setups(args: argparse.Namespace) -> list[tuple[str, Setup]]:
         if not changes:
             raise InputError("--vs needs the flags that differ, such as --vs --backend onnx")
         cleared = replace(first, url=None, audio=None) if changes.keys() & _SOURCE_SETTINGS else first
+        if "model" in changes:  # A fine-tune's files belong to the first setup's model.
+            changes = dict.fromkeys(FINE_TUNE_FLAGS) | changes
         flags = rest if given.vs is None else rest[: -len(given.vs) - 1]
         setups.append((shlex.join(flags), replace(cleared, **changes)))
         rest = given.vs
@@ -110,7 +112,8 @@ def _evaluate(args: argparse.Namespace, setups: list[tuple[str, Setup]], items: 
         for number, (name, setup) in enumerate(setups, 1):
             if setup.model is None:
                 log.warning("speaker similarity is not measured; add --model, whose speaker encoder it takes")
-            similarity = SpeakerSimilarity(converted(setup.model, rl=setup.rl), setup.voice) if setup.model else None
+            model = converted(setup.model, rl=setup.rl, fine_tune=fine_tune_of(setup)) if setup.model else None
+            similarity = SpeakerSimilarity(model, setup.voice) if model else None
             with setup.open() as (source, say):
                 log.info("%s: %s", name, source)
                 results = scorer.run(items, say, setup.concurrency, similarity, f"{AUDIO_FOLDER}/{number}")

@@ -15,10 +15,17 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--model",
         default=DEFAULT_MODEL,
-        help="a checkpoint or built folder, a Hugging Face id, cosyvoice3 (the default), cosyvoice2, voxcpm2, "
-        "vibevoice, mini, or seeded weights such as random:cosyvoice3 and random:cosyvoice2-tiny",
+        help="a checkpoint or built folder, a Hugging Face id, modelscope://OWNER/NAME, cosyvoice3 (the default), "
+        "cosyvoice2, voxcpm2, vibevoice, mini, or seeded weights such as random:cosyvoice3 and random:cosyvoice2-tiny",
     )
     parser.add_argument("--rl", action="store_true", help="take the checkpoint's llm.rl.pt in place of llm.pt")
+    add_fine_tune_flags(parser)
+
+
+def add_fine_tune_flags(parser: argparse.ArgumentParser) -> None:
+    for part, title in (("llm", "LLM"), ("flow", "flow"), ("vocoder", "vocoder")):
+        parser.add_argument(f"--{part}", metavar="PATH", help=f"fine-tuned weights, in place of the model's {title}")
+    parser.add_argument("--lora", metavar="PATH", help="a LoRA adapter to merge: PEFT's, or one that VoxCPM trained")
 
 
 def add_out_flag(parser: argparse.ArgumentParser) -> None:

@@ -21,9 +21,11 @@ from speechrt.text.reader import TextReader
 from speechrt.text.split import is_speakable
 from speechrt.text.tokenizer import TOKENIZER_FILE, TextTokenizer
 from speechrt.voices.transcript import without_system_prefix
+from speechrt_app.commands.model_flags import add_fine_tune_flags
 from speechrt_app.lists import json_fields
 from speechrt_app.loading import converted
 from speechrt_client import command_line
+from speechrt_convert.sources import fine_tune_of
 
 _GRANULARITIES = [name for name in get_args(Granularity) if name != "token"]
 _CHARACTERS_PER_TOKEN = 4
@@ -32,6 +34,7 @@ _CHARACTERS_PER_TOKEN = 4
 def add_flags(parser: argparse.ArgumentParser) -> None:
     command_line.add_text_flags(parser)
     parser.add_argument("--model", help="whose tokenizer and tags to use (default: none, and lengths are estimated)")
+    add_fine_tune_flags(parser)
     command_line.add_language_flag(parser)
     command_line.add_lexicon_flag(parser)
     parser.add_argument("--ref-text", metavar="TEXT", help="the voice's transcript, which may show the language")
@@ -42,6 +45,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.jsonl and (args.text is not None or args.file):
         raise InputError("--jsonl reads standard input; leave out the text and --file")
+    if args.model is None and (fine_tune := fine_tune_of(args)):
+        raise InputError(f"--{next(iter(fine_tune))} changes a model; add --model, or leave it out")
     text = None if args.jsonl else command_line.given_text(args)
     # The text and the flags are checked before a model is converted.
     language_code(args.language)
@@ -49,7 +54,7 @@ def run(args: argparse.Namespace) -> None:
         raise InputError("the text is empty; give something to say")
     preview = _Preview(command_line.given_lexicon(args), without_system_prefix(args.ref_text))
     if args.model is not None:
-        model = converted(args.model)
+        model = converted(args.model, fine_tune=fine_tune_of(args))
         tokenizer = TextTokenizer(model.path / TOKENIZER_FILE)
         notation = Notation(tokenizer.tags, model_family(model.family).capabilities.has_brace_hints)
         preview = replace(preview, notation=notation, count_tokens=tokenizer.count)

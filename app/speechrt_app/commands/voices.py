@@ -18,6 +18,7 @@ from speechrt.voices.store import MAX_CLIP_BYTES, VoiceRecord, VoiceStore, voice
 from speechrt_app.commands.model_flags import add_model_flags
 from speechrt_app.evaluation import DEFAULT_RECOGNIZER
 from speechrt_app.loading import converted
+from speechrt_convert.sources import fine_tune_of
 from speechrt_convert.spec import family_converter, not_offered
 
 log = logging.getLogger(__name__)
@@ -114,7 +115,7 @@ def _export(store: VoiceStore, args: argparse.Namespace) -> None:
 
 
 def _import(store: VoiceStore, args: argparse.Namespace) -> None:
-    model = converted(args.model, rl=args.rl)
+    model = converted(args.model, rl=args.rl, fine_tune=fine_tune_of(args))
     read_speakers = family_converter(model.family).read_speakers
     if read_speakers is None:
         raise not_offered(model, "speakers")

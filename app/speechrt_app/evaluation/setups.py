@@ -14,6 +14,7 @@ from speechrt.speech import Speech
 from speechrt_app.lists import Item
 from speechrt_app.loading import LoadOptions, deploy
 from speechrt_app.synthesizers import client_for
+from speechrt_convert.sources import fine_tune_of
 
 #: Takes an item and its position in the list, and returns the audio in the chunks in which it arrived.
 Say = Callable[[Item, int], list[Speech]]
@@ -30,6 +31,10 @@ class Setup:
 
     model: str | None
     rl: bool
+    llm: str | None
+    flow: str | None
+    vocoder: str | None
+    lora: str | None
     backend: str
     precision: str
     cache_gib: float | None
@@ -73,7 +78,8 @@ class Setup:
                 deployment = deploy(LoadOptions.from_flags(self))
                 synthesizer = cleanup.enter_context(closing(deployment.start()))
                 manifest = deployment.manifest
-                source = f"{self.model} on {manifest.backend} in {manifest.precision}, {manifest.gpu or 'CPU'}"
+                name = " ".join([self.model, *(f"--{flag} {path}" for flag, path in fine_tune_of(self).items())])
+                source = f"{name} on {manifest.backend} in {manifest.precision}, {manifest.gpu or 'CPU'}"
 
             def say(item: Item, place: int) -> list[Speech]:
                 request = Request(

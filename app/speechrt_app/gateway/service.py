@@ -25,6 +25,7 @@ from speechrt.text.language import language_code
 from speechrt.text.marks import Notation
 from speechrt.text.tokenizer import TOKENIZER_FILE, TextTokenizer
 from speechrt.voices.lookup import preset_voice
+from speechrt.voices.speakers import speaker_voice
 from speechrt.voices.store import EncodedVoice, VoiceStore, unknown_voice
 from speechrt.voices.transcript import without_system_prefix
 from speechrt_app.gateway.errors import ApiError
@@ -135,8 +136,15 @@ class Service:
         return text_tokens, round(seconds * request.speed * self._tokens_per_second)
 
     def named_voice(self, name: str) -> Voice | EncodedVoice | None:
-        """Reads the preset of this name, or else the saved voice. Returns None if there is neither."""
-        return preset_voice(self._model, name) if name in self.presets else self.store.load(name)
+        """Reads the preset of this name, else the saved voice, else the model's speaker. Returns None for none."""
+        if name in self.presets:
+            return preset_voice(self._model, name)
+        is_speaker = name in self._model.speakers and name not in self.store
+        return speaker_voice(self._model, name) if is_speaker else self.store.load(name)
+
+    def voice_names(self, saved: list[str]) -> list[str]:
+        """Returns every name that a caller can give, once, in the order in which names are looked up."""
+        return list(dict.fromkeys([*self.presets, *saved, *self._model.speakers]))
 
     def unknown_words(self, request: Request) -> dict[str, list[str]]:
         """Returns the words that the model lacks, in the request's text and in the transcript that it would use."""
@@ -154,10 +162,10 @@ class Service:
 
         If the model has no presets, both mean the oldest saved voice.
         """
-        if name and (name in self.presets or name in self.store):
+        if name and (name in self.presets or name in self.store or name in self._model.speakers):
             return name
         if name and name not in _OPENAI_VOICES:
-            raise ApiError(str(unknown_voice(name, self.presets + self.store.usable_names())), "voice")
+            raise ApiError(str(unknown_voice(name, self.voice_names(self.store.usable_names()))), "voice")
         if self.presets:
             return self.presets[_OPENAI_VOICES.index(name) % len(self.presets) if name else 0]
         oldest = min(self.store.records(), key=lambda record: record.created_at, default=None)

@@ -14,7 +14,7 @@ from speechrt.llm.sampler import BANNED
 from speechrt.llm.speculation.draft import TENSORS_FILE, Draft, DraftConfig
 from speechrt.models.cosyvoice.config import LLM_FILE, Config, LlmConfig
 from speechrt.text.tokenizer import TOKENIZER_FILE, TextTokenizer
-from speechrt_convert.checkpoint import check_tensors, read_safetensors
+from speechrt_convert.checkpoint import check_tensors, read_weights
 from speechrt_convert.cosyvoice.export.llm_tensors import qwen_sizes
 from speechrt_convert.fields import read_json
 from speechrt_convert.folder_files import write_json, write_tensors
@@ -36,7 +36,7 @@ def convert_draft(source: Path, model: ModelFolder, out: Path) -> None:
         mask = int(fields["mask_token_id"])
     except (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
         raise ModelError(f"{source / CONFIG} is not a DSpark config ({error!r}); give a speculators folder") from None
-    tensors = read_safetensors(source / WEIGHTS)
+    tensors = read_weights(source / WEIGHTS)
     if not 0 <= offset <= size - llm.speech_vocab or not 0 <= mask < size:
         remedy = "use one that was trained for it"
         raise ModelError(f"the draft in {source} has another vocabulary than this model; {remedy}")

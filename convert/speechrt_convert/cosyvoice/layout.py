@@ -16,6 +16,8 @@ from speechrt_convert.cosyvoice.unet_names import unet_flow_prefixes
 
 #: CosyVoice2's start and task embeddings.
 PROMPT_EMBEDDINGS = "llm_embedding.weight"
+#: Qwen2's text head is saved with the rest, and never used.
+TEXT_HEAD = "llm.model.lm_head.weight"
 #: This maps our names inside one decoder layer to Hugging Face's.
 QWEN2_LAYER_NAMES = {
     "attention_norm": "input_layernorm",
@@ -53,8 +55,7 @@ def layouts(config: Config) -> dict[str, Layout]:
         "flow.pt": _layout(FLOW_FILE, nn.ModuleDict(flow), flow_prefixes),
         "hift.pt": _layout(VOCODER_FILE, nn.ModuleDict(vocoder), _vocoder_prefixes(config)),
     }
-    # Qwen2's text head is saved with the rest, and never used.
-    result["llm.pt"].shapes["llm.model.lm_head.weight"] = (config.llm.text_vocab, config.llm.hidden)
+    result["llm.pt"].shapes[TEXT_HEAD] = (config.llm.text_vocab, config.llm.hidden)
     if not config.llm.has_system_prompt:
         result["llm.pt"].shapes[PROMPT_EMBEDDINGS] = (2, config.llm.hidden)
     return result

@@ -8,7 +8,7 @@ from tokenizers import AddedToken, Tokenizer
 
 from speechrt.errors import ModelError, first_line
 from speechrt.models.latent.stacks import StackSizes
-from speechrt_convert.checkpoint import require_files
+from speechrt_convert.checkpoint import read_start
 from speechrt_convert.fields import Fields, read_json
 from speechrt_convert.folder_files import write_tokenizer
 
@@ -23,13 +23,6 @@ def declares(checkpoint: Path, key: str, value: str) -> bool:
 
 def config_fields(checkpoint: Path) -> Fields:
     return Fields(checkpoint / CONFIG, read_json(checkpoint / CONFIG))
-
-
-def require(checkpoint: Path, rl: bool, *names: str) -> None:
-    """Raises if one of the named files is missing, or if `--rl` was given."""
-    if rl:
-        raise ModelError(f"--rl picks a file of a CosyVoice checkpoint, which {checkpoint} is not; leave it out")
-    require_files(checkpoint, names)
 
 
 def check_supported(fields: Fields, values: dict[str, object], stacks: list[StackSizes], *counts: int) -> None:
@@ -54,6 +47,7 @@ def config_error(fields: Fields, cause: str) -> ModelError:
 
 def copy_tokenizer(path: Path, out: Path, vocab: int) -> Tokenizer:
     """Copies the tokenizer into `out`. Each added token becomes a control token, which users' text cannot produce."""
+    read_start(path)
     try:
         tokenizer = Tokenizer.from_file(str(path))
     except Exception as error:  # The library raises nothing narrower.

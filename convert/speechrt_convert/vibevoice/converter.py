@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -13,12 +14,15 @@ from speechrt.models.latent.weights import WEIGHTS_FILE
 from speechrt.models.vibevoice.config import SAMPLE_RATE, Config
 from speechrt.text.tokenizer import TOKENIZER_FILE
 from speechrt_convert import hub
-from speechrt_convert.checkpoint import read_safetensors
+from speechrt_convert.checkpoint import read_weights
 from speechrt_convert.folder_files import write_tensors
 from speechrt_convert.latent import files
 from speechrt_convert.latent.layout import Layout, rotary_frequencies
+from speechrt_convert.spec import Part
 from speechrt_convert.vibevoice.layout import model_layout
 
+#: The makers keep every network in one file, so `--llm` replaces them all.
+PARTS = {"llm": Part((files.WEIGHTS,), "tts_language_model.")}
 BLANK = "<|image_pad|>"
 _TOKENIZER_REPOSITORY = "Qwen/Qwen2.5-0.5B"
 _AUDIO, _HEAD = "acoustic_tokenizer_config", "diffusion_head_config"
@@ -40,12 +44,11 @@ def is_family(family: str, checkpoint: Path) -> bool:
     return files.declares(checkpoint, "model_type", "vibevoice_streaming")
 
 
-def wanted_files(family: str, rl: bool) -> list[str]:
-    return [files.CONFIG, files.WEIGHTS, TOKENIZER_FILE]
+def wanted_files(family: str) -> list[str]:
+    return [files.CONFIG, TOKENIZER_FILE]
 
 
-def convert(family: str, checkpoint: Path, out: Path, rl: bool) -> dict[str, Any]:
-    files.require(checkpoint, rl, files.WEIGHTS)
+def convert(family: str, checkpoint: Path, out: Path, weights: Mapping[str, Path]) -> dict[str, Any]:
     config, layout = read_config(checkpoint)
     path = checkpoint / TOKENIZER_FILE
     try:
@@ -56,9 +59,9 @@ def convert(family: str, checkpoint: Path, out: Path, rl: bool) -> dict[str, Any
     blank = files.copy_tokenizer(path, out, config.vocab).token_to_id(BLANK)
     if blank is None:
         raise ModelError(f"{path} has no {BLANK}; use the tokenizer of {_TOKENIZER_REPOSITORY}")
-    tensors = read_safetensors(checkpoint / files.WEIGHTS)
+    tensors = read_weights(weights["llm"])
     tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(_ENCODER_PREFIX)}
-    write_tensors(out / WEIGHTS_FILE, layout.convert(checkpoint / files.WEIGHTS, tensors))
+    write_tensors(out / WEIGHTS_FILE, layout.convert(weights["llm"], tensors))
     return asdict(replace(config, blank_id=blank))
 
 

@@ -13,5 +13,6 @@ FAMILY = FamilyConverter(
     convert=converter.convert,
     write_seeded=seeded.write_named,
     seeded_revision=1,
+    parts=converter.PARTS,
     read_speakers=speakers.read_speakers,
 )

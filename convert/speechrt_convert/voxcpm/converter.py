@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -12,13 +13,21 @@ from speechrt.models.latent.stacks import StackSizes
 from speechrt.models.latent.weights import WEIGHTS_FILE
 from speechrt.models.voxcpm.config import Config
 from speechrt.text.tokenizer import TOKENIZER_FILE
-from speechrt_convert.checkpoint import fold_weight_norm, read_checkpoint, read_safetensors
+from speechrt_convert.checkpoint import check_tensors, fold_weight_norm, read_weights, require_files
 from speechrt_convert.folder_files import write_tensors
 from speechrt_convert.latent import files
 from speechrt_convert.latent.layout import Layout, rotary_frequencies
+from speechrt_convert.lora import merge_lora
+from speechrt_convert.sources import LORA
+from speechrt_convert.spec import Part
 from speechrt_convert.voxcpm.layout import model_layout, vae_layout
 
-VAE, _SAFE_VAE = "audiovae.pth", "audiovae.safetensors"
+VAE = "audiovae.pth"
+#: The makers keep the LLMs and the diffusion head in one file, so `--llm` replaces them together.
+PARTS = {
+    "llm": Part((files.WEIGHTS, "pytorch_model.bin"), "base_lm.embed_tokens.", takes_lora=True),
+    "vocoder": Part(("audiovae.safetensors", VAE), "encoder.fc_mu."),
+}
 _SUPPORTED: dict[str, object] = {
     "lm_config.use_mup": False,
     "residual_lm_no_rope": True,
@@ -32,18 +41,21 @@ def is_family(family: str, checkpoint: Path) -> bool:
     return files.declares(checkpoint, "architecture", family)
 
 
-def wanted_files(family: str, rl: bool) -> list[str]:
-    return [files.CONFIG, files.WEIGHTS, VAE, _SAFE_VAE, TOKENIZER_FILE, "voices/*"]
+def wanted_files(family: str) -> list[str]:
+    return [files.CONFIG, TOKENIZER_FILE, "voices/*"]
 
 
-def convert(family: str, checkpoint: Path, out: Path, rl: bool) -> dict[str, Any]:
-    vae = checkpoint / (_SAFE_VAE if (checkpoint / _SAFE_VAE).is_file() else VAE)
-    files.require(checkpoint, rl, files.WEIGHTS, vae.name, TOKENIZER_FILE)
+def convert(family: str, checkpoint: Path, out: Path, weights: Mapping[str, Path]) -> dict[str, Any]:
+    require_files(checkpoint, [TOKENIZER_FILE])
     config, main_layout, audio_layout = read_config(checkpoint)
     files.copy_tokenizer(checkpoint / TOKENIZER_FILE, out, config.vocab)
-    ours = main_layout.convert(checkpoint / files.WEIGHTS, read_safetensors(checkpoint / files.WEIGHTS))
-    read_vae = read_checkpoint if vae.name == VAE else read_safetensors
-    ours |= audio_layout.convert(vae, fold_weight_norm(vae, read_vae(vae)))
+    main, vae = weights["llm"], weights["vocoder"]
+    tensors = read_weights(main)
+    if LORA in weights:
+        check_tensors(main, tensors, main_layout.shapes)  # A fault of the base must not be blamed on the adapter.
+        tensors = merge_lora(weights[LORA], tensors)
+    ours = main_layout.convert(main, tensors)
+    ours |= audio_layout.convert(vae, fold_weight_norm(vae, read_weights(vae)))
     write_tensors(out / WEIGHTS_FILE, ours)
     return asdict(config)
 

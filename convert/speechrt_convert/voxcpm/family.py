@@ -13,4 +13,5 @@ FAMILY = FamilyConverter(
     convert=converter.convert,
     write_seeded=seeded.write_named,
     seeded_revision=1,
+    parts=converter.PARTS,
 )

@@ -21,6 +21,7 @@ FORMAT = "speechrt-model"
 FORMAT_VERSION = 3
 CONFIG_FILE = "config.json"
 VOICES_FOLDER = "voices"
+SPEAKERS_FILE = "speakers.safetensors"
 LOCK_FILE = ".speechrt.lock"
 #: This subfolder holds a whole new model, which replaces the old one before either is read.
 INCOMING_FOLDER = ".speechrt.incoming"
@@ -42,10 +43,14 @@ class ModelFolder:
     source: str
     #: The weights are random, and the output is not speech.
     seeded: bool
-    #: The Hugging Face id and the commit that were downloaded, as `id@commit`. Version 1 did not record them.
+    #: What was downloaded, in the form that `--model` takes, with the commit if it is known. Version 1 lacks it.
     origin: str | None = None
     #: Each of `files`, and each file of the checkpoint's presets, has a checksum. Version 3 added the field.
     checksums: dict[str, str] = field(default_factory=dict)
+    #: Each part of the model, and its adapter, maps to the file that it came from. Version 3 added the field.
+    parts: dict[str, str] = field(default_factory=dict)
+    #: Each speaker in `SPEAKERS_FILE` maps to its transcript. They do not count towards `weights_hash`.
+    speakers: dict[str, str | None] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         check_inside([*self.files, *self.checksums])

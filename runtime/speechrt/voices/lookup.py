@@ -9,6 +9,7 @@ from speechrt.errors import InputError, SpeechError, VoiceError
 from speechrt.formats.files import named, read_text
 from speechrt.formats.model_folder import VOICES_FOLDER, ModelFolder, transcript_of
 from speechrt.request import Conditioning, Request, Voice, stored_voice
+from speechrt.voices.speakers import speaker_voice
 from speechrt.voices.store import EncodedVoice, VoiceStore, unknown_voice
 
 
@@ -26,12 +27,13 @@ def preset_voice(model: ModelFolder, name: str) -> Voice:
 
 
 class VoiceLookup:
-    """Finds one model's voices. A name is looked up among its presets first, and then among the saved voices."""
+    """Finds one model's voices. A name is looked up among its presets, then the saved voices, then its speakers."""
 
     def __init__(self, model: ModelFolder, encode: Callable[[Voice], Conditioning], encoder_name: str) -> None:
         """An imported voice has no clip to encode, so it is accepted only if `encoder_name` made it."""
         self._model, self._encode, self._encoder_name = model, encode, encoder_name
         self._preset = cache(partial(preset_voice, model))
+        self._speaker = cache(partial(speaker_voice, model))
         self._default = next(iter(model.voice_names()), None)
         self._store = VoiceStore()
 
@@ -50,8 +52,11 @@ class VoiceLookup:
         if name in self._model.voice_names():
             return self._preset(name)
         voice = self._store.load(name)
+        if voice is None and name in self._model.speakers:
+            return self._speaker(name)
         if voice is None:
-            raise unknown_voice(name, self._model.voice_names() + self._store.usable_names())
+            names = [*self._model.voice_names(), *self._store.usable_names(), *self._model.speakers]
+            raise unknown_voice(name, list(dict.fromkeys(names)))
         if isinstance(voice, EncodedVoice) and voice.encoder != self._encoder_name:
             raise InputError(f"the voice {name!r} was imported for another model, and has no clip; save it from a clip")
         return voice

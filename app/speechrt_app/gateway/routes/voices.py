@@ -23,7 +23,7 @@ _SAVING = threading.Lock()
 def voices(service: ServiceDep) -> dict[str, Any]:
     saved = [record for record in service.store.records() if record.name not in service.presets]
     return {
-        "voices": service.presets + [record.name for record in saved],
+        "voices": service.voice_names([record.name for record in saved]),
         "uploaded_voices": list(map(_to_json, saved)),
     }
 
