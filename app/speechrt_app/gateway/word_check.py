@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from speechrt.formats.files import read_text
 from speechrt.formats.model_folder import ModelFolder
 from speechrt.pipeline.text_input import TextInput
 from speechrt.request import Request
 from speechrt.text.cleaning.lexicon import Lexicon
 from speechrt.text.marks import Notation
 from speechrt.text.reader import TextReader
-from speechrt.text.vocabulary import VOCABULARY_FILE, _words
+from speechrt.text.vocabulary import VOCABULARY_FILE, Vocabulary
 
 
 class WordCheck:
@@ -19,14 +18,15 @@ class WordCheck:
 
     def __init__(self, model: ModelFolder, notation: Notation, lexicon: Lexicon) -> None:
         self._notation, self._lexicon = notation, lexicon
-        self.known = _words(read_text(model.path / VOCABULARY_FILE)) if VOCABULARY_FILE in model.files else None
+        self._vocabulary = Vocabulary(model.path / VOCABULARY_FILE) if VOCABULARY_FILE in model.files else None
+        self.known = self._vocabulary.words if self._vocabulary else None
 
     def unknown_in_text(self, request: Request, transcript: str | None) -> list[str]:
         """The text is read first, so a number or a lexicon's entry counts as the words that are spoken for it."""
         return self.unknown_in(" ".join(self._spoken(request, transcript))) if self.known else []
 
     def unknown_in(self, spoken: str) -> list[str]:
-        return [word for word in dict.fromkeys(_words(spoken)) if self.known and word not in self.known]
+        return self._vocabulary.others_in(spoken) if self._vocabulary else []
 
     def _spoken(self, request: Request, transcript: str | None) -> Iterator[str]:
         text, reader = TextInput(request, self._notation, self._lexicon), TextReader(request.language, transcript)

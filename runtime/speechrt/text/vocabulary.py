@@ -20,11 +20,15 @@ class Vocabulary:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._words = set(_words(read_text(path)))
+        self.words = _words(read_text(path))
+
+    def others_in(self, text: str) -> list[str]:
+        """Returns the words of `text` that the model does not know, each once."""
+        return [word for word in dict.fromkeys(_words(text)) if word not in self.words]
 
     def warn_of_others(self, what: str, text: str, consequence: str) -> None:
         """Logs the words of `text` that the model does not know, with a variant for logs that hold no text."""
-        if others := [word for word in dict.fromkeys(_words(text)) if word not in self._words]:
+        if others := self.others_in(text):
             named = ", ".join(word[:40] for word in others[:_MAX_LISTED_WORDS])
             more = f" and {len(others) - _MAX_LISTED_WORDS} more" if len(others) > _MAX_LISTED_WORDS else ""
             message = "%s has words that this model does not know (%s%s), %s; its words are in %s"
