@@ -27,7 +27,7 @@ from speechrt.formats.model_folder import (
 )
 from speechrt.models.registry import FAMILIES
 from speechrt.voices.speakers import pack_speakers
-from speechrt.voices.store import voice_name
+from speechrt.voices.store import EncodedVoice, voice_name
 from speechrt_convert import hub, lora
 from speechrt_convert.checkpoint import read_start
 from speechrt_convert.parts import candidates, check_flags, choose_files, given_files
@@ -212,7 +212,7 @@ def _speaker_files(family: str, checkpoint: Path | None, weights: Mapping[str, P
 def _with_speakers(model: ModelFolder, files: Sequence[Path]) -> ModelFolder:
     """Adds the files' speakers. The model works without them, so a file that cannot be used only gets a warning."""
     read_speakers = family_converter(model.family).read_speakers
-    voices = {}
+    voices: dict[str, EncodedVoice] = {}
     for file in files:
         assert read_speakers is not None
         try:

@@ -55,8 +55,9 @@ def _download_from_modelscope(name: str, patterns: Sequence[str]) -> Path:
     repository, _, revision = name.removeprefix(MODELSCOPE).partition("@")
 
     def fetch(is_offline: bool) -> Path:
-        options = {"revision": revision or None, "allow_patterns": list(patterns), "local_files_only": is_offline}
-        return Path(HubApi().download_repo(repository, "model", **options))
+        return HubApi().download_repo(
+            repository, "model", revision=revision or None, allow_patterns=list(patterns), local_files_only=is_offline
+        )
 
     log.info("fetching %s from ModelScope", repository)
     try:

@@ -127,7 +127,8 @@ def test_a_tensor_that_qwen2_has_no_place_for_is_refused(seeded_model, tmp_path,
 def test_convert_writes_the_exports_and_keeps_them_current(speechrt, checkpoint, tmp_path):
     command, out = ("convert", "--model", checkpoint, "--out", "out"), tmp_path / "out"
     assert speechrt(*command, "--export")[0] == 0 and not (out / "huggingface").exists()
-    assert speechrt("convert", "--model", "out") == (0, "", "")
+    parts = f"llm: {checkpoint}/llm.pt\nflow: {checkpoint}/flow.pt\nvocoder: {checkpoint}/hift.pt\n"
+    assert speechrt("convert", "--model", "out") == (0, parts, "")
     assert speechrt("convert", "--model", "out", "--export", "tensorrt-llm")[1].count("exported the LLM") == 1
     assert speechrt(*command)[1].count("exported the LLM") == 1
     assert json.loads((out / "tensorrt-llm/config.json").read_text())["dtype"] == "bfloat16"

@@ -60,12 +60,12 @@ def hub(checkpoint):
         server.shutdown()
 
 
-def convert(hub, model, folder):
+def convert(hub, model, folder, **variables):
     """Converts into a home at `folder / "out"`."""
     # The client reads its settings when it is imported, so this needs a separate process.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
     environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(folder / "hf")}
-    environment |= {"SPEECHRT_HOME": str(folder / "out")}
+    environment |= {"SPEECHRT_HOME": str(folder / "out"), **variables}
     command = [sys.executable, "-m", "speechrt_app", "convert", "--model", model, "--export"]
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
 
@@ -85,6 +85,14 @@ def test_a_revision_is_downloaded_into_a_folder_of_its_own_and_its_commit_is_rec
     assert result.returncode == 0, result.stderr
     (folder,) = tmp_path.glob("out/someone--tuned@v1-*")
     assert ModelFolder.open(folder).origin == f"someone/tuned@{TAGGED_COMMIT}"
+
+
+@pytest.mark.slow
+def test_a_downloaded_model_loads_offline(hub, tmp_path):
+    assert convert(hub, "someone/tuned", tmp_path).returncode == 0
+    hub.asked.clear()
+    result = convert(hub, "someone/tuned", tmp_path, HF_HUB_OFFLINE="1")
+    assert result.returncode == 0 and "is current" in result.stdout and not hub.asked, result.stderr
 
 
 @pytest.mark.parametrize("model", ["someone/unknown", "someone/tuned"])

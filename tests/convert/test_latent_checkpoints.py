@@ -75,6 +75,7 @@ def test_the_alias_downloads_the_weights_and_qwens_tokenizer(tmp_path, monkeypat
     folder, asked = written("vibevoice", tmp_path / "weights"), []
     shutil.move(folder / "tokenizer.json", tmp_path)
     folders = {"microsoft/VibeVoice-Realtime-0.5B": folder, "Qwen/Qwen2.5-0.5B": tmp_path}
+    folders["microsoft/VibeVoice-Realtime-0.5B@weights"] = folder  # The snapshot's name is taken for its commit.
     monkeypatch.setattr(hub, "download", lambda name, patterns: asked.append(patterns) or folders[name])
     assert speechrt("convert", "--model", "vibevoice", "--out", "out")[0] == 0
     assert converted("out").weights_hash == converted(VIBE).weights_hash

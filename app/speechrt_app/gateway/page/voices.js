@@ -9,7 +9,9 @@ let savedNames = [];
 export async function loadVoices(wanted) {
   const { voices, uploaded_voices } = await getVoices();
   savedNames = uploaded_voices.map((voice) => voice.name);
-  const chosen = wanted ?? $("voice").value;
+  const asked = wanted ?? $("voice").value;
+  // The server lists a model's speakers last, so one is preselected only if there is no other voice.
+  const chosen = voices.includes(asked) ? asked : voices[0];
   const presets = voices.filter((name) => !savedNames.includes(name));
   const groups = [group("Built in", presets, chosen), group("Saved", savedNames, chosen)].filter((one) => one.children.length);
   $("voice").replaceChildren(...(voices.length ? groups : [new Option("No voice yet", "")]));
