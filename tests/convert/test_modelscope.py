@@ -18,7 +18,7 @@ MODEL = "modelscope://someone/tuned"
 
 @pytest.fixture
 def hub(pristine_checkpoint, tmp_path, monkeypatch):
-    pytest.importorskip("modelscope_hub")
+    pytest.importorskip("modelscope_hub.config").set_default_config(None)  # It then reads the variables again.
     paths = [path for path in pristine_checkpoint.rglob("*") if path.is_file()]
     files = {str(path.relative_to(pristine_checkpoint)): path.read_bytes() for path in paths}
     files |= {"llm.rl.pt": b"unneeded", "llm.safetensors": b"unneeded"}
@@ -70,15 +70,14 @@ def test_only_the_needed_files_are_downloaded_and_only_once(hub, seeded_model, p
     assert converted(name, fine_tune=fine_tune) == model
 
 
-@pytest.mark.slow
 def test_an_unknown_repository_is_an_error(hub):
-    """The client tries again for several seconds before it gives up."""
-    with pytest.raises(ModelError, match="downloading someone/unknown from ModelScope failed"):
+    with pytest.raises(ModelError, match="downloading someone/unknown from ModelScope failed.*404"):
         converted("modelscope://someone/unknown")
 
 
 @pytest.mark.slow
 def test_the_cached_copy_is_used_when_the_hub_is_out_of_reach(hub, caplog):
+    """The client tries again for several seconds before it gives up."""
     model = converted(MODEL)
     hub.shutdown()
     hub.server_close()
