@@ -15,7 +15,7 @@ _SPECTRUM_SECONDS = 0.064
 #: Each band has its own noise floor, so that a hum does not hide a faint "s".
 _BAND_EDGES_HZ = (80, 500, 1200, 2400, 4000, 8000)
 _PITCH_RATE, _LOWEST_PITCH, _HIGHEST_PITCH, _HIGHEST_HARMONIC = 8000, 65, 400, 2000
-_BLOCK_SAMPLES = 1 << 18
+_BLOCK_FRAMES = 150
 #: Whatever lasts this many frames without a dip is the background.
 _STEADY_FRAMES = 75
 _ABOVE_NOISE_DB = 8
@@ -51,16 +51,18 @@ def find_activity(samples: NDArray[np.float32], rate: int) -> Activity:
     # The greatest of the minima follows a background that steps up or down, as when a fan starts.
     floors = _windows(_windows(bands, _STEADY_FRAMES, "reflect").min(-1), _STEADY_FRAMES).max(-1)
     level_db = _db(bands.sum(1))
-    above_db = _db(bands / floors)
-    # A hum is periodic too, so a voiced frame must stand out in the lowest band, where a hum would be.
-    is_voiced = _windows((above_db[:, 0] > _ABOVE_NOISE_DB) & (periodicity > _VOICED_PERIODICITY), 3).all(-1)
+    stands_out = _db(bands / floors).max(1) > _ABOVE_NOISE_DB
+    is_voiced = _windows(stands_out & (periodicity > _VOICED_PERIODICITY), 3).all(-1)
 
     # With no voice to go by, the loudest quarter of a second sets the scale.
     loudest_db = _windows(level_db, _SHORTEST_WHISPER_FRAMES + 1).min(-1).max()
-    level_db -= np.median(level_db[is_voiced]) if is_voiced.any() else loudest_db
-    is_sound = ((above_db.max(1) > _ABOVE_NOISE_DB) & (level_db > _FAINT_DB)) | (level_db > _HELD_DB)
+    scale_db = np.median(level_db[is_voiced]) if is_voiced.any() else loudest_db
+    level_db -= scale_db
+    is_held = level_db > _HELD_DB
+    is_loud = is_held | (_db((bands - floors).sum(1).clip(1e-16)) - scale_db > _WHISPER_DB)
+    is_sound = (stands_out & (level_db > _FAINT_DB)) | is_held
     for start, end in runs(is_sound, _PHRASE_GAP_FRAMES):
-        may_be_whisper = (is_sound[start:end] & (level_db[start:end] > _WHISPER_DB)).sum() >= _SHORTEST_WHISPER_FRAMES
+        may_be_whisper = (is_sound[start:end] & is_loud[start:end]).sum() >= _SHORTEST_WHISPER_FRAMES
         if not may_be_whisper and not is_voiced[start:end].any():
             is_sound[start:end] = False
     is_speech = is_sound & _windows(is_voiced, 2 * _CONSONANT_FRAMES + 1).any(-1)
@@ -78,18 +80,20 @@ def _measure(samples: NDArray[np.float32], rate: int, size: int) -> tuple[NDArra
     """Returns the power in each band [frames, bands], and how periodic each frame is at a voice's pitch [frames]."""
     length = round(rate * _SPECTRUM_SECONDS)
     edges = [round(hz * _SPECTRUM_SECONDS) for hz in _BAND_EDGES_HZ if hz <= max(rate / 2, 4000)]
-    harmonics = slice(edges[0], round(_HIGHEST_HARMONIC * _SPECTRUM_SECONDS))
+    highest = round(_HIGHEST_HARMONIC * _SPECTRUM_SECONDS)
     lags = slice(_PITCH_RATE // _HIGHEST_PITCH, _PITCH_RATE // _LOWEST_PITCH)
     window = np.hanning(2 * size).astype(np.float32)
     frames = sliding_window_view(samples, 2 * size)[size // 2 :: size]
     bands, periodicity = [], []
-    for block in np.array_split(frames, -(-len(samples) // _BLOCK_SAMPLES)):
+    for block in np.array_split(frames, -(-len(frames) // _BLOCK_FRAMES)):
         spectrum = np.abs(np.fft.rfft((block - block.mean(1, keepdims=True)) * window, length)[:, : edges[-1]])
         spectrum = spectrum.astype(np.float64) / size + 1e-8
         bands.append(np.add.reduceat(spectrum**2, edges[:-1], axis=1))
         # Magnitudes in place of powers keep one resonance, or a rumble, from looking like a pitch.
-        voice_band = np.zeros_like(spectrum[:, : harmonics.stop])
-        voice_band[:, harmonics] = spectrum[:, harmonics]
+        voice_band = spectrum[:, :highest]
+        # A hum is periodic too, so whatever is there throughout the block is taken out.
+        voice_band = (voice_band - np.percentile(voice_band, 10, axis=0)).clip(1e-8)
+        voice_band[:, : edges[0]] = 0
         correlation = np.fft.irfft(voice_band, round(_PITCH_RATE * _SPECTRUM_SECONDS))
         periodicity.append(correlation[:, lags].max(1) / correlation[:, 0])
     # The frames at both ends have no whole window, so they take the values of their neighbours.

@@ -17,8 +17,8 @@ from speechrt.errors import InputError
 from speechrt.request import MAX_CLIP_SECONDS, MIN_CLIP_SECONDS, Voice, check_audible, check_samples
 from speechrt.voices.advice import FULL_SCALE
 
-#: This much is left around the speech, because a word can fade out below the noise.
-_MARGIN_SECONDS = 0.3
+#: This much is left around the speech. Noise hides more of a word that fades out, so a noisy clip keeps more.
+_MARGIN_SECONDS, _NOISY_MARGIN_SECONDS = 0.3, 0.6
 #: An end with less than this to lose is left alone, so that a tidy clip is used whole.
 _LEAST_TRIM_SECONDS = 0.25
 _BEST_SECONDS = 10
@@ -108,7 +108,9 @@ def _without_silence(activity: Activity, length: int, rate: int) -> tuple[int, i
     if not len(sounding):
         return 0, length
     first, last = int(sounding[0]) * activity.frame_samples, min(int(sounding[-1] + 1) * activity.frame_samples, length)
-    margin, least = round(_MARGIN_SECONDS * rate), round(_LEAST_TRIM_SECONDS * rate)
+    is_clean = np.median(activity.clearance_db[sounding]) >= _CLEAN_DB
+    margin = round((_MARGIN_SECONDS if is_clean else _NOISY_MARGIN_SECONDS) * rate)
+    least = round(_LEAST_TRIM_SECONDS * rate)
     start = first - margin if first >= margin + least else 0
     end = last + margin if length - last >= margin + least else length
     room = int(MAX_CLIP_SECONDS * rate) - (last - first)
