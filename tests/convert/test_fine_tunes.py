@@ -1,5 +1,6 @@
 """Fine-tunes in the files that training leaves, as the commands and `load` take them."""
 
+import json
 import shutil
 
 import numpy as np
@@ -18,6 +19,7 @@ from speechrt_app.server_status import ServerStatus
 from speechrt_convert.cosyvoice.speakers import read_speakers
 from speechrt_convert.sources import resolve
 from speechrt_triton.limits import Limits
+from tests.helpers.listening import write_list
 from tests.support import SEEDED, VOX
 
 HEAD = "llm_decoder.weight"
@@ -188,3 +190,14 @@ def test_speakers_beside_a_fine_tune_are_taken_and_unusable_ones_only_warn(speec
     code, _, errors = speechrt(*command)
     assert code == 0 and "left out" in errors and "Git LFS pointer" in errors
     assert ModelFolder.open(tmp_path / "out").speakers == {}
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("parrot")
+def test_eval_compares_a_fine_tune_with_a_model_that_does_not_inherit_it(speechrt, quick_checkpoint, tmp_path):
+    shutil.copyfile(quick_checkpoint / "flow.pt", "tuned.pt")
+    flags = "--json", "--backend", "torch", "--steps", 1, "--model", quick_checkpoint, "--flow", "tuned.pt"
+    code, output, errors = speechrt("eval", write_list(tmp_path / "list", "Hi."), *flags, "--vs", "--model", SEEDED)
+    assert code == 0 and f"flow: {tmp_path}/tuned.pt" in errors
+    sources = [setup["source"].partition(" on torch")[0] for setup in json.loads(output)]
+    assert sources == [f"{quick_checkpoint} --flow tuned.pt", SEEDED]

@@ -71,7 +71,7 @@ def test_only_the_needed_files_are_downloaded_and_only_once(hub, seeded_model, p
 
 
 def test_an_unknown_repository_is_an_error(hub):
-    with pytest.raises(ModelError, match="downloading someone/unknown from ModelScope failed.*404"):
+    with pytest.raises(ModelError, match=r"downloading someone/unknown from ModelScope failed.*404"):
         converted("modelscope://someone/unknown")
 
 
