@@ -3,7 +3,7 @@ name: speechrt
 x-needs-a-key: ${BIND:+${SPEECHRT_API_KEY:?BIND opens the gateway to other machines, so give it a key}}
 
 services:
-  speechrt:
+  speechrt: &server
     build:
       context: ..
       dockerfile: docker/Dockerfile
@@ -46,6 +46,63 @@ services:
       start_period: 60m
     init: true
     stop_grace_period: 130s  # for --drain-seconds
+
+  # The profiles add a replica on each further GPU, and a balancer. `speechrt` has GPU 0.
+  gpu1: &replica
+    <<: *server
+    profiles: [2-gpus, 4-gpus, 8-gpus]
+    ports: []
+    # The first replica downloads and builds, and the others find its engines on the volume.
+    depends_on: {speechrt: {condition: service_healthy}}
+    deploy: {resources: {reservations: {devices: [{driver: nvidia, device_ids: ["1"], capabilities: [gpu]}]}}}
+  gpu2:
+    <<: *replica
+    profiles: [4-gpus, 8-gpus]
+    deploy: {resources: {reservations: {devices: [{driver: nvidia, device_ids: ["2"], capabilities: [gpu]}]}}}
+  gpu3:
+    <<: *replica
+    profiles: [4-gpus, 8-gpus]
+    deploy: {resources: {reservations: {devices: [{driver: nvidia, device_ids: ["3"], capabilities: [gpu]}]}}}
+  gpu4:
+    <<: *replica
+    profiles: [8-gpus]
+    deploy: {resources: {reservations: {devices: [{driver: nvidia, device_ids: ["4"], capabilities: [gpu]}]}}}
+  gpu5:
+    <<: *replica
+    profiles: [8-gpus]
+    deploy: {resources: {reservations: {devices: [{driver: nvidia, device_ids: ["5"], capabilities: [gpu]}]}}}
+  gpu6:
+    <<: *replica
+    profiles: [8-gpus]
+    deploy: {resources: {reservations: {devices: [{driver: nvidia, device_ids: ["6"], capabilities: [gpu]}]}}}
+  gpu7:
+    <<: *replica
+    profiles: [8-gpus]
+    deploy: {resources: {reservations: {devices: [{driver: nvidia, device_ids: ["7"], capabilities: [gpu]}]}}}
+
+  balancer2: &balancer
+    profiles: [2-gpus]
+    image: traefik:v3.7
+    command:
+      - --entrypoints.web.address=:8090
+      - --providers.file.filename=/etc/speechrt/routes.yaml
+      - --global.checknewversion=false
+    environment:
+      REPLICAS: speechrt:8080 gpu1:8080
+    ports:
+      - "${BIND:-127.0.0.1}:8090:8090"
+    volumes:
+      - ./routes.yaml:/etc/speechrt/routes.yaml:ro
+  balancer4:
+    <<: *balancer
+    profiles: [4-gpus]
+    environment:
+      REPLICAS: speechrt:8080 gpu1:8080 gpu2:8080 gpu3:8080
+  balancer8:
+    <<: *balancer
+    profiles: [8-gpus]
+    environment:
+      REPLICAS: speechrt:8080 gpu1:8080 gpu2:8080 gpu3:8080 gpu4:8080 gpu5:8080 gpu6:8080 gpu7:8080
 
 volumes:
   cache:

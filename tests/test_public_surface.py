@@ -16,7 +16,7 @@ from speechrt_app.gateway.app import create_app
 from speechrt_app.gateway.websocket import session
 from speechrt_app.serving.metrics import Metrics
 from speechrt_client import stream_script
-from speechrt_triton.repository import write_repository
+from speechrt_triton.repository import Layout, write_models
 from tests.support import ROOT
 
 PACKAGES = ("speechrt", "speechrt_app", "speechrt_app.bench", "speechrt_client")
@@ -83,7 +83,8 @@ def routes():
 def triton_names(folder):
     for family in FAMILIES:
         for flag in ("default", "--offline", "--one-process"):
-            write_repository(family, folder / family / flag, flag == "--offline", flag == "--one-process")
+            layout = Layout(family, family, flag == "--offline", flag == "--one-process")
+            write_models(layout, folder / family / flag, {}, {})
             yield from (f"triton {flag} {model.name}" for model in (folder / family / flag).iterdir())
     config = (folder / "cosyvoice3/default/cosyvoice3/config.pbtxt").read_text()
     for tensor in re.findall(r'^(input|output) \{ name: "(\w+)" data_type: (\w+) dims: (\S+)', config, re.MULTILINE):

@@ -14,13 +14,14 @@ from contextlib import suppress
 from typing import NoReturn, TextIO
 
 from speechrt_app import home
-from speechrt_app.commands import batch, bench, build, convert, doctor, evaluate, say, serve, text, voices
+from speechrt_app.commands import batch, bench, build, convert, doctor, evaluate, repository, say, serve, text, voices
 from speechrt_client.command_line import Parser, exit_code
 
 _COMMANDS = {
     "convert": convert,
     "build": build,
     "serve": serve,
+    "repository": repository,
     "say": say,
     "text": text,
     "voices": voices,

@@ -22,9 +22,10 @@ class Synthesizer(Protocol):
         """Waits for the whole utterance."""
 
 
-def client_for(url: str, stream: bool) -> Synthesizer:
+def client_for(url: str, stream: bool, model: str | None = None) -> Synthesizer:
+    """Returns a client of the Triton model `model`, or else of the one that has a family's name."""
     if not url.startswith(("http://", "https://")):
-        return GrpcTransport(url)
+        return GrpcTransport(url, model)
     if stream:
         raise InputError("--stream needs gRPC; give --url as HOST:PORT of the gRPC port")
-    return HttpTransport(url)
+    return HttpTransport(url, model)

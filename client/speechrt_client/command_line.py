@@ -57,6 +57,16 @@ def add_lexicon_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--lexicon", type=Path, metavar="FILE", help="a CSV or JSON list of written and spoken forms")
 
 
+def add_triton_model_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--triton-model", metavar="NAME", help="at --url, the --name that its repository was given")
+
+
+def triton_model(args: argparse.Namespace) -> str | None:
+    if args.triton_model is not None and not args.url:
+        raise InputError("--triton-model names a model of a server; add --url")
+    return args.triton_model
+
+
 def add_option_flags(parser: argparse.ArgumentParser) -> None:
     voice = parser.add_mutually_exclusive_group()
     voice.add_argument("--voice", metavar="NAME", help="a saved voice, or one of the model's")

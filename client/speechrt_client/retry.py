@@ -40,6 +40,9 @@ class RetryPolicy:
                     raise
                 time.sleep(pause)
             except SynthesisError as error:
-                if not others or "unknown model" not in str(error):
+                if "unknown model" not in str(error):
                     raise
+                if not others:
+                    remedy = "check that it is loaded, and name it with --triton-model, or with `model` in Python"
+                    raise SynthesisError(f"the server has no model {' or '.join(self._models)}; {remedy}") from error
                 model = self._found = others.pop(0)

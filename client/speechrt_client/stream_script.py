@@ -20,6 +20,7 @@ def run(argv: Sequence[str] | None) -> None:
     parser = command_line.Parser(prog="speechrt-stream", description="Stream speech from a speechrt server.")
     command_line.add_utterance_flags(parser)
     parser.add_argument("--url", default="127.0.0.1:8001", help="Triton's gRPC address (default: %(default)s)")
+    command_line.add_triton_model_flag(parser)
     parser.add_argument("-o", "--output", type=Path, metavar="OUT.wav", help="save the audio")
     parser.add_argument("--play", action="store_true", help="play the audio as it arrives; the default without -o")
     args = parser.parse_args(argv)
@@ -28,7 +29,7 @@ def run(argv: Sequence[str] | None) -> None:
         command_line.check_wav_output(args.output, args)
     command_line.warn_about_voice(options)
 
-    chunks = _timed(GrpcClient(args.url).stream(text, **options))
+    chunks = _timed(GrpcClient(args.url, model=args.triton_model).stream(text, **options))
     speech = Speech.join(_played(chunks) if args.play or not args.output else chunks)
     command_line.warn_if_truncated(speech.truncated)
     if args.output:

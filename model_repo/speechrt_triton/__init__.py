@@ -1,1 +1,1 @@
-"""The Triton model repository, and the adapters behind its `model.py` files. Internal: use `speechrt serve`."""
+"""The Triton model repository, and the adapters behind its `model.py` files. Its Python API is internal."""

@@ -17,12 +17,11 @@ from safetensors.numpy import load, save
 from speechrt.pipeline import messages
 from speechrt.pipeline.messages import Message
 from speechrt.request import Voice
-from speechrt_triton import settings
 
 _TYPES: dict[str, Any] = {name: cls for name, cls in vars(messages).items() if is_dataclass(cls)} | {"Voice": Voice}
 
 
-def encode(message: Message) -> NDArray[Any]:
+def encode(message: Message, secret: bytes) -> NDArray[Any]:
     """Returns a [1, 1] BYTES tensor: this run's secret, then safetensors of the arrays and the other fields' JSON."""
     arrays: dict[str, NDArray[Any]] = {}
 
@@ -34,12 +33,11 @@ def encode(message: Message) -> NDArray[Any]:
         return {"@type": type(value).__name__, **vars(value)}
 
     fields = json.dumps(message, default=describe).encode()
-    return np.array([[settings.secret() + save({**arrays, "fields": np.frombuffer(fields, np.uint8)})]], object)
+    return np.array([[secret + save({**arrays, "fields": np.frombuffer(fields, np.uint8)})]], object)
 
 
-def decode(tensor: NDArray[Any]) -> Message:
+def decode(tensor: NDArray[Any], secret: bytes) -> Message:
     """Returns the message in a tensor. It requires the secret, so callers cannot bypass the front models' limits."""
-    secret = settings.secret()
     content = tensor.item()
     if not hmac.compare_digest(content[: len(secret)], secret):
         raise ValueError("it is not from a front model")

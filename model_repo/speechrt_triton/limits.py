@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 #: `deadline_seconds` is for this much text, and grows in proportion with more.
 DEADLINE_CHARACTERS = 4096
+_MAY_BE_ZERO = ("min_pace", "max_voices", "drain_seconds")
 
 
 @dataclass(frozen=True)
@@ -29,3 +30,7 @@ class Limits:
         """Returns the defaults. A CPU admits less and waits longer, since a full-size segment takes it minutes."""
         slow = cls(max_requests=16, max_queue=16, deadline_seconds=14_400, idle_seconds=1800, stall_seconds=1800)
         return cls() if on_gpu else slow
+
+
+def least_value(limit: str) -> int:
+    return 0 if limit in _MAY_BE_ZERO else 1

@@ -56,8 +56,8 @@ class JsonFormatter(logging.Formatter):
         return json.dumps(line | getattr(record, "fields", {}))
 
 
-def log_to_launcher() -> None:
-    """Sends the log of one of Triton's Python processes to its stderr, which the launcher reads."""
+def log_to_stderr() -> None:
+    """Sends the log of one of Triton's Python processes to its stderr, which it shares with Triton."""
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(JsonFormatter())
     logging.basicConfig(handlers=[handler], force=True)

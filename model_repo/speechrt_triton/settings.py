@@ -1,104 +1,192 @@
-"""The settings that the launcher passes to Triton's models.
+"""The settings of Triton's models: how they are written as parameters and files, and how a model reads them.
 
-They travel in the environment, so that no path is ever quoted into a config.
+Any caller can read a model's config from Triton. The parameters therefore name files relative to the repository, and
+what a launcher keeps private is in a file of its own.
 """
 
 from __future__ import annotations
 
 import json
+import math
 import os
-import secrets
-from dataclasses import asdict, replace
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
+from typing import Any, TypeVar
 
 from speechrt.deployment import Deployment
 from speechrt.errors import ModelError
 from speechrt.formats import checksums
+from speechrt.formats.files import name_in, named
 from speechrt.kv_cache.memory_plan import MemoryPlan
 from speechrt.models.context import RunOptions
-from speechrt.text.cleaning.lexicon import Entries, checked_entries
-from speechrt_triton.limits import Limits
+from speechrt.text.cleaning.lexicon import checked_entries
+from speechrt_triton import host_triton
+from speechrt_triton.limits import Limits, least_value
+from speechrt_triton.logs import LOG_TEXT
+from speechrt_triton.repository import FORMAT_VERSION, Layout, files_folder, write_models
 from speechrt_triton.status_table import StatusTable
 
-_ENGINES = "SPEECHRT_ENGINES"
-_STAGE_ENGINES = "SPEECHRT_STAGE_ENGINES"
-_MEMORY = "SPEECHRT_MEMORY"
-_SOLVER = "SPEECHRT_SOLVER"
-_DRAFT = "SPEECHRT_DRAFT"
-_LEXICON = "SPEECHRT_LEXICON"
-_CHECKSUMS = "SPEECHRT_CHECKSUMS"
-_LIMITS = "SPEECHRT_LIMITS"
-_STATUS_TABLE = "SPEECHRT_STATUS_TABLE"
-_GRPC = "SPEECHRT_GRPC"
-_SECRET = "SPEECHRT_SECRET"
-#: These fields of `RunOptions` travel in `_SOLVER`.
-_OPTIONS = ("steps", "guidance", "sampling", "max_requests")
+Number = TypeVar("Number", int, float)
+
+_MODEL_FOLDER, _LEXICON_FILE, _LAUNCH_FILE = "weights", "lexicon.json", "launch.json"
+#: The models enforce these limits themselves. The others are the launcher's and the gateway's.
+MODEL_LIMITS = (
+    "max_requests",
+    "max_queue",
+    "min_pace",
+    "max_characters",
+    "max_buffered_characters",
+    "deadline_seconds",
+    "idle_seconds",
+)
+#: Each parameter of sampling maps to its field of `RasConfig`.
+_SAMPLING = {"top_k": "top_k", "top_p": "top_p", "repetition_penalty": "penalty"}
 
 
-def to_environment(deployment: Deployment, limits: Limits, status_table: Path, grpc: str) -> dict[str, str]:
-    stage_folders = {stage: str(folder.resolve()) for stage, (folder, _) in deployment.stage_engines.items()}
-    return {
-        _ENGINES: str(deployment.engines.resolve()),
-        _STAGE_ENGINES: json.dumps(stage_folders),
-        _MEMORY: json.dumps(asdict(deployment.memory_plan())),
-        _SOLVER: json.dumps({name: getattr(deployment.options, name) for name in _OPTIONS}),
-        _DRAFT: str(deployment.options.draft.resolve()) if deployment.options.draft else "",
-        _LIMITS: json.dumps(asdict(limits)),
-        _STATUS_TABLE: str(status_table),
-        _GRPC: grpc,
-        _SECRET: secrets.token_hex(16),
+@dataclass(frozen=True)
+class Launch:
+    """What a launcher has settled before Triton starts. Without one, the models settle it among themselves."""
+
+    status_table: str
+    grpc_address: str
+    #: The fields of the `MemoryPlan`.
+    memory: dict[str, Any]
+    #: With the launcher's checksums, the models check only the files that have changed since.
+    checksums: dict[str, str]
+
+
+def write_repository(
+    folder: Path,
+    layout: Layout,
+    deployment: Deployment,
+    limits: Limits,
+    *,
+    launch: Launch | None = None,
+    voices: Path | None = None,
+    log_text: bool = False,
+) -> Path:
+    """Writes the models and their settings. Returns the path at which the caller has to put the model's folder."""
+    options = deployment.options
+
+    def inside(path: Path) -> str:
+        return f"{_MODEL_FOLDER}/{place_in_model(deployment, path)}"
+
+    shared = {"max_requests": limits.max_requests, "idle_seconds": limits.idle_seconds, "log_text": int(log_text)}
+    for_steps = {
+        "engines": inside(deployment.engines),
+        **{f"{stage}_engines": inside(engines) for stage, (engines, _) in deployment.stage_engines.items()},
+        "draft": options.draft and inside(options.draft),
+        "lexicon": _LEXICON_FILE if options.lexicon else None,
+        "voices": voices,
+        "cache_gib": None if options.cache_bytes is None else options.cache_bytes / 2**30,
+        "steps": options.steps,
+        "guidance": options.guidance,
+        **{name: options.sampling.get(field) for name, field in _SAMPLING.items()},
     }
+    write_models(layout, folder, shared | {name: getattr(limits, name) for name in MODEL_LIMITS}, shared | for_steps)
+    files = files_folder(folder, layout.name)
+    if options.lexicon:
+        (files / _LEXICON_FILE).write_text(json.dumps(options.lexicon))
+    if launch:
+        (files / _LAUNCH_FILE).write_text(json.dumps(asdict(launch)))
+    return files / _MODEL_FOLDER
 
 
-def lexicon_to_environment(entries: Entries, folder: Path) -> dict[str, str]:
-    """Writes the server's lexicon into `folder`, since a variable could not hold a long one."""
-    path = folder / "lexicon.json"
-    path.write_text(json.dumps(entries))
-    return {_LEXICON: str(path)}
+def place_in_model(deployment: Deployment, folder: Path) -> str:
+    """Returns the path of a folder of engines, or of a draft, inside the model's folder."""
+    return name_in(deployment.model.path.resolve(), folder.parent.resolve() / folder.name)
 
 
-def checksums_to_environment(folder: Path) -> dict[str, str]:
-    """Writes the launcher's checksums into `folder`, so that the models check only files that have changed since."""
-    path = folder / "checksums.json"
-    path.write_text(json.dumps(checksums.known))
-    return {_CHECKSUMS: str(path)}
+class Settings:
+    """One model's settings, from the arguments that Triton gives to its `initialize`."""
 
+    def __init__(self, args: dict[str, str]) -> None:
+        self.model_name = args["model_name"]
+        parameters = json.loads(args["model_config"]).get("parameters", {})
+        self._parameters: dict[str, str] = {key: value["string_value"] for key, value in parameters.items()}
+        if (version := self._number("format_version", int) or 0) > FORMAT_VERSION:
+            cause = f"{self.model_name} has format version {version}, but {FORMAT_VERSION} is the newest known"
+            raise ModelError(f"{cause}; upgrade speechrt")
+        self.name = self.text("name")
+        self._files = files_folder(named(Path(), args["model_repository"]).parent, self.name)
+        if not self._files.is_dir():
+            raise ModelError(f"{self._files} is missing; keep all of {self.name}'s models in one local folder")
+        launch_file = self._files / _LAUNCH_FILE
+        self.launch = Launch(**json.loads(launch_file.read_bytes())) if launch_file.exists() else None
 
-def from_environment() -> Deployment:
-    if _CHECKSUMS in os.environ:
-        checksums.known.update(json.loads(Path(os.environ[_CHECKSUMS]).read_text()))
-    draft = os.environ.get(_DRAFT)
-    lexicon = checked_entries(json.loads(Path(os.environ[_LEXICON]).read_text())) if _LEXICON in os.environ else ()
-    options = RunOptions(
-        draft=Path(draft) if draft else None, lexicon=lexicon, **json.loads(os.environ.get(_SOLVER, "{}"))
-    )
-    stage_folders = {stage: Path(folder) for stage, folder in json.loads(os.environ.get(_STAGE_ENGINES, "{}")).items()}
-    deployment = Deployment.open(Path(_setting(_ENGINES)), options, stage_folders)
-    return replace(deployment, memory=MemoryPlan(**json.loads(_setting(_MEMORY))))
+    def text(self, name: str) -> str:
+        if name not in self._parameters:
+            raise ModelError(f"{self.model_name} lacks the parameter {name}; run `speechrt repository` again")
+        return self._parameters[name]
 
+    def apply_to_process(self) -> None:
+        """Sets the variables through which the log and the voice store take their settings."""
+        if self._number("log_text", int):
+            os.environ[LOG_TEXT] = "1"
+        if voices := self._path("voices"):
+            os.environ["SPEECHRT_VOICES"] = str(voices)
 
-def limits() -> Limits:
-    return Limits(**json.loads(_setting(_LIMITS)))
+    def limits(self) -> Limits:
+        chosen: dict[str, Any] = {
+            field.name: self._number(field.name, int if field.type == "int" else float, least_value(field.name))
+            for field in fields(Limits)
+        }
+        return Limits(**{name: value for name, value in chosen.items() if value is not None})
 
+    def deployment(self) -> Deployment:
+        """Opens and checks the engines. The result has a memory plan only if a launcher made one."""
+        if self.launch:
+            checksums.known.update(self.launch.checksums)
+        stages = [name.removesuffix("_engines") for name in self._parameters if name.endswith("_engines")]
+        stage_folders = {stage: self._engines(f"{stage}_engines") for stage in stages}
+        deployment = Deployment.open(self._engines("engines"), self._run_options(), stage_folders)
+        return replace(deployment, memory=self.launch and MemoryPlan(**self.launch.memory))
 
-def status_table() -> StatusTable:
-    return StatusTable(Path(_setting(_STATUS_TABLE)))
+    def join_status_table(self) -> tuple[StatusTable, Any]:
+        """Returns the table of this repository's processes, and the row that this process has claimed in it."""
+        if self.launch is None:
+            return StatusTable.join_or_create(host_triton.status_table_path(self._files), self.model_name)
+        table = StatusTable(Path(self.launch.status_table))
+        return table, table.join(self.model_name)
 
+    def grpc_address(self) -> str:
+        if self.launch:
+            return self.launch.grpc_address
+        return self._parameters.get("grpc_address") or host_triton.grpc_address(host_triton.command_line())
 
-def grpc_address() -> str:
-    return _setting(_GRPC)
+    def _run_options(self) -> RunOptions:
+        cache_gib, lexicon = self._number("cache_gib", float), self._path("lexicon")
+        sampling = {
+            field: self._number(name, int, 1) if name == "top_k" else self._number(name, float)
+            for name, field in _SAMPLING.items()
+        }
+        return RunOptions(
+            cache_bytes=None if cache_gib is None else int(cache_gib * 2**30),
+            steps=self._number("steps", int, 1),
+            guidance=self._number("guidance", float),
+            sampling={field: value for field, value in sampling.items() if value},
+            draft=self._path("draft"),
+            max_requests=self.limits().max_requests,
+            lexicon=checked_entries(json.loads(lexicon.read_bytes())) if lexicon else (),
+        )
 
+    def _engines(self, name: str) -> Path:
+        """Returns a folder of engines by the model's real path, which an error may ask the user to build again."""
+        folder = named(self._files, self.text(name))
+        return folder.parent.resolve() / folder.name
 
-def secret() -> bytes:
-    return _setting(_SECRET).encode()
+    def _path(self, name: str) -> Path | None:
+        return named(self._files, self._parameters[name]) if self._parameters.get(name) else None
 
-
-def parameter(args: dict[str, str], name: str) -> str:
-    """Returns a value from the `parameters` of a model's config.pbtxt."""
-    return str(json.loads(args["model_config"])["parameters"][name]["string_value"])
-
-
-def _setting(name: str) -> str:
-    if name not in os.environ:
-        raise ModelError(f"{name} is not set; start Triton with `speechrt serve`")
-    return os.environ[name]
+    def _number(self, name: str, parse: Callable[[str], Number], least: int = 0) -> Number | None:
+        """Returns a parameter's number, or None if it is absent. A user may have edited it."""
+        if not (text := self._parameters.get(name)):
+            return None
+        try:
+            if least <= (number := parse(text)) < math.inf:
+                return number
+        except ValueError:
+            pass
+        kind = "a whole number" if parse is int else "a number"
+        raise ModelError(f"the parameter {name} of {self.model_name} is {text!r}; use {kind} from {least} up")

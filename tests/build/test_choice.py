@@ -24,6 +24,7 @@ from speechrt.models.cosyvoice.flow.estimator_fused import FusedEstimator
 from speechrt.models.spec import model_family
 from speechrt_app import doctor
 from speechrt_app.loading import LoadOptions, converted, deploy
+from speechrt_app.serving.triton.addresses import Addresses
 from speechrt_app.serving.triton.server import TritonServer
 from speechrt_build import builder, recipe, stage_timer
 from speechrt_build.choice import choose
@@ -31,11 +32,11 @@ from speechrt_build.cosyvoice import family
 from speechrt_build.report import Report
 from speechrt_build.spec import CompileResult, FamilyBuilder
 from speechrt_build.timing_record import TIMING_FILE, read_timing
-from speechrt_triton import settings
 from speechrt_triton.limits import Limits
 from tests import pretend_cuda
 from tests.gpu.small_limits import use_small_limits
 from tests.helpers.drawn_models import drawn_deployment
+from tests.helpers.serving import settings_of
 from tests.support import ROOT, SEEDED, SEEDED_V2, VIBE, VOX, needs_no_gpu, scaled, slow
 
 pytestmark = needs_no_gpu
@@ -159,13 +160,12 @@ def test_build_makes_the_tensorrt_llm_engines_and_a_named_backend_serves_them_th
     assert set(engines_by_stage(deployed(machine, backend="tensorrt")).values()) == {TRTLLM}
 
 
-def test_the_choice_and_the_limits_reach_tritons_processes_and_the_memory_plan(machine, monkeypatch, tmp_path):
+def test_the_choice_and_the_limits_reach_tritons_processes_and_the_memory_plan(machine, tmp_path):
     slow_down(machine, TRTLLM, "generator")
     slow_down(machine, MIXED, "decoder")
-    server = TritonServer(deployed(machine), None, limits=Limits(max_requests=7))
-    for name, value in settings.to_environment(server.deployment, server.limits, tmp_path, "").items():
-        monkeypatch.setenv(name, value)
-    there = settings.from_environment()
+    server = TritonServer(deployed(machine), Addresses(), limits=Limits(max_requests=7))
+    server.write_models(tmp_path / "models", tmp_path / "table")
+    there = settings_of(next((tmp_path / "models").glob("*_generator"))).deployment()
     assert engines_by_stage(there) == {"generator": MIXED, "decoder": TRTLLM}
     assert there.options.max_requests == 7 and there.memory == server.deployment.memory
 

@@ -160,10 +160,9 @@ def test_a_whole_utterance_that_times_out_is_cancelled_without_stop_and_leaves_n
     eventually(lambda: all("ThreadPool" in thread.name for thread in set(threading.enumerate()) - before), 5)
 
 
-def test_the_ensembles_client_reads_on_after_an_error(server, monkeypatch, caplog):
-    monkeypatch.setenv("SPEECHRT_SECRET", "0" * 32)
+def test_the_ensembles_client_reads_on_after_an_error(server, caplog):
     server.script = ["first", FINAL, "second", (StatusCode.INTERNAL, "reset")]
-    client, seen = EnsembleClient(server.url, "m", []), SimpleNamespace(messages=[], errors=[])
+    client, seen = EnsembleClient(server.url, "m", [], b"secret"), SimpleNamespace(messages=[], errors=[])
     client.run(Start("id", Request("Hi.")), seen.messages.append, seen.errors.append)
     client.close()
     assert not seen.messages and caplog.messages == ["first", "second"]

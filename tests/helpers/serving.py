@@ -1,5 +1,6 @@
 """Helpers for tests that run the real Triton."""
 
+import json
 import re
 import signal
 import subprocess
@@ -7,7 +8,11 @@ from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection
 from pathlib import Path
 
+from google.protobuf import json_format, text_format
+from tritonclient.grpc import model_config_pb2
+
 from speechrt_app.serving.triton.addresses import Addresses
+from speechrt_triton.settings import Settings
 
 STAGES = ("llm", "flow", "vocoder")
 
@@ -19,14 +24,23 @@ def http(addresses, protocol, path, body=None):
         return response.status, response.read().decode()
 
 
-def gauges(addresses):
-    """{(stage, name): value} from the metrics port."""
-    found = re.findall(r'speechrt_stage_(\w+)\{stage="(\w+)"\} (\S+)', http(addresses, "metrics", "/metrics")[1])
+def settings_of(model_folder):
+    """Returns the settings that the model in this folder would read from Triton."""
+    config = text_format.Parse((model_folder / "config.pbtxt").read_text(), model_config_pb2.ModelConfig())
+    as_json = json.dumps(json_format.MessageToDict(config, preserving_proto_field_name=True))
+    return Settings({"model_name": model_folder.name, "model_repository": str(model_folder), "model_config": as_json})
+
+
+def gauges(addresses, model=None):
+    """{(stage, name): value} from the metrics port. `model` names one repository in a user's own Triton."""
+    label = f'model="{model}",' if model else ""
+    text = http(addresses, "metrics", "/metrics")[1]
+    found = re.findall(rf'speechrt_stage_(\w+)\{{{label}stage="(\w+)"\}} (\S+)', text)
     return {(stage, name): float(value) for name, stage, value in found}
 
 
-def holds_nothing(addresses):
-    now = gauges(addresses)
+def holds_nothing(addresses, model=None):
+    now = gauges(addresses, model)
     return not any(now[stage, "requests"] for stage in ("frontend", *STAGES)) and not now["flow", "stream_blocks"]
 
 

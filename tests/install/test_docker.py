@@ -14,10 +14,15 @@ from tests.support import ROOT, program
 DOCKERFILE = (ROOT / "docker/Dockerfile").read_text()
 
 
-def compose(**environment):
-    """Returns the service, as Compose itself validates and resolves it."""
+def services(**environment):
+    """Returns the services that would start, as Compose itself validates and resolves them."""
     command = [program("docker-compose"), "--file", ROOT / "docker/compose.yaml", "config", "--format", "json"]
-    return json.loads(subprocess.check_output(command, env=environment))["services"]["speechrt"]
+    return json.loads(subprocess.check_output(command, env=environment))["services"]
+
+
+def compose(**environment):
+    (service,) = services(**environment).values()
+    return service
 
 
 def test_the_service_runs_a_valid_command_and_publishes_its_ports_on_loopback():
@@ -50,6 +55,24 @@ def test_the_service_is_required_to_use_the_gpu_that_it_reserves():
 def test_the_images_caches_and_voices_are_on_the_services_volume():
     (volume,) = compose()["volumes"]
     assert re.findall(r"\w+_(?:HOME|VOICES)=(/\w+)/", DOCKERFILE) == [volume["target"]] * 3
+
+
+@pytest.mark.parametrize("count", [2, 4, 8])
+def test_a_profile_has_a_replica_for_each_gpu_behind_one_address(count):
+    replicas = services(COMPOSE_PROFILES=f"{count}-gpus", MODEL="mini")
+    balancer = replicas.pop(f"balancer{count}")
+    assert set(balancer["environment"]["REPLICAS"].split()) == {f"{name}:{serve.GATEWAY_PORT}" for name in replicas}
+    assert [(port["host_ip"], port["target"]) for port in balancer["ports"]] == [("127.0.0.1", 8090)]
+    (routes,) = balancer["volumes"]
+    assert routes["source"] == str(ROOT / "docker/routes.yaml")
+    assert f"--providers.file.filename={routes['target']}" in balancer["command"]
+
+    first = replicas.pop("speechrt")
+    devices = [replica["deploy"]["resources"]["reservations"]["devices"] for replica in replicas.values()]
+    assert [device["device_ids"] for (device,) in devices] == [[str(number)] for number in range(1, count)]
+    for replica in replicas.values():
+        assert all(replica[key] == first[key] for key in ("command", "environment", "volumes", "shm_size"))
+        assert not replica.get("ports") and replica["depends_on"]["speechrt"]["condition"] == "service_healthy"
 
 
 def test_the_image_gets_all_that_the_wheel_is_made_of():

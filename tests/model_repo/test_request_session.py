@@ -26,9 +26,8 @@ CHUNK = Audio("a", Speech(np.zeros(8000, np.float32), 8000), 25)
 @pytest.fixture
 def front(tmp_path, monkeypatch):
     status_table = StatusTable.create(tmp_path / "status")
-    admission = SharedAdmission(
-        "front", status_table, Limits(deadline_seconds=100, idle_seconds=30, max_characters=10_000)
-    )
+    limits = Limits(deadline_seconds=100, idle_seconds=30, max_characters=10_000)
+    admission = SharedAdmission(status_table, status_table.join("front"), limits)
     front = SimpleNamespace(status_table=status_table, ahead=0, posted=[], ends=[])
     monkeypatch.setattr(request_session, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + front.ahead))
     sender = MagicMock(is_cancelled=lambda: False, end=front.ends.append)
@@ -84,8 +83,8 @@ def test_live_text_waits_for_the_stages_and_counts_towards_the_limit(front):
 def test_the_line_that_ends_a_request_reaches_the_launcher():
     """The launcher counts requests by these lines. It runs in a subprocess, since the root logger is replaced."""
     code = (
-        "from speechrt_triton.front.request_log import log_request; from speechrt_triton.logs import log_to_launcher;"
-        "log_to_launcher(); log_request('a', None)"
+        "from speechrt_triton.front.request_log import log_request; from speechrt_triton.logs import log_to_stderr;"
+        "log_to_stderr(); log_request('a', None)"
     )
     line = json.loads(subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stderr)
     assert (line["message"], line["request_id"], line["outcome"]) == ("request", "a", "done")

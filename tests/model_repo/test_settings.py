@@ -9,9 +9,10 @@ from speechrt import ModelError
 from speechrt.deployment import Deployment
 from speechrt.formats import checksums
 from speechrt_app.loading import LoadOptions, deploy
-from speechrt_triton import settings
-from speechrt_triton.limits import Limits
+from speechrt_app.serving.triton.addresses import Addresses
+from speechrt_app.serving.triton.server import TritonServer
 from tests.helpers.records import flip_bit
+from tests.helpers.serving import settings_of
 from tests.support import SEEDED
 
 
@@ -20,13 +21,12 @@ def test_a_model_checks_only_the_files_that_changed_after_the_launcher_did(tmp_p
     folder = shutil.copytree(built.model.path, tmp_path / "model")
     time.sleep(2 * checksums._SETTLING_SECONDS)
     deployment = Deployment.open(folder / built.engines.name)
-    environment = settings.to_environment(deployment, Limits(), tmp_path, "")
-    for name, value in (environment | settings.checksums_to_environment(tmp_path)).items():
-        monkeypatch.setenv(name, value)
+    TritonServer(deployment, Addresses()).write_models(tmp_path / "models", tmp_path / "table")
+    settings = settings_of(tmp_path / "models/cosyvoice3_flow")
     monkeypatch.setattr(checksums, "known", {})
     with monkeypatch.context() as patch:
         patch.delattr(checksums, "_piece_crc")
-        assert settings.from_environment().model == deployment.model
+        assert settings.deployment().model == deployment.model
     flip_bit(folder / "vocoder.safetensors")
     with pytest.raises(ModelError, match=r"vocoder\.safetensors is missing, unreadable or damaged"):
-        settings.from_environment()
+        settings.deployment()

@@ -56,7 +56,7 @@ def test_the_page_asks_for_a_key(server, tmp_path):
         eventually(lambda: "low" in page("voice").text and not page("key").is_displayed())
 
 
-def test_model_control_and_the_steps_are_closed(server, monkeypatch):
+def test_model_control_and_the_steps_are_closed(server):
     for path in (
         "repository/models/cosyvoice3_llm/unload",
         "logging",
@@ -64,8 +64,7 @@ def test_model_control_and_the_steps_are_closed(server, monkeypatch):
         "systemsharedmemory/unregister",
     ):
         assert http(server.triton, "http", f"/v2/{path}", "{}")[0] == 403
-    monkeypatch.setenv("SPEECHRT_SECRET", "0" * 32)
-    start = contract.triton_inputs(triton, {"message_in": codec.encode(Start("a", Request("Hi.")))})
+    start = contract.triton_inputs(triton, {"message_in": codec.encode(Start("a", Request("Hi.")), b"0" * 32)})
     with triton.InferenceServerClient(server.triton.of("grpc")) as client:
         with pytest.raises(triton.InferenceServerException, match="restricted"):
             client.update_log_settings({"log_verbose_level": 1})

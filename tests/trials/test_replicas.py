@@ -1,4 +1,3 @@
-import json
 import subprocess
 from contextlib import closing
 
@@ -7,7 +6,7 @@ import pytest
 from speechrt import Speech
 from speechrt_app.serving.triton.watchdog import is_running
 from tests.helpers.audio import tone
-from tests.support import eventually, program
+from tests.support import ROOT, eventually, program
 from tests.trials.callers import Cut, assert_is, events, grpc_stream, raw, samples, websocket
 from tests.trials.harness import SENTENCE, Endpoint, Server, free_port
 
@@ -19,19 +18,12 @@ def other(tmp_path):
 
 
 @pytest.fixture
-def proxy(server, other, tmp_path):
-    """Traefik as docs/kubernetes.md advises, with a health check and a retry when a replica cannot be reached."""
-    endpoint = Endpoint(free_port())
-    servers = [{"url": f"http://{replica.address}"} for replica in (server, other)]
-    balancer = {"servers": servers, "healthCheck": {"path": "/health/ready", "interval": "1s"}}
-    routes = {
-        "routers": {"speech": {"rule": "PathPrefix(`/`)", "service": "speech", "middlewares": ["again"]}},
-        "middlewares": {"again": {"retry": {"attempts": 2}}},
-        "services": {"speech": {"loadBalancer": balancer}},
-    }
-    (tmp_path / "routes.yaml").write_text(json.dumps({"http": routes}))
-    flags = [f"--entrypoints.web.address={endpoint.address}", f"--providers.file.filename={tmp_path / 'routes.yaml'}"]
-    with subprocess.Popen([program("traefik"), *flags, "--global.checknewversion=false"]) as traefik:
+def proxy(server, other):
+    """Traefik with the routes of the Compose file's balancer, which are those that docs/kubernetes.md advises too."""
+    endpoint, routes = Endpoint(free_port()), ROOT / "docker/routes.yaml"
+    flags = [f"--entrypoints.web.address={endpoint.address}", f"--providers.file.filename={routes}"]
+    replicas = {"REPLICAS": f"{server.address} {other.address}"}
+    with subprocess.Popen([program("traefik"), *flags, "--global.checknewversion=false"], env=replicas) as traefik:
         try:
             eventually(endpoint.is_ready)
             yield endpoint

@@ -33,6 +33,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--concurrency", type=int, default=16, help="rows at once (%(default)s)")
     parser.add_argument("--shard", default="0/1", metavar="I/N", help="take every Nth row from row I, counted from 0")
     parser.add_argument("--url", help="use a server's model: HOST:PORT for gRPC, or http://HOST:PORT")
+    command_line.add_triton_model_flag(parser)
     parser.add_argument(
         "--wait-seconds", type=float, default=300, metavar="N", help="for a server that is away (%(default)s)"
     )
@@ -95,8 +96,10 @@ def _synthesizer(args: argparse.Namespace, cleanup: ExitStack) -> tuple[Synthesi
 
     The name leaves out a server's address, so that a batch can resume against another replica.
     """
+    triton_model = command_line.triton_model(args)
     if args.url:
-        return client_for(args.url, stream=False), "server"
+        name = f"server {triton_model}" if triton_model else "server"
+        return client_for(args.url, stream=False, model=triton_model), name
     deployment = deployment_from(args)
     name = f"{deployment.model.weights_hash} {args.steps} {args.guidance}{deployment.options.sampling or ''}"
     return cleanup.enter_context(closing(deployment.start())), name

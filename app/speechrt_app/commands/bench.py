@@ -16,6 +16,7 @@ from speechrt_app.bench.gateway import measure_gateway
 from speechrt_app.bench.remote import measure_server
 from speechrt_app.commands.model_flags import add_run_flags, deployment_from
 from speechrt_app.synthesizers import client_for
+from speechrt_client import command_line
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -31,6 +32,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     where.add_argument("--url", metavar="HOST:PORT", help="a server's gRPC port. The model flags are then not used")
     where.add_argument("--baseline", action="store_true", help="eager, one request at a time, with no flow cache")
     where.add_argument("--gateway", metavar="HOST:PORT", help="measure only what a gateway adds to the first audio")
+    command_line.add_triton_model_flag(parser)
     parser.add_argument("--metrics-url", metavar="HOST:PORT", help="that server's metrics port, for time per stage")
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
     parser.add_argument(
@@ -47,11 +49,12 @@ def run(args: argparse.Namespace) -> None:
         text = "\n".join(f"{name:18}{ms:.1f}" for name, ms in added.items())
         print(json.dumps(added, indent=2) if args.json else text)
         return
+    triton_model = command_line.triton_model(args)
     with ExitStack() as files:
         plot = args.plot and files.enter_context(replacing(args.plot))  # refuses a bad path before the run
         if args.url:
             client_for(args.url, stream=True)  # refuses an HTTP address
-            report = measure_server(args.url, args.metrics_url, workload)
+            report = measure_server(args.url, args.metrics_url, workload, triton_model)
         else:
             report = measure(deployment_from(args), workload, baseline=args.baseline)
         print(json.dumps(report, indent=2) if args.json else describe(report))

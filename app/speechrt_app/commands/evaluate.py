@@ -15,7 +15,7 @@ from speechrt_app.evaluation import DEFAULT_RECOGNIZER
 from speechrt_app.evaluation.setups import Setup
 from speechrt_app.lists import Item, read_list
 from speechrt_app.loading import converted
-from speechrt_client.command_line import Parser
+from speechrt_client.command_line import Parser, add_triton_model_flag
 from speechrt_convert.sources import FINE_TUNE_FLAGS, fine_tune_of, resolve
 
 log = logging.getLogger(__name__)
@@ -46,6 +46,7 @@ def _add_setup_flags(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--url", help="a server, as HOST:PORT for gRPC or http://HOST:PORT; add --model for similarity")
     source.add_argument("--audio", type=Path, metavar="DIR", help="score the files DIR/ID.wav, made elsewhere")
+    add_triton_model_flag(parser)
     parser.add_argument("--stream", action=argparse.BooleanOptionalAction, default=False, help="and check the seams")
     parser.add_argument("--voice", metavar="NAME", help="for utterances that name no voice and no clip")
     parser.add_argument("--seed", type=int, default=0, help="of the first utterance; the rest count up (default: 0)")
@@ -84,7 +85,9 @@ def _setups(args: argparse.Namespace) -> list[tuple[str, Setup]]:
             raise InputError(f"{unknown[0]} is not a setting of one configuration; put it before --vs")
         if not changes:
             raise InputError("--vs needs the flags that differ, such as --vs --backend onnx")
-        cleared = replace(first, url=None, audio=None) if changes.keys() & _SOURCE_SETTINGS else first
+        cleared = (
+            replace(first, url=None, triton_model=None, audio=None) if changes.keys() & _SOURCE_SETTINGS else first
+        )
         if "model" in changes:  # A fine-tune's files belong to the first setup's model.
             changes = dict.fromkeys(FINE_TUNE_FLAGS) | changes
         flags = rest if given.vs is None else rest[: -len(given.vs) - 1]

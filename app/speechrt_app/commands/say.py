@@ -26,6 +26,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--speed", type=float, default=1.0, help="0.25 to 4")
     parser.add_argument("--trace", type=Path, metavar="F.safetensors", help="also save the speech tokens and the mel")
     parser.add_argument("--url", help="use a server's model: HOST:PORT for gRPC, or http://HOST:PORT")
+    command_line.add_triton_model_flag(parser)
     add_run_flags(parser)
 
 
@@ -41,12 +42,13 @@ def run(args: argparse.Namespace) -> None:
     command_line.check_output(args.output, args.convert)
     if args.trace:
         command_line.check_output(args.trace, args.output, args.ref_audio, args.file, args.lexicon, args.convert)
+    triton_model = command_line.triton_model(args)
 
     with ExitStack() as cleanup:
         if args.url is None:
             synthesizer: Synthesizer = cleanup.enter_context(closing(deployment_from(args).start()))
         else:
-            synthesizer = client_for(args.url, args.stream)
+            synthesizer = client_for(args.url, args.stream, triton_model)
         command_line.warn_about_voice(options)
         # Without a trace, a document is never in memory as a whole.
         traced = [Speech.join(synthesizer.submit(request))] if args.trace else []

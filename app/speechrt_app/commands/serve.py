@@ -8,23 +8,19 @@ import logging
 import os
 import socket
 from contextlib import ExitStack
-from dataclasses import fields, replace
 from pathlib import Path
 
 from speechrt.errors import InputError
-from speechrt.text.cleaning.lexicon_file import read_lexicon
 from speechrt_app.allowed_hosts import AllowedHosts
-from speechrt_app.commands.model_flags import add_run_flags, deployment_from
+from speechrt_app.commands.model_flags import add_run_flags
+from speechrt_app.commands.server_flags import ServerFlags, add_server_flags
 from speechrt_app.serving.keys import KEY_VARIABLE, api_keys
 from speechrt_app.serving.triton.addresses import PROTOCOLS, Addresses, listen
-from speechrt_client.command_line import add_lexicon_flag
-from speechrt_triton.limits import Limits
 from speechrt_triton.logs import LOG_TEXT
 
 log = logging.getLogger(__name__)
 
 GATEWAY_PORT = 8080
-_MAY_BE_ZERO = ("min_pace", "max_voices", "drain_seconds")
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -40,15 +36,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--metrics-host", help="default: --triton-host")
     for name in PROTOCOLS:
         parser.add_argument(f"--{name}-port", type=int, default=getattr(Addresses, name), help="default: %(default)s")
-    parser.add_argument("--offline", action="store_true", help="make the model's plain name the unary one")
-    parser.add_argument("--one-process", action="store_true", help="run every stage in one model, not an ensemble")
-    add_lexicon_flag(parser)
-    parser.add_argument("--log-text", action="store_true", help="let the log quote users' text")
-    limits = parser.add_argument_group("limits", "docs/production.md explains each")
-    for field in fields(Limits):
-        gpu, cpu = (getattr(Limits.default(on_gpu), field.name) for on_gpu in (True, False))
-        default = f"default: {gpu}" if cpu == gpu else f"default: {gpu}, or {cpu} on a CPU"
-        limits.add_argument(_flag(field.name), type=int if field.type == "int" else float, metavar="N", help=default)
+    add_server_flags(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -56,8 +44,7 @@ def run(args: argparse.Namespace) -> None:
     from speechrt_app.serving.triton.binary import require_triton
 
     keys = api_keys(args.api_key_file)
-    chosen_limits = _chosen_limits(args)
-    lexicon = read_lexicon(args.lexicon) if args.lexicon else ()
+    flags = ServerFlags(args)
     if not keys and not args.no_auth and not _is_loopback(args.host, "--host"):
         raise InputError(
             f"--host {args.host} would let anyone who reaches it speak and replace voices; set {KEY_VARIABLE}, "
@@ -75,10 +62,8 @@ def run(args: argparse.Namespace) -> None:
             for name in PROTOCOLS
         }
         listeners["gateway"] = held.enter_context(_gateway_listener(args.host, args.port))
-        deployment = deployment_from(args)
-        deployment = replace(deployment, options=replace(deployment.options, lexicon=lexicon))
+        deployment, limits = flags.deploy()
         name = (Path(args.model).name if Path(args.model).exists() else args.model) or deployment.model.family
-        limits = replace(Limits.default(bool(deployment.manifest.gpu)), **chosen_limits)
         launcher = ServerLauncher(
             deployment,
             name,
@@ -89,19 +74,6 @@ def run(args: argparse.Namespace) -> None:
             allowed_hosts=allowed_hosts,
         )
         launcher.run(listeners)
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def _chosen_limits(args: argparse.Namespace) -> dict[str, int]:
-    chosen = {field.name: value for field in fields(Limits) if (value := getattr(args, field.name)) is not None}
-    for name, value in chosen.items():
-        least = 0 if name in _MAY_BE_ZERO else 1
-        if not least <= value <= 10**9:
-            raise InputError(f"{_flag(name)} is {value}; use {least} to a billion")
-    return chosen
 
 
 def _allowed_hosts(args: argparse.Namespace, has_keys: bool) -> dict[str, AllowedHosts]:

@@ -45,6 +45,7 @@ class Setup:
     steps: int | None
     guidance: float | None
     url: str | None
+    triton_model: str | None
     audio: Path | None
     stream: bool
     voice: str | None
@@ -60,6 +61,8 @@ class Setup:
         LoadOptions.from_flags(self)
         if self.url:
             client_for(self.url, self.stream)
+        elif self.triton_model:
+            raise InputError("--triton-model names a model of a server; add --url")
         if self.audio and not any(self._recording(item).is_file() for item in items):
             raise InputError(f"there is no {self._recording(items[0])}; give --audio a folder with an ID.wav per line")
 
@@ -71,8 +74,8 @@ class Setup:
             return
         with ExitStack() as cleanup:
             if self.url:
-                synthesizer = client_for(self.url, self.stream)
-                source = self.url
+                synthesizer = client_for(self.url, self.stream, self.triton_model)
+                source = f"{self.triton_model} at {self.url}" if self.triton_model else self.url
             else:
                 assert self.model is not None
                 deployment = deploy(LoadOptions.from_flags(self))

@@ -28,8 +28,8 @@ log = logging.getLogger(__name__)
 class EnsembleClient:
     """A front model's connection to the ensemble and its steps. One thread sends all control messages."""
 
-    def __init__(self, address: str, ensemble: str, steps: list[str]) -> None:
-        self._ensemble, self._steps = ensemble, steps
+    def __init__(self, address: str, ensemble: str, steps: list[str], secret: bytes) -> None:
+        self._ensemble, self._steps, self._secret = ensemble, steps, secret
         self._channel = grpc.insecure_channel(address, LOCAL_CHANNEL_OPTIONS)
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
         self._outbox: queue.SimpleQueue[Control | None] = queue.SimpleQueue()
@@ -70,16 +70,18 @@ class EnsembleClient:
 
     def _call(self, models: list[str], message: Message) -> Iterator[Message]:
         """Sends `message` to each model and yields the answers. Errors of Triton and gRPC come as `Failed` too."""
-        tensors = {"message_in": codec.encode(message)}
+        tensors = {"message_in": codec.encode(message, self._secret)}
         stream = self._stub.ModelStreamInfer(infer_request(model, "", tensors) for model in models)
         for response in read_responses(stream):
             if response.status:
                 yield Failed(message.request_id, "internal", f"the stages cannot be reached ({response.status.name})")
             elif response.error:
                 public_reason = "Triton failed; the cause is in the server's log"
+                if "unknown model" in response.error:
+                    public_reason = f"the model {self._ensemble} is not loaded; load it too"
                 yield Failed(message.request_id, "internal", response.error, public_reason)
             elif response.output:
-                yield codec.decode(response.output("message_out"))
+                yield codec.decode(response.output("message_out"), self._secret)
 
 
 def _for_caller(failed: Failed) -> SpeechError:

@@ -9,13 +9,13 @@ from speechrt.errors import InputError
 from speechrt.pipeline.messages import Start
 from speechrt.pipeline.stage import RecentIds
 from speechrt_client import contract, stream_control
-from speechrt_triton import settings
 from speechrt_triton.front.ensemble_client import EnsembleClient
 from speechrt_triton.front.request_log import log_request
 from speechrt_triton.front.request_session import RequestSession
 from speechrt_triton.front.response_sender import ResponseSender
 from speechrt_triton.front.shared_admission import SharedAdmission
-from speechrt_triton.logs import Cancelled, log_to_launcher
+from speechrt_triton.logs import Cancelled, log_to_stderr
+from speechrt_triton.settings import Settings
 
 _CHECK_SECONDS = 0.05
 
@@ -26,10 +26,14 @@ class _FrontModel:
     streams: bool
 
     def initialize(self, args: dict[str, str]) -> None:
-        log_to_launcher()
-        steps = settings.parameter(args, "steps").split()
-        self._ensemble = EnsembleClient(settings.grpc_address(), settings.parameter(args, "ensemble"), steps)
-        self._admission = SharedAdmission(args["model_name"], settings.status_table(), settings.limits())
+        log_to_stderr()
+        settings = Settings(args)
+        settings.apply_to_process()
+        address, limits = settings.grpc_address(), settings.limits()
+        ensemble, steps = settings.text("ensemble"), settings.text("step_models").split()
+        self._status_table, row = settings.join_status_table()
+        self._ensemble = EnsembleClient(address, ensemble, steps, self._status_table.secret)
+        self._admission = SharedAdmission(self._status_table, row, limits)
         self._sessions: set[RequestSession] = set()
         #: The live and paced sessions, which a continuation can name, by their callers' ids.
         self._by_name: dict[str, RequestSession] = {}
@@ -42,6 +46,7 @@ class _FrontModel:
         self._closed.set()
         self._watcher.join()
         self._ensemble.close()
+        self._status_table.leave()
 
     def execute(self, requests: list[Any]) -> None:
         """Starts or continues each request, in order. It never waits, so that a refusal is quick."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from speechrt.errors import UnavailableError
 from speechrt.request import Request
@@ -16,10 +17,10 @@ from speechrt_triton.status_table import StatusTable
 class SharedAdmission:
     """One front model's `Admission` behind a lock. The status table shares its load with the other front models."""
 
-    def __init__(self, name: str, status_table: StatusTable, limits: Limits) -> None:
+    def __init__(self, status_table: StatusTable, row: Any, limits: Limits) -> None:
         self.limits = limits
         self._status_table = status_table
-        self._row = status_table.join(name)
+        self._row = row
         self._admission = Admission(limits)
         self._lock = threading.Lock()
 

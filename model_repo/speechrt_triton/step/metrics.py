@@ -19,14 +19,14 @@ class StageMetrics:
     One thread does all the updates, because Triton crashes when several threads update a metric.
     """
 
-    def __init__(self, stages: Sequence[Stage[Any]]) -> None:
+    def __init__(self, stages: Sequence[Stage[Any]], labels: dict[str, str]) -> None:
         self._stages = stages
         self._families = {
             name: pb.MetricFamily(f"speechrt_stage_{name}", name.replace("_", " "), pb.MetricFamily.GAUGE)
             for name in {name for stage in stages for name in stage.gauges()}
         }
         self._metrics = {
-            (stage.name, name): self._families[name].Metric({"stage": stage.name})
+            (stage.name, name): self._families[name].Metric({"stage": stage.name, **labels})
             for stage in stages
             for name in stage.gauges()
         }

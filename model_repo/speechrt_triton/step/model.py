@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import threading
+from dataclasses import replace
 from typing import Any
 
 import triton_python_backend_utils as pb
@@ -10,11 +12,21 @@ import triton_python_backend_utils as pb
 from speechrt.errors import first_line
 from speechrt.pipeline.messages import Control, Done, Failed, Message
 from speechrt.pipeline.stage import RecentIds
-from speechrt_triton import codec, settings
+from speechrt_triton import codec
 from speechrt_triton.front.response_sender import FINAL
-from speechrt_triton.logs import log_to_launcher
+from speechrt_triton.logs import log_to_stderr
+from speechrt_triton.settings import Settings
 from speechrt_triton.step.heartbeat import Heartbeat
 from speechrt_triton.step.metrics import StageMetrics
+
+#: The libraries read these variables as they load, which is after `initialize` has begun.
+_LIBRARY_DEFAULTS = {
+    # Three processes share the cores, and threads that spin while they wait would hold them.
+    "OMP_WAIT_POLICY": "PASSIVE",
+    # On a CPU, oneDNN keeps a kernel and its buffers for each of 1,024 shapes, which grows by hundreds of megabytes.
+    "LRU_CACHE_CAPACITY": "96",
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "96",
+}
 
 
 class StepModel:
@@ -25,24 +37,39 @@ class StepModel:
     """
 
     def initialize(self, args: dict[str, str]) -> None:
-        log_to_launcher()
-        deployment = settings.from_environment()
+        log_to_stderr()
+        for name, value in _LIBRARY_DEFAULTS.items():
+            os.environ.setdefault(name, value)
+        settings = Settings(args)
+        settings.apply_to_process()
         self._senders: dict[str, Any] = {}
         self._ended = RecentIds()
         self._lock = threading.Lock()
-        names = settings.parameter(args, "stages").split()
-        self._pipeline = deployment.pipeline(names, self._deliver, warm=names)
+        self._status_table, row = settings.join_status_table()
+        self._secret = self._status_table.secret
+        try:
+            self._start(settings, row)
+        except Exception:  # Triton does not finalize a model that failed to load.
+            self._status_table.leave()
+            raise
+
+    def _start(self, settings: Settings, row: Any) -> None:
+        deployment, processes = settings.deployment(), len(settings.text("step_models").split())
+        memory = self._status_table.shared_plan(row, lambda: deployment.memory_plan(processes))
+        names = settings.text("stages").split()
+        self._pipeline = replace(deployment, memory=memory).pipeline(names, self._deliver, warm=names)
         for stage in self._pipeline.stages:
             stage.idle_seconds += settings.limits().idle_seconds  # so that the front model times out first
-        self._metrics = StageMetrics(self._pipeline.stages)
-        self._heartbeat = Heartbeat(settings.status_table().join(args["model_name"]), self._pipeline)
+        # A Triton that is not the launcher's may hold several repositories, whose stages have the same names.
+        self._metrics = StageMetrics(self._pipeline.stages, {} if settings.launch else {"model": settings.name})
+        self._heartbeat = Heartbeat(row, self._pipeline)
 
     def execute(self, requests: list[Any]) -> None:
         messages = []
         for request in requests:
             sender = request.get_response_sender()
             try:
-                message = codec.decode(pb.get_input_tensor_by_name(request, "message_in").as_numpy())
+                message = codec.decode(pb.get_input_tensor_by_name(request, "message_in").as_numpy(), self._secret)
             except Exception as error:
                 reason = f"this model is internal, and cannot read the message ({first_line(error)})"
                 sender.send(pb.InferenceResponse(error=pb.TritonError(reason, pb.TritonError.INVALID_ARG)), FINAL)
@@ -61,11 +88,12 @@ class StepModel:
         self._pipeline.close()
         self._deliver([Failed(key, "internal", "the server is shutting down") for key in list(self._senders)])
         self._metrics.close()
+        self._status_table.leave()
 
     def _deliver(self, messages: list[Message]) -> None:
         for message in messages:
             is_last = isinstance(message, Done | Failed)
-            response = pb.InferenceResponse([pb.Tensor("message_out", codec.encode(message))])
+            response = pb.InferenceResponse([pb.Tensor("message_out", codec.encode(message, self._secret))])
             with self._lock:
                 if sender := self._senders.get(message.request_id):
                     sender.send(response, FINAL if is_last else 0)

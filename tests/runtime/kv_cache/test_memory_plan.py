@@ -1,5 +1,4 @@
 import gc
-import json
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -11,11 +10,11 @@ from speechrt.kv_cache.memory_plan import PROCESS_BYTES, MemoryNeeds, MemoryPlan
 from speechrt.models.cosyvoice.precision import Precision
 from speechrt.models.spec import model_family
 from speechrt.pipeline.messages import Audio, Begin, Done, Prefill, Start
+from speechrt_app.serving.triton.addresses import Addresses
 from speechrt_app.serving.triton.server import TritonServer
-from speechrt_triton import settings
-from speechrt_triton.limits import Limits
 from tests import pretend_cuda
 from tests.helpers.drawn_models import drawn_deployment, with_estimator_plan
+from tests.helpers.serving import settings_of
 from tests.helpers.stage_calls import voice_of, with_memory_plan
 from tests.support import LATENT, SEEDED, drive, needs_no_gpu, slow
 
@@ -44,10 +43,11 @@ def test_the_users_budget_is_kept_or_refused_with_what_is_left():
 
 def test_tritons_processes_all_get_the_plan_that_the_launcher_made(pretend_gpu, tmp_path):
     deployment = drawn_deployment(SEEDED, tmp_path)
-    expected, server = deployment.memory_plan(processes=3), TritonServer(deployment, None)
+    expected, server = deployment.memory_plan(processes=3), TritonServer(deployment, Addresses())
     pretend_gpu.take(70 * GIB)  # as when one process has loaded, or a dead one has not yet let go
-    environment = settings.to_environment(server.deployment, Limits(), tmp_path, "")
-    assert MemoryPlan(**json.loads(environment["SPEECHRT_MEMORY"])) == expected != deployment.memory_plan(processes=3)
+    server.write_models(tmp_path / "models", tmp_path / "table")
+    launch = settings_of(tmp_path / "models/cosyvoice3_flow").launch
+    assert MemoryPlan(**launch.memory) == expected != deployment.memory_plan(processes=3)
 
 
 @contextmanager

@@ -28,11 +28,6 @@ def triton_command(run_folder: Path) -> tuple[list[str], dict[str, str]]:
     """Returns the command and environment of the `tritonserver` on PATH, or else of the nvidia-pytriton wheel's."""
     # The backend picks its site-packages by the first Python on PATH, and ignores PYTHONPATH.
     environment = _prepend(dict(os.environ), "PATH", str(Path(sys.executable).parent))
-    # Three processes share the cores, and threads that spin while they wait would hold them.
-    environment.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    # On a CPU, oneDNN keeps a kernel and its buffers for each of 1,024 shapes, which grows by hundreds of megabytes.
-    for name in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
-        environment.setdefault(name, "96")
     if installed := shutil.which("tritonserver"):
         return [installed], environment
 

@@ -16,19 +16,20 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from speechrt.deployment import Deployment
 from speechrt.errors import ModelError
+from speechrt.formats import checksums
 from speechrt_app.serving.triton import reaper
 from speechrt_app.serving.triton.addresses import Addresses
 from speechrt_app.serving.triton.binary import triton_command
-from speechrt_triton import settings
 from speechrt_triton.limits import Limits
-from speechrt_triton.logs import REQUEST_EVENT
-from speechrt_triton.repository import write_repository
+from speechrt_triton.logs import REQUEST_EVENT, logs_text
+from speechrt_triton.repository import Layout
+from speechrt_triton.settings import Launch, write_repository
 from speechrt_triton.status_table import StatusTable
 
 log = logging.getLogger(__name__)
@@ -62,10 +63,10 @@ class TritonServer:
         if self.limits:
             options = replace(self.deployment.options, max_requests=self.limits.max_requests)
             self.deployment = replace(self.deployment, options=options)
-        # The front end shares the next stage's process. Memory is planned once, because at a restart the old processes
-        # may still hold theirs.
-        processes = 1 if self.one_process else len(self.deployment.family.stage_names) - 1
-        self.deployment = replace(self.deployment, memory=self.deployment.memory_plan(processes))
+        family = self.deployment.model.family
+        self._layout = Layout(family, family, self.offline, self.one_process)
+        # Memory is planned once, because at a restart the old processes may still hold theirs.
+        self.deployment = replace(self.deployment, memory=self.deployment.memory_plan(len(self._layout.steps)))
 
     def __enter__(self) -> TritonServer:
         self._output: deque[str] = deque(maxlen=500)
@@ -93,8 +94,15 @@ class TritonServer:
     def answers_ready(self) -> bool:
         return self.addresses.get("http", "/v2/health/ready") is not None
 
+    def write_models(self, folder: Path, status_table: Path) -> None:
+        """Writes the repository of one run, which links to the model's folder."""
+        deployment = self.deployment
+        limits = self.limits or Limits.default(bool(deployment.manifest.gpu))
+        launch = Launch(str(status_table), self.addresses.of("grpc"), asdict(deployment.memory_plan()), checksums.known)
+        link = write_repository(folder, self._layout, deployment, limits, launch=launch, log_text=logs_text())
+        link.symlink_to(deployment.model.path.resolve())
+
     def _start(self, folder: Path, prefix: str) -> None:
-        write_repository(self.deployment.model.family, folder / "models", self.offline, self.one_process)
         command, environment = triton_command(folder)
         command += [
             f"--model-repository={folder / 'models'}",
@@ -110,12 +118,10 @@ class TritonServer:
         log.info("starting Triton")
         table_path = reaper.SHARED_MEMORY / f"{prefix}status_table"
         self.status_table = StatusTable.create(table_path)
-        limits = self.limits or Limits.default(bool(self.deployment.manifest.gpu))
-        environment |= settings.lexicon_to_environment(self.deployment.options.lexicon, folder)
-        environment |= settings.checksums_to_environment(folder)
+        self.write_models(folder / "models", table_path)
         self._process = subprocess.Popen(
             [sys.executable, "-I", "-S", reaper.__file__, str(folder), prefix, *command],
-            env=environment | settings.to_environment(self.deployment, limits, table_path, self.addresses.of("grpc")),
+            env=environment,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
