@@ -141,7 +141,7 @@ class Settings:
         stages = [name.removesuffix("_engines") for name in self._parameters if name.endswith("_engines")]
         stage_folders = {stage: self._engines(f"{stage}_engines") for stage in stages}
         deployment = Deployment.open(self._engines("engines"), self._run_options(), stage_folders)
-        return replace(deployment, memory=self.launch and MemoryPlan(**self.launch.memory))
+        return replace(deployment, memory=MemoryPlan(**self.launch.memory) if self.launch else None)
 
     def join_status_table(self) -> tuple[StatusTable, Any]:
         """Returns the table of this repository's processes, and the row that this process has claimed in it."""

@@ -16,6 +16,7 @@ import pytest
 import torch
 
 from speechrt import InputError, ModelError, Speech
+from speechrt.deployment import Deployment
 from speechrt.formats.manifest import Manifest
 from speechrt.kv_cache.slot_cache import CACHE_SITE
 from speechrt.llm.trtllm_decoder import TrtLlmDecoder
@@ -24,6 +25,7 @@ from speechrt.models.cosyvoice.flow.estimator_fused import FusedEstimator
 from speechrt.models.spec import model_family
 from speechrt_app import doctor
 from speechrt_app.loading import LoadOptions, converted, deploy
+from speechrt_app.serving.stored_repository import copy_model
 from speechrt_app.serving.triton.addresses import Addresses
 from speechrt_app.serving.triton.server import TritonServer
 from speechrt_build import builder, recipe, stage_timer
@@ -168,6 +170,10 @@ def test_the_choice_and_the_limits_reach_tritons_processes_and_the_memory_plan(m
     there = settings_of(next((tmp_path / "models").glob("*_generator"))).deployment()
     assert engines_by_stage(there) == {"generator": MIXED, "decoder": TRTLLM}
     assert there.options.max_requests == 7 and there.memory == server.deployment.memory
+
+    copy_model(server.deployment, tmp_path / "copy")
+    assert {path.parent.name for path in (tmp_path / "copy").glob("*/manifest.json")} == {MIXED, TRTLLM}
+    assert Deployment.open(tmp_path / "copy" / TRTLLM).manifest.gpu
 
     # Of the two, only the slots of the TensorRT engines are FP32, and so are twice as large.
     on_torch = deployed(machine, backend="torch")

@@ -9,6 +9,7 @@ import time
 from contextlib import closing, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -19,7 +20,7 @@ from speechrt_app.serving.triton import reaper
 from speechrt_app.serving.triton.addresses import Addresses
 from speechrt_app.serving.triton.binary import triton_command
 from speechrt_app.serving.triton.watchdog import is_running
-from speechrt_client import GrpcClient, HttpClient, stream_script
+from speechrt_client import GrpcClient, HttpClient, grpc_call, stream_script
 from tests.helpers.audio import tone
 from tests.helpers.listening import configurations, write_list
 from tests.helpers.serving import STAGES, descendants, gauges, holds_nothing, http
@@ -97,7 +98,9 @@ def assert_cancel_frees_the_stages(triton, name):
     next(stream)
     eventually(lambda: all(gauges(triton.addresses, name)[stage, "requests"] for stage in STAGES))
     before = gauges(triton.addresses, name)["llm", "rows"]
-    stream.close()
+    # On a slow machine the client would give up on `stop` and use gRPC's cancel, after which 2.51 may not unload.
+    with patch.object(grpc_call, "_CLOSING_SECONDS", 60):
+        stream.close()
     eventually(lambda: holds_nothing(triton.addresses, name))
     assert gauges(triton.addresses, name)["llm", "rows"] - before < 1000  # the text takes over 20,000
 
@@ -142,8 +145,8 @@ def repositories(tmp_path_factory):
     write(*TINY, "--out", folder / "written", "--name", "ann", "--max-requests", 2)
     write("--model", OTHER_FAMILY, "--backend", "torch", "--out", folder / "vox", "--name", "vox")
     theirs = foreign_repository(folder / "theirs")
-    for model in (folder / "written").glob("*/"):
-        shutil.move(model, theirs) if model.is_dir() else model.unlink()
+    for model in filter(Path.is_dir, list((folder / "written").iterdir())):
+        shutil.move(model, theirs)
     return [f"--model-repository={path}" for path in (theirs, folder / "vox")]
 
 

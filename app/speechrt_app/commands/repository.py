@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import logging
-import shlex
+import re
 from pathlib import Path
 
 from speechrt.errors import InputError
@@ -15,6 +15,9 @@ from speechrt_triton.repository import Layout, check_name
 from speechrt_triton.settings import MODEL_LIMITS, write_repository
 
 log = logging.getLogger(__name__)
+
+#: Triton 2.51 starts each Python model through a shell, and does not quote its path. Its Python assumes ASCII.
+_PLAIN_PATH = re.compile(r"[\w/.,:+=@%-]+", re.ASCII)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -45,5 +48,8 @@ def run(args: argparse.Namespace) -> None:
 
     path = str(args.out.absolute())
     print(f"wrote {', '.join(layout.models)} to {args.out}")
-    print(f"start Triton with: tritonserver --model-repository {shlex.quote(path)}")
+    if _PLAIN_PATH.fullmatch(path):
+        print(f"start Triton with: tritonserver --model-repository {path}")
+    else:
+        log.warning("Triton cannot load %r; move it to a path of ASCII letters, digits, dots, _ and -", path)
     print(f"under explicit model control, load {', '.join([layout.ensemble, *layout.fronts])}")
