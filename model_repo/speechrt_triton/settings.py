@@ -172,9 +172,13 @@ class Settings:
         )
 
     def _engines(self, name: str) -> Path:
-        """Returns a folder of engines by the model's real path, which an error may ask the user to build again."""
+        """Returns a folder of engines by the model's real path, which an error may ask the user to build again.
+
+        A path that is not ASCII stays behind the launcher's link, since libraries cannot open it in Triton's Python.
+        """
         folder = named(self._files, self.text(name))
-        return folder.parent.resolve() / folder.name
+        real = folder.parent.resolve() / folder.name
+        return real if str(real).isascii() else folder
 
     def _path(self, name: str) -> Path | None:
         return named(self._files, self._parameters[name]) if self._parameters.get(name) else None

@@ -1,6 +1,7 @@
 """Tests the model repository in a real Triton, through our clients."""
 
 import json
+import shutil
 import wave
 from concurrent.futures import ThreadPoolExecutor
 
@@ -171,8 +172,9 @@ def test_bench_against_a_server(speechrt, server):
     assert all(report["stage_seconds"][stage] > 0 for stage in STAGES)
 
 
-def test_every_stage_in_one_process_with_other_solver_settings(engine):
-    deployment = deploy(LoadOptions(SEEDED, backend="torch", precision="fp32", cache_gib=0.5, steps=3, guidance=0.0))
+def test_every_stage_in_one_process_with_other_solver_settings(engine, seeded_model, tmp_path):
+    folder = shutil.copytree(seeded_model.path, tmp_path / "my 声音")  # Triton itself cannot load from such a path
+    deployment = deploy(LoadOptions(folder, backend="torch", precision="fp32", cache_gib=0.5, steps=3, guidance=0.0))
     options = {"seed": 3, "trace": True}
     with deployment.engine() as local, TritonServer(deployment, Addresses.unused(), one_process=True) as running:
         addresses, client = running.addresses, GrpcClient(running.addresses.of("grpc"))
