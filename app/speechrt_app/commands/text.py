@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> None:
     if args.model is not None:
         model = converted(args.model, fine_tune=fine_tune_of(args))
         tokenizer = TextTokenizer(model.path / TOKENIZER_FILE)
-        notation = Notation(tokenizer.tags, model_family(model.family).capabilities.has_brace_hints)
+        notation = model_family(model.family).capabilities.notation(tokenizer)
         preview = replace(preview, notation=notation, count_tokens=tokenizer.count)
     lines = _answers(preview, args) if text is None else preview.segments(text, args.language, args.live)
     for line in lines:

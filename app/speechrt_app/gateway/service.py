@@ -22,7 +22,6 @@ from speechrt.request import Options, Request, Voice, voice_from_bytes
 from speechrt.text.cleaning.cleaner import TextCleaner
 from speechrt.text.cleaning.lexicon import Entries, Lexicon, checked_entries
 from speechrt.text.language import language_code
-from speechrt.text.marks import Notation
 from speechrt.text.tokenizer import TOKENIZER_FILE, TextTokenizer
 from speechrt.voices.lookup import preset_voice
 from speechrt.voices.speakers import speaker_voice
@@ -82,7 +81,7 @@ class Service:
         self._tokenizer = TextTokenizer(model.path / TOKENIZER_FILE)
         family = model_family(model.family)
         self.capabilities = family.capabilities
-        self._notation = Notation(self._tokenizer.tags, family.capabilities.has_brace_hints)
+        self._notation = self.capabilities.notation(self._tokenizer)
         self._lexicon = Lexicon(lexicon)
         self.words = WordCheck(model, self._notation, self._lexicon)
         self._tokens_per_second = family.tokens_per_second(model)

@@ -8,6 +8,8 @@ from typing import Literal
 
 from speechrt.errors import InputError
 from speechrt.request import Request
+from speechrt.text.marks import Notation
+from speechrt.text.tokenizer import TextTokenizer
 
 Given = Literal["voice", "transcript", "instruction"]
 
@@ -34,6 +36,10 @@ class Capabilities:
     samples_tokens: bool = False
     #: The family takes pronunciation hints in braces, such as {hang2}. Tags in brackets are found in its tokenizer.
     has_brace_hints: bool = False
+
+    def notation(self, tokenizer: TextTokenizer) -> Notation:
+        """Returns the tags and hints of the family's model that has this tokenizer."""
+        return Notation(tokenizer.tags, self.has_brace_hints)
 
     def mode_of(self, request: Request, has_voice: bool, has_transcript: bool) -> str:
         """Returns the name of the request's mode, or raises `InputError` if the family cannot serve the request."""

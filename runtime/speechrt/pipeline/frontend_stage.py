@@ -23,7 +23,6 @@ from speechrt.pipeline.stage import Stage
 from speechrt.pipeline.text_input import TextInput
 from speechrt.request import MAX_CLIP_SECONDS, NOTHING_TO_SAY, Conditioning, Request, Voice
 from speechrt.text.cleaning.lexicon import Lexicon
-from speechrt.text.marks import Notation
 from speechrt.text.reader import TextReader
 from speechrt.text.tokenizer import TOKENIZER_FILE, TextTokenizer
 from speechrt.text.vocabulary import VOCABULARY_FILE, Vocabulary
@@ -77,7 +76,7 @@ class FrontendStage(Stage[_Request]):
         self._token_seconds = 1 / tokens_per_second
         self._has_warned = False
         self._tokenizer = TextTokenizer(model.path / TOKENIZER_FILE)
-        self._notation = Notation(self._tokenizer.tags, capabilities.has_brace_hints)
+        self._notation = capabilities.notation(self._tokenizer)
         #: This lexicon applies to every request, after the request's.
         self.lexicon = Lexicon()
         self._voices = VoiceLookup(model, self._encode, encoder_name)

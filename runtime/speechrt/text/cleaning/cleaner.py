@@ -29,10 +29,6 @@ class TextCleaner:
         return text
 
 
-def plain_text(text: str) -> str:
-    return TextCleaner(Notation()).feed(text, is_last=True)
-
-
 def entries_used(lexicon: Lexicon, text: str, strips: bool) -> Entries:
     """Returns the entries that a text needs, so that a request need not carry a whole lexicon."""
     cleaner = TextCleaner(Notation(), [lexicon], strips)
